@@ -1,0 +1,1 @@
+"""The whole task: labels, value transforms, model choice and saving."""

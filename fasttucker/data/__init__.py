@@ -1,0 +1,1 @@
+"""Observed entries, and the files and arrays they come from."""

@@ -1,0 +1,1 @@
+"""Epochs, losses, optimisers, early stopping and the Gibbs sampler."""

@@ -1,0 +1,1 @@
+"""Compute kernels. `cpu` (Numba) and `gpu` (Triton) share file names and launcher signatures."""

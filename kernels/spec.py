@@ -1,0 +1,76 @@
+"""What the training loop asks of a back end's fused trainer."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+LOSSES = ("mse", "mae", "huber", "cauchy", "poisson")
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
+# Below this rate the Poisson loss follows the tangent of its logarithm, so it stays finite.
+POISSON_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Score:
+    """A model's live parameters. Those without `requires_grad` are frozen.
+
+    "tucker" predicts sigmoid(core · (a ∘ b ∘ …) + bias). "cp" predicts Σ_r a_r b_r … plus each
+    mode's row bias; with `nonnegative` it uses the absolute value of every parameter. "tgl" is
+    "cp" on factors that have passed through each mode's `layers` of graph convolution.
+    """
+
+    family: Literal["tucker", "cp", "tgl"]
+    factors: tuple[Tensor, ...]
+    core: Tensor | None = None
+    bias: Tensor | None = None
+    row_biases: tuple[Tensor, ...] = ()
+    nonnegative: bool = False
+    layers: tuple[Tensor, ...] = ()
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        shared = (tensor for tensor in (self.core, self.bias) if tensor is not None)
+        return (*self.factors, *shared, *self.row_biases, *self.layers)
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """A step minimises mean(loss) + l2 ‖Θ‖² + Σ_m smoothness[m] Σ_i ‖A_m[i + 1] − A_m[i]‖².
+
+    With d = prediction − target, s = `loss_scale` and f = `POISSON_FLOOR`, the losses are d², |d|,
+    torch's Huber loss with delta s, log(1 + (d / s)²), and, for prediction p and target y,
+    |p| − y (log max(p, f) + min(p − f, 0) / f).
+
+    With `sparse`, factors and row biases follow `torch.optim.SparseAdam`: only the batch's rows
+    move, and only they pay the L2 term. It excludes `smoothness`.
+    """
+
+    batch_size: int
+    lr: float
+    l2: float
+    loss: str
+    loss_scale: float
+    smoothness: tuple[float, ...]
+    sparse: bool
+    shuffle: bool
+    seed: int
+
+
+class Trainer(Protocol):
+    """Each back end's `training.FusedTrainer(score, indices, values, settings)` is one of these.
+
+    `indices` (int32, n × order, in range) and `values` are NumPy arrays, possibly read-only maps.
+    """
+
+    def run_epoch(self, epoch: int) -> float:
+        """Train on every entry once and return the mean loss, leaving the model up to date.
+
+        The order of the entries and Adam's step count depend on the seed and `epoch` alone.
+        """
+        ...
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimiser's live tensors. A checkpoint saves them, and resuming copies into them."""
+        ...
