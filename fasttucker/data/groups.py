@@ -1,0 +1,68 @@
+"""Grouping entries by their coordinates, without overflow and without a dense array."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+Gaps = Literal["random", "fibres", "blocks"]
+_BLOCKS_PER_FIBRE = 20
+
+
+def flat_keys(
+    indices: np.ndarray, shape: Sequence[int], modes: Iterable[int] | None = None
+) -> np.ndarray:
+    """int64 keys that sort and compare as the coordinates along `modes` do, within one call."""
+    keys, bound = np.zeros(len(indices), np.int64), 1
+    for mode in range(len(shape)) if modes is None else modes:
+        if bound * shape[mode] >= 2**63:
+            distinct, keys = np.unique(keys, return_inverse=True)
+            bound = len(distinct)
+        keys *= shape[mode]
+        keys += indices[:, mode]
+        bound *= shape[mode]
+    return keys
+
+
+def partition(
+    indices: np.ndarray,
+    shape: Sequence[int],
+    fractions: Sequence[float],
+    seed: int,
+    gaps: Gaps = "random",
+    mode: int | None = None,
+    length: int | None = None,
+) -> list[np.ndarray]:
+    """The positions of the entries in each part; see `Observations.split`."""
+    if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise ValueError(f"fractions must be non-negative and add up to 1, not {tuple(fractions)}")
+    if gaps not in get_args(Gaps):
+        raise ValueError(f"gaps must be one of {', '.join(get_args(Gaps))}, not {gaps!r}")
+    rng = np.random.default_rng(seed)
+    # The small addend keeps 0.29 × 100 from rounding down to 28.
+    cuts = (np.cumsum(fractions[:-1]) * len(indices) + 1e-6).astype(np.int64)
+    if gaps == "random" or not len(indices):
+        return np.split(rng.permutation(len(indices)), cuts)
+    group = _gap_groups(indices, shape, gaps, mode, length)
+    turn = rng.permutation(group.max() + 1)[group]
+    ends = np.concatenate([[0], np.cumsum(np.bincount(turn))])
+    whole_cuts = [ends[np.abs(ends - cut).argmin()] for cut in cuts]
+    return [rng.permutation(part) for part in np.split(np.argsort(turn, kind="stable"), whole_cuts)]
+
+
+def _gap_groups(
+    indices: np.ndarray, shape: Sequence[int], gaps: Gaps, mode: int | None, length: int | None
+) -> np.ndarray:
+    mode = int(np.argmax(shape)) if mode is None else mode
+    if not 0 <= mode < len(shape):
+        raise IndexError(f"mode {mode} is out of range for a tensor of {len(shape)} modes")
+    if gaps == "fibres":
+        length = shape[mode]
+    elif length is None:
+        length = max(2, shape[mode] // _BLOCKS_PER_FIBRE)
+    if length < 1:
+        raise ValueError(f"length must be at least 1, not {length}")
+    coarse = indices.copy()
+    coarse[:, mode] //= length
+    return np.unique(flat_keys(coarse, shape), return_inverse=True)[1]
