@@ -1,0 +1,184 @@
+"""Spans: a kernel's view of memory, as an address and a length.
+
+Unlike an array, a span has no reference count and no negative indices, and making one from a tensor
+costs no conversion. `NUMBA_BOUNDSCHECK=1` checks every access, as it does for arrays.
+"""
+
+import operator
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import lower_builtin
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CACHE_LINE = 64
+Address = tuple[int, int]
+_local = threading.local()
+
+
+def address(tensor: "Tensor | None") -> Address:
+    """A contiguous tensor as a kernel argument. The caller keeps it alive. None is empty."""
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
+
+
+def directory(tensors: "Iterable[Tensor | None]") -> np.ndarray:
+    """Many tensors as one kernel argument, which `spans` opens."""
+    return np.array([word for tensor in tensors for word in address(tensor)], np.int64)
+
+
+def scratch(size: int) -> Address:
+    """At least `size` aligned bytes for this thread, valid until its next call."""
+    if getattr(_local, "size", -1) < size:
+        _local.size, _local.buffer = size, np.empty(size + CACHE_LINE, np.uint8)
+        _local.start = -(-_local.buffer.ctypes.data // CACHE_LINE) * CACHE_LINE
+    return _local.start, size
+
+
+class Span(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Span({dtype})")
+
+
+@register_model(Span)
+class _SpanModel(models.StructModel):
+    def __init__(self, manager: Any, span: Span) -> None:
+        members = [("data", types.CPointer(span.dtype)), ("size", types.int64)]
+        super().__init__(manager, span, members)
+
+
+make_attribute_wrapper(Span, "size", "size")
+
+
+def _make(context: Any, builder: Any, span: Span, pointer: Any, size: Any) -> Any:
+    pointer = builder.bitcast(pointer, context.get_data_type(span.dtype).as_pointer())
+    return cgutils.make_anonymous_struct(builder, [pointer, size])
+
+
+def _parts(context: Any, builder: Any, kind: Any, value: Any) -> tuple[Any, Any]:
+    if isinstance(kind, types.Array):
+        array = context.make_array(kind)(context, builder, value)
+        return array.data, array.nitems
+    return builder.extract_value(value, 0), builder.extract_value(value, 1)
+
+
+def element_pointer(
+    context: Any, builder: Any, kind: Any, value: Any, offset: Any, count: Any = 1
+) -> Any:
+    """Emit the address of `count` elements at a flat offset in a span or a contiguous array."""
+    data, size = _parts(context, builder, kind, value)
+    if context.enable_boundscheck:
+        end = builder.add(offset, offset.type(count) if isinstance(count, int) else count)
+        below = builder.icmp_signed("<", offset, offset.type(0))
+        with cgutils.if_unlikely(builder, builder.or_(below, builder.icmp_signed(">", end, size))):
+            context.call_conv.return_user_exc(builder, IndexError, ("outside the span",))
+    return builder.gep(data, [offset], inbounds=True)
+
+
+@intrinsic
+def span(_: Any, source: Any, dtype: Any) -> Any:
+    """Open an `Address`, or a contiguous array, as a span of `dtype`."""
+    result = Span(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        data, size = _parts(context, builder, source, arguments[0])
+        if isinstance(data.type, ir.IntType):
+            data = builder.inttoptr(data, cgutils.voidptr_t)
+        return _make(context, builder, result, data, size)
+
+    return result(source, dtype), emit
+
+
+@intrinsic
+def spans(_: Any, source: Any, dtype: Any) -> Any:
+    """Open a `directory` as a span of spans."""
+    result = Span(Span(dtype.instance_type))
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        data, words = _parts(context, builder, source, arguments[0])
+        return _make(context, builder, result, data, builder.lshr(words, words.type(1)))
+
+    return result(source, dtype), emit
+
+
+@intrinsic
+def carve(_: Any, memory: Any, count: Any, dtype: Any) -> Any:
+    """Split a span of bytes into `count` elements and the rest, which starts on a cache line."""
+    part = Span(dtype.instance_type)
+    result = types.Tuple([part, memory])
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        data, size = _parts(context, builder, memory, arguments[0])
+        used = builder.mul(arguments[1], size.type(part.dtype.bitwidth // 8))
+        used = builder.and_(builder.add(used, size.type(CACHE_LINE - 1)), size.type(-CACHE_LINE))
+        element_pointer(context, builder, memory, arguments[0], size.type(0), used)
+        rest = _make(context, builder, memory, builder.gep(data, [used]), builder.sub(size, used))
+        first = _make(context, builder, part, data, arguments[1])
+        return context.make_tuple(builder, result, [first, rest])
+
+    return result(memory, types.int64, dtype), emit
+
+
+@intrinsic
+def prefetch(_: Any, source: Any, offset: Any) -> Any:
+    """Ask for the cache line at an offset. This never faults."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        data = builder.gep(_parts(context, builder, source, arguments[0])[0], [arguments[1]])
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(data, kind.args[0]), word(0), word(3), word(1)])
+
+    return types.void(source, types.int64), emit
+
+
+@infer_global(operator.getitem)
+class _GetItem(AbstractTemplate):
+    def generic(self, arguments: Any, _: Any) -> Any:
+        source, index = arguments
+        if not isinstance(source, Span):
+            return None
+        if isinstance(index, types.SliceType):
+            return signature(source, source, index)
+        return signature(source.dtype, source, types.int64)
+
+
+@infer_global(operator.setitem)
+class _SetItem(AbstractTemplate):
+    def generic(self, arguments: Any, _: Any) -> Any:
+        target = arguments[0]
+        if not isinstance(target, Span):
+            return None
+        return signature(types.void, target, types.int64, target.dtype)
+
+
+@lower_builtin(operator.getitem, Span, types.Integer)
+def _get_item(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    value = builder.load(element_pointer(context, builder, call.args[0], *arguments))
+    if isinstance(call.return_type, Span):  # Directories never change, so loops may hoist this.
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+@lower_builtin(operator.getitem, Span, types.SliceType)
+def _get_tail(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    """`source[start:]`, the only slice that spans have."""
+    data, size = _parts(context, builder, call.args[0], arguments[0])
+    start = context.make_helper(builder, call.args[1], arguments[1]).start
+    rest = builder.sub(size, start)
+    return _make(context, builder, call.args[0], builder.gep(data, [start]), rest)
+
+
+@lower_builtin(operator.setitem, Span, types.Integer, types.Any)
+def _set_item(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+    builder.store(arguments[2], element_pointer(context, builder, call.args[0], *arguments[:2]))
