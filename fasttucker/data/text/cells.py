@@ -1,0 +1,113 @@
+"""Columns of cells. A column's index holds the row numbers that messages give."""
+
+import unicodedata
+from collections.abc import Container, Iterable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+FORMULA_START = r"\s*[=+\-@]"
+
+
+def is_text(column: pd.Series) -> bool:
+    return column.dtype.kind in "OSU" and not isinstance(column.dtype, pd.PeriodDtype)
+
+
+def as_text(column: pd.Series | pd.Index) -> pa.ChunkedArray:
+    """The cells as Arrow strings, without a copy if they are stored so."""
+    if column.dtype != pd.ArrowDtype(pa.string()):
+        column = column.astype("string[pyarrow]")
+    text = pa.array(column.array)
+    return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
+
+
+def text_column(text: pa.Array | pa.ChunkedArray) -> pd.Series:
+    return pd.Series(pd.arrays.ArrowExtensionArray(text.cast(pa.string())))
+
+
+def matches(text: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
+    """Whether each whole cell matches a regular expression, in any letter case."""
+    found = pc.match_substring_regex(text, f"^(?:{pattern})$", ignore_case=True)
+    return pc.fill_null(found, False).to_numpy(zero_copy_only=False)
+
+
+def encode(text: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Each cell's position among the distinct texts, and those. A null counts as ""."""
+    if not len(text):
+        return np.zeros(0, np.int32), pa.array([], pa.string())
+    chunks = (pc.fill_null(text, "") if text.null_count else text).dictionary_encode().chunks
+    return np.concatenate([chunk.indices for chunk in chunks]), chunks[-1].dictionary
+
+
+def tidy(text: pa.Array) -> pa.Array:
+    """Drop what does not tell labels apart: outer spaces, Unicode form, our own formula guard."""
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pa.array([unicodedata.normalize("NFKC", cell) for cell in text.to_pylist()])
+    if pc.any(pc.starts_with(text, "'")).as_py():
+        text = pc.replace_substring_regex(text, f"^'({FORMULA_START})", r"\1")
+    return pc.utf8_trim_whitespace(text)
+
+
+def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    """Each cell's position among the distinct cells, and those, tidied and in plain types."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        codes, cells = pd.factorize(column, use_na_sentinel=False)
+        merged, labels = distinct(pd.Series(cells.tolist(), name=column.name))
+        return merged[codes], labels
+    if pd.api.types.infer_dtype(column) in ("date", "datetime") and column.dtype == object:
+        column = column.map(lambda moment: moment.isoformat(), na_action="ignore")
+    if is_text(column):
+        codes, text = encode(as_text(column))
+        return codes, text_column(tidy(text)).rename(column.name)
+    codes, cells = pd.factorize(column, use_na_sentinel=False)
+    plain = pa.array(cells.array).to_pandas(date_as_object=False, integer_object_nulls=True)
+    return codes, plain.rename(column.name)
+
+
+def is_blank(cells: pd.Series) -> np.ndarray:
+    blank = cells.isna().to_numpy()
+    return blank | (cells == "").to_numpy(bool, na_value=True) if is_text(cells) else blank
+
+
+def first_rows(codes: np.ndarray, size: int) -> np.ndarray:
+    """The first row at which each code stands, or -1."""
+    rows = np.full(size, -1)
+    rows[codes[::-1]] = np.arange(len(codes))[::-1]
+    return rows
+
+
+def cell_error(column: pd.Series, row: int | np.integer, problem: str) -> ValueError:
+    """An error that names a cell's row, column and content."""
+    cell = str(column.iloc[int(row)])
+    return ValueError(f"row {column.index[int(row)]}, column {column.name!r}: {cell!r} {problem}")
+
+
+def name_key(name: object) -> str:
+    """Column names are the same whatever their case, spaces and word separators."""
+    words = unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split()
+    return " ".join(words)
+
+
+def find_column(name: object, columns: Iterable[str]) -> str | None:
+    columns = list(columns)
+    if str(name) in columns:
+        return str(name)
+    found = [column for column in columns if name_key(column) == name_key(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def require_column(name: object, columns: Iterable[str]) -> str:
+    if (found := find_column(name, columns)) is None:
+        raise ValueError(f"there is no column {name!r}; the columns are {listing(columns)}")
+    return found
+
+
+def fresh_name(name: str, taken: Container[str]) -> str:
+    return fresh_name(name + "_new", taken) if name in taken else name
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")
