@@ -1,15 +1,39 @@
-"""What the training loop asks of a back end's fused trainer."""
+"""What the back ends have in common: the fused trainer's contract, and the index error."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LOSSES = ("mse", "mae", "huber", "cauchy", "poisson")
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 # Below this rate the Poisson loss follows the tangent of its logarithm, so it stays finite.
 POISSON_FLOOR = 1e-3
+
+
+def refuse_out_of_range(indices: Any, shape: Sequence[int], first_entry: int = 0) -> None:
+    """Raise for the first index, in an array or a tensor, that is outside its mode."""
+    for mode, size in enumerate(shape):
+        outside = (indices[:, mode] < 0) | (indices[:, mode] >= size)
+        if outside.any():
+            entry = int((outside * 1).argmax())
+            raise IndexError(
+                f"index {int(indices[entry, mode])} (entry {first_entry + entry}) is out of range "
+                f"for mode {mode}, which has {size} rows"
+            )
+
+
+@dataclass(frozen=True)
+class GraphSchedule:
+    """`rebuild` gives each mode's symmetric CSR graph, as an epoch starts and `every` so many steps."""
+
+    rebuild: Callable[[], Sequence[tuple[Tensor, Tensor, Tensor]]]
+    every: int | None
 
 
 @dataclass(frozen=True)
@@ -28,11 +52,23 @@ class Score:
     row_biases: tuple[Tensor, ...] = ()
     nonnegative: bool = False
     layers: tuple[Tensor, ...] = ()
+    graphs: GraphSchedule | None = None
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:
         shared = (tensor for tensor in (self.core, self.bias) if tensor is not None)
         return (*self.factors, *shared, *self.row_biases, *self.layers)
+
+    def has_consistent_shapes(self) -> bool:
+        """False once a user has swapped in a parameter that kernels would read past."""
+        rows, ranks = zip(*(factor.shape for factor in self.factors), strict=True)
+        if self.core is not None:
+            return self.core.shape == ranks and (self.bias is None or self.bias.numel() == 1)
+        return (
+            len(set(ranks)) == 1
+            and tuple(bias.numel() for bias in self.row_biases) in ((), rows)
+            and all(w.shape == (len(self.layers[0]), *ranks[:2]) for w in self.layers)
+        )
 
 
 @dataclass(frozen=True)

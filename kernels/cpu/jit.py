@@ -80,7 +80,7 @@ class Plan:
     """Compile-time constants. A kernel is compiled once for each distinct plan that it is given.
 
     Inside a kernel, an int attribute is a literal, a tuple of ints is a constant tuple, a Numba
-    scalar type is callable as a cast, and a `helper` or `subroutine` is callable.
+    scalar type is callable as a cast, a `helper` or `subroutine` is callable, and plans nest.
     """
 
     def __init__(self, **constants: Any) -> None:
@@ -90,12 +90,11 @@ class Plan:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
 
-    def extended(self, **constants: Any) -> "Plan":
-        return Plan(**self._numba_type_.constants | constants)
-
 
 def _by_name(value: Any) -> Any:
     """Functions enter a cache key by name: their pickles differ from process to process."""
+    if isinstance(value, Plan):
+        return value._numba_type_
     return f"{value.__module__}:{value.__name__}" if hasattr(value, "py_func") else value
 
 
@@ -122,6 +121,8 @@ class _PlanAttributes(AttributeTemplate):
         value = plan.constants[name]
         if isinstance(value, types.Number):
             return types.NumberClass(value)
+        if isinstance(value, PlanType):
+            return value
         if isinstance(value, str):
             return types.Dispatcher(pkgutil.resolve_name(value))
         if isinstance(value, tuple):
@@ -132,7 +133,7 @@ class _PlanAttributes(AttributeTemplate):
 @lower_getattr_generic(PlanType)
 def _lower_plan_attribute(context: Any, builder: Any, plan: PlanType, _: Any, name: str) -> Any:
     value = plan.constants[name]
-    if isinstance(value, types.Number | str):
+    if isinstance(value, types.Type | str):
         return context.get_dummy_value()
     if isinstance(value, tuple):
         return cgutils.pack_array(builder, [context.get_constant(types.int64, v) for v in value])

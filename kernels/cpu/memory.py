@@ -4,42 +4,51 @@ Unlike an array, a span has no reference count and no negative indices, and maki
 costs no conversion. `NUMBA_BOUNDSCHECK=1` checks every access, as it does for arrays.
 """
 
+import math
 import operator
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
 CACHE_LINE = 64
 Address = tuple[int, int]
 _local = threading.local()
 
 
-def address(tensor: "Tensor | None") -> Address:
+def address(tensor: Tensor | None) -> Address:
     """A contiguous tensor as a kernel argument. The caller keeps it alive. None is empty."""
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
 
 
-def directory(tensors: "Iterable[Tensor | None]") -> np.ndarray:
+def directory(tensors: Iterable[Tensor | None]) -> np.ndarray:
     """Many tensors as one kernel argument, which `spans` opens."""
     return np.array([word for tensor in tensors for word in address(tensor)], np.int64)
+
+
+def aligned_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros from NumPy, which unlike torch asks for huge pages: random access is much faster."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = torch.from_numpy(np.zeros(size + CACHE_LINE, np.uint8))
+    start = -buffer.data_ptr() % CACHE_LINE
+    return buffer[start : start + size].view(dtype).view(shape)
 
 
 def scratch(size: int) -> Address:
     """At least `size` aligned bytes for this thread, valid until its next call."""
     if getattr(_local, "size", -1) < size:
-        _local.size, _local.buffer = size, np.empty(size + CACHE_LINE, np.uint8)
-        _local.start = -(-_local.buffer.ctypes.data // CACHE_LINE) * CACHE_LINE
+        buffer = np.empty(size + CACHE_LINE, np.uint8)
+        start = -(-buffer.ctypes.data // CACHE_LINE) * CACHE_LINE
+        _local.__dict__.update(size=size, buffer=buffer, start=start)
     return _local.start, size
 
 

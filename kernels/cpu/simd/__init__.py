@@ -13,11 +13,12 @@ from fasttucker.kernels.cpu.simd.access import (
     load,
     load_first,
     load_rows,
+    load_rows_first,
     store,
     store_first,
     store_rows,
 )
-from fasttucker.kernels.cpu.simd.arithmetic import absolute, exp, if_less, log, mask_greater, sqrt
+from fasttucker.kernels.cpu.simd.arithmetic import absolute, exp, if_less, log, any_greater, sqrt
 from fasttucker.kernels.cpu.simd.reductions import sum_each_row, sum_rows, total
 from fasttucker.kernels.cpu.simd.tile import REGISTERS, VECTOR_BYTES, lanes_of, registers_for
 
@@ -33,8 +34,9 @@ __all__ = [
     "load",
     "load_first",
     "load_rows",
+    "load_rows_first",
     "log",
-    "mask_greater",
+    "any_greater",
     "registers_for",
     "sqrt",
     "store",

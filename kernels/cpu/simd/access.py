@@ -132,9 +132,13 @@ def fill(_: Any, value: Any, height: Any, width: Any) -> Any:
     return tile(value, height, width), emit
 
 
-def _masked_parts(context: Any, builder: Any, call: Any, arguments: Any, tile: Tile) -> Any:
-    """Each register's address and mask, for arguments that start (memory, offset, count)."""
+def _masked_parts(
+    context: Any, builder: Any, call: Any, arguments: Any, tile: Tile, index: int = 0
+) -> Any:
+    """A row's addresses and masks, for arguments that start (memory, offset, count, stride)."""
     memory, offset, count = arguments[:3]
+    if index:
+        offset = builder.add(offset, builder.mul(arguments[3], offset.type(index)))
     width = count.type(tile.width)
     count = builder.select(builder.icmp_signed("<", count, width), count, width)
     row = element_pointer(context, builder, call.args[0], memory, offset, count)
@@ -144,18 +148,28 @@ def _masked_parts(context: Any, builder: Any, call: Any, arguments: Any, tile: T
         yield builder.gep(row, [INT32(start)]), builder.icmp_signed("<", lanes, limit)
 
 
+def _emit_masked_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    tile = call.return_type
+    rows = (_masked_parts(context, builder, call, arguments, tile, r) for r in range(tile.height))
+    return tile.pack(builder, [[_masked_load(builder, tile, *part) for part in r] for r in rows])
+
+
 @intrinsic(prefer_literal=True)
 def load_first(_: Any, source: Any, offset: Any, count: Any, width: Any) -> Any:
     """A vector of min(count, width) elements and then zeros; `count` may vary at run time."""
     if not are_literal(width):
         return None
-    tile = Tile(source.dtype, 1, width.literal_value)
+    return Tile(source.dtype, 1, width.literal_value)(source, _INT, _INT, width), _emit_masked_load
 
-    def emit(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
-        parts = _masked_parts(context, builder, call, arguments, tile)
-        return tile.pack(builder, [[_masked_load(builder, tile, *part) for part in parts]])
 
-    return tile(source, _INT, _INT, width), emit
+@intrinsic(prefer_literal=True)
+def load_rows_first(
+    _: Any, source: Any, offset: Any, count: Any, stride: Any, height: Any, width: Any
+) -> Any:
+    if not are_literal(height, width):
+        return None
+    tile = Tile(source.dtype, height.literal_value, width.literal_value)
+    return tile(source, _INT, _INT, _INT, height, width), _emit_masked_load
 
 
 @intrinsic

@@ -80,23 +80,22 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def mask_greater(_: Any, tile: Any, limit: Any) -> Any:
-    """Bit j is set if any row of `tile` exceeds `limit` at element j. The width is at most 64."""
+def any_greater(_: Any, tile: Any, limit: Any) -> Any:
+    """Whether any element of `tile` exceeds `limit`, which broadcasts. NaN exceeds nothing."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         rows = tile.unpack(builder, arguments[0])
         limits = tile.broadcast(context, builder, limit, arguments[1])
-        bits = ir.IntType(64)(0)
-        for part in range(tile.parts):
-            found = first_lanes(tile.lanes, 0)
-            for row, bound in zip(rows, limits, strict=True):
-                found = builder.or_(found, builder.fcmp_ordered(">", row[part], bound[part]))
-            found = builder.and_(found, first_lanes(tile.lanes, tile.used(part)))
-            word = builder.zext(builder.bitcast(found, ir.IntType(tile.lanes)), bits.type)
-            bits = builder.or_(bits, builder.shl(word, bits.type(part * tile.lanes)))
-        return bits
+        found = first_lanes(tile.lanes, 0)
+        for row, bound in zip(rows, limits, strict=True):
+            for part in range(tile.parts):
+                greater = builder.fcmp_ordered(">", row[part], bound[part])
+                used = first_lanes(tile.lanes, tile.used(part))
+                found = builder.or_(found, builder.and_(greater, used))
+        bits = builder.bitcast(found, ir.IntType(tile.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
 
-    return types.int64(tile, limit), emit
+    return types.boolean(tile, limit), emit
 
 
 class _FloatFormat:

@@ -1,0 +1,130 @@
+"""What the models share: call forms, factor tables and seeded initialisation."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fasttucker.kernels.spec import Score, refuse_out_of_range
+from fasttucker.ops._checks import MAX_ROWS, check_indices, check_order
+
+Rank = int | Sequence[int]
+
+
+class TensorModel(nn.Module):
+    """A model with one table of `factors` for each mode. A subclass defines `predict`."""
+
+    sigmoid_output = False
+    factors: nn.ParameterList
+
+    def __init__(self, shape: Iterable[int], rank: Rank, sparse: bool = False) -> None:
+        super().__init__()
+        self.shape = _positive_ints(shape, "shape")
+        check_order(len(self.shape))
+        if max(self.shape) > MAX_ROWS:
+            raise ValueError(f"a mode has at most {MAX_ROWS:,} rows, not {max(self.shape):,}")
+        ranks: Any = rank if np.ndim(rank) else [rank] * len(self.shape)
+        self.ranks = _positive_ints(ranks, "rank")
+        if len(self.ranks) != len(self.shape):
+            raise ValueError(f"rank {self.ranks} does not match the {len(self.shape)} modes")
+        self.sparse = sparse
+
+    def forward(self, *indices: Any) -> Tensor:
+        """The (n,) predictions for `model(indices)` of shape (n, order), or `model(i, j, k)`."""
+        if len(indices) == 1:
+            return self.predict(self._as_tensor(indices[0]))
+        if len(indices) != len(self.shape):
+            raise ValueError(f"expected {len(self.shape)} index vectors, not {len(indices)}")
+        columns = [self._as_tensor(column) for column in indices]
+        columns = [column if column.ndim == 1 else _as_vector(column) for column in columns]
+        for mode, column in enumerate(columns):
+            if column.shape != columns[0].shape or column.device != columns[0].device:
+                raise ValueError(
+                    f"mode {mode} has {len(column)} indices on {column.device}, but mode 0 has "
+                    f"{len(columns[0])} on {columns[0].device}"
+                )
+        return self.predict(torch.stack(columns).t())  # Stacking rows is a plain copy.
+
+    def predict(self, indices: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def row_tables(self) -> list[list[nn.Parameter]]:
+        """For each mode, the parameters that its indices pick rows from."""
+        return [[factor] for factor in self.factors]
+
+    def fused_score(self) -> Score | None:
+        """What a fused trainer needs, if the class that defines `predict` has one."""
+        return None
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, ranks={self.ranks}"
+
+    def _as_tensor(self, indices: Any) -> Tensor:
+        if isinstance(indices, Tensor):
+            return indices
+        array = np.require(indices, requirements=("C", "W"))
+        return torch.as_tensor(array, device=self.factors[0].device)
+
+    def _single_rank(self) -> int:
+        if len(set(self.ranks)) > 1:
+            raise ValueError(f"{type(self).__name__} has one rank for all modes, not {self.ranks}")
+        return self.ranks[0]
+
+    def _tables(
+        self, generator: torch.Generator | None, bounds: Sequence[tuple[float, float]]
+    ) -> nn.ParameterList:
+        sizes = zip(self.shape, self.ranks, bounds, strict=True)
+        return nn.ParameterList(uniform((n, rank), *b, generator) for n, rank, b in sizes)
+
+    def _rows(self, tables: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
+        """One row per entry from each mode's table, with sparse gradients if the model has them."""
+        check_indices(indices, len(self.shape))
+        if indices.device != self.factors[0].device:
+            raise ValueError(f"indices are on {indices.device}, the model on {self.factors[0].device}")
+        pairs = zip(indices.unbind(1), tables, strict=True)
+        try:
+            return [nn.functional.embedding(i, table, sparse=self.sparse) for i, table in pairs]
+        except IndexError:
+            refuse_out_of_range(indices, self.shape)
+            raise
+
+
+def _as_vector(column: Tensor) -> Tensor:
+    if column.ndim > 2 or (column.ndim == 2 and column.shape[1] != 1):
+        raise ValueError(f"an index vector has shape (n,) or (n, 1), not {tuple(column.shape)}")
+    return column.reshape(-1)
+
+
+def _positive_ints(values: Iterable[int], name: str) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} must be whole numbers, not {values!r}") from None
+    if any(number < 1 for number in numbers):
+        raise ValueError(f"{name} must be at least 1 in every mode, not {numbers}")
+    return numbers
+
+
+def generator_for(seed: int | None) -> torch.Generator | None:
+    """None stands for torch's global generator."""
+    return None if seed is None else torch.Generator().manual_seed(operator.index(seed))
+
+
+def uniform(
+    size: Sequence[int], low: float, high: float, generator: torch.Generator | None
+) -> nn.Parameter:
+    # Drawn on the CPU, so that a seed gives the same model on every device.
+    values = torch.empty(tuple(size), device="cpu").uniform_(low, high, generator=generator)
+    return nn.Parameter(values.to(torch.get_default_device()))
+
+
+def linear(inputs: int, outputs: int, generator: torch.Generator | None) -> nn.Linear:
+    """A layer with Glorot weights and a zero bias."""
+    layer, bound = nn.Linear(inputs, outputs, device="meta"), math.sqrt(6 / (inputs + outputs))
+    layer.weight = uniform((outputs, inputs), -bound, bound, generator)
+    layer.bias = nn.Parameter(torch.zeros(outputs))
+    return layer

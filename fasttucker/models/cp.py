@@ -1,0 +1,69 @@
+"""CP factorisation."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from fasttucker.kernels.spec import Score
+from fasttucker.models.base import Rank, TensorModel, generator_for
+from fasttucker.ops import cp_dot
+
+
+def cp_bounds(order: int, rank: int) -> list[tuple[float, float]]:
+    """Positive factors whose mean score is 1. Starting around 0 generalises far worse."""
+    return [(0.0, 2 * rank ** (-1 / order))] * order
+
+
+class CP(TensorModel):
+    """prediction = Σ_r a_i[r] b_j[r] c_k[r], plus a bias for each of i, j and k if asked.
+
+    Args:
+        shape: the size of each of 2 to 6 modes.
+        rank: the number of components.
+        biases: whether each row has a bias, in `row_biases`.
+        nonnegative: use the absolute value of every parameter, so that the constraint holds under
+            any optimiser. `fit` leaves the parameters themselves non-negative.
+        seed: None draws from torch's global generator.
+        sparse: give the tables sparse gradients, as `nn.Embedding` does.
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        rank: Rank,
+        biases: bool = False,
+        nonnegative: bool = False,
+        seed: int | None = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__(shape, rank, sparse)
+        self.nonnegative = nonnegative
+        bounds = cp_bounds(len(self.shape), self._single_rank())
+        self.factors = self._tables(generator_for(seed), bounds)
+        start = 0.01 if nonnegative else 0.0  # The absolute value has no gradient at 0.
+        self.row_biases = nn.ParameterList(torch.full((n, 1), start) for n in self.shape if biases)
+
+    def predict(self, indices: Tensor) -> Tensor:
+        if self.sparse:
+            scores = cp_dot(self._signed(self._rows(self.factors, indices)))
+        else:
+            scores = cp_dot(self._signed(self.factors), indices)
+        return scores + self._summed_biases(indices) if self.row_biases else scores
+
+    def _signed(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [tensor.abs() if self.nonnegative else tensor for tensor in tensors]
+
+    def _summed_biases(self, indices: Tensor) -> Tensor:
+        first, *others = self._signed(self._rows(self.row_biases, indices))
+        return sum(others, first)[:, 0]
+
+    def row_tables(self) -> list[list[nn.Parameter]]:
+        tables = super().row_tables()
+        for mode, bias in enumerate(self.row_biases):
+            tables[mode].append(bias)
+        return tables
+
+    def fused_score(self) -> Score | None:
+        biases = tuple(self.row_biases)
+        return Score("cp", tuple(self.factors), row_biases=biases, nonnegative=self.nonnegative)

@@ -1,0 +1,93 @@
+"""KaBiN and its ancestor NeuTucF: neural Tucker factorisation."""
+
+import math
+import string
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fasttucker.kernels.spec import Score
+from fasttucker.models.base import Rank, TensorModel, generator_for, uniform
+from fasttucker.ops import tucker_dot
+from fasttucker.ops._checks import check_core_size
+
+
+class KaBiN(TensorModel):
+    """Neural Tucker factorisation with Kaiming initialisation and a bias.
+
+    prediction = sigmoid(Σ_pqr core[p, q, r] a_i[p] b_j[q] c_k[r] + bias)
+
+    Args:
+        shape: the size of each of 2 to 6 modes.
+        rank: one int, or one for each mode.
+        bias: whether there is a bias, which starts at 0.
+        init: "kaiming" draws from ±√(6 / fan-in), and "uniform" from (0, 1).
+        seed: None draws from torch's global generator.
+        sparse: give the factors sparse gradients, as `nn.Embedding` does.
+    """
+
+    sigmoid_output = True
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        rank: Rank = 5,
+        bias: bool = True,
+        init: str = "kaiming",
+        seed: int | None = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__(shape, rank, sparse)
+        if init not in ("kaiming", "uniform"):
+            raise ValueError(f"init must be 'kaiming' or 'uniform', not {init!r}")
+        check_core_size(math.prod(self.ranks))
+        limits = [math.sqrt(6 / fan_in) for fan_in in (*self.ranks, math.prod(self.ranks))]
+        bounds = [(-limit, limit) if init == "kaiming" else (0.0, 1.0) for limit in limits]
+        generator = generator_for(seed)
+        self.factors = self._tables(generator, bounds[:-1])
+        self.core = uniform(self.ranks, *bounds[-1], generator)
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(torch.zeros(1)) if bias else None)
+
+    def predict(self, indices: Tensor) -> Tensor:
+        if self.sparse:
+            scores = tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias)
+        else:
+            scores = tucker_dot(tuple(self.factors), self.core, indices, self.bias)
+        return scores.sigmoid()
+
+    def fused_score(self) -> Score | None:
+        return Score("tucker", tuple(self.factors), self.core, self.bias)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **options: Any) -> None:
+        """Also take the layer names of the public research code."""
+        weight = state.pop(prefix + "tucker_linear_layer.weight", None)
+        if weight is not None:
+            fits = weight.numel() == self.core.numel()
+            state[prefix + "core"] = weight.reshape(self.ranks) if fits else weight
+            if self.bias is not None:
+                state[prefix + "bias"] = weight.new_zeros(1)
+            names = {"tucker_linear_layer.bias": "bias"}
+            for mode, letter in enumerate(string.ascii_uppercase[: len(self.shape)]):
+                names[f"embedding_layer_{letter}.weight"] = f"factors.{mode}"
+            for old, new in names.items():
+                if prefix + old in state:
+                    state[prefix + new] = state.pop(prefix + old)
+        super()._load_from_state_dict(state, prefix, *rest, **options)
+
+
+class NeuTucF(KaBiN):
+    """The original neural Tucker factorisation: `KaBiN` with U(0, 1) weights and no bias."""
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        rank: Rank = 5,
+        bias: bool = False,
+        init: str = "uniform",
+        seed: int | None = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__(shape, rank, bias, init, seed, sparse)

@@ -1,0 +1,115 @@
+"""TGL: CP on factors smoothed over learned graphs."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fasttucker.kernels.spec import GraphSchedule, Score
+from fasttucker.models.base import Rank, TensorModel, generator_for
+from fasttucker.models.cp import cp_bounds
+from fasttucker.ops import Graph, cp_dot, gcn_propagate
+from fasttucker.ops.knn import nearest_neighbors
+
+
+class TGL(TensorModel):
+    """Tensor decomposition with graph learning.
+
+    Each factor passes through layers H ← relu(R̂ H W), the last without the ReLU, where R̂ links
+    rows to their nearest by cosine similarity. The prediction is CP on the results. `fit` first
+    trains the factors as plain CP, unless `started` is set, and rebuilds the graphs as it goes. In
+    your own loop, call `rebuild_graphs`.
+
+    Args:
+        shape: the size of each of 2 to 6 modes.
+        rank: the number of components.
+        neighbors: how many rows each row is linked to.
+        layers: the number of graph convolutions. `weights[mode][layer]` starts as the identity.
+        seed: None draws from torch's global generator.
+        rebuild_every: the steps between rebuilds in `fit`, which also rebuilds as an epoch starts.
+    """
+
+    started: Tensor
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        rank: Rank,
+        neighbors: int = 10,
+        layers: int = 2,
+        seed: int | None = None,
+        rebuild_every: int | None = None,
+    ) -> None:
+        super().__init__(shape, rank)
+        counts = {"neighbors": neighbors, "layers": layers, "rebuild_every": rebuild_every}
+        for name, count in counts.items():
+            if count is not None and operator.index(count) < 1:
+                raise ValueError(f"{name} must be at least 1, not {count}")
+        self.neighbors, self.layers, self.rebuild_every = neighbors, layers, rebuild_every
+        rank = self._single_rank()
+        self.factors = self._tables(generator_for(seed), cp_bounds(len(self.shape), rank))
+        self.weights = nn.ParameterList(torch.eye(rank).repeat(layers, 1, 1) for _ in self.shape)
+        self.register_buffer("started", torch.tensor(False))
+        for mode, rows in enumerate(self.shape):
+            lists = torch.empty(rows, min(neighbors, rows - 1), dtype=torch.int32)
+            self.register_buffer(f"neighbors_{mode}", lists)
+        self._graphs: dict[int, tuple[int, Graph]] = {}
+        if not self.started.is_meta:
+            self.rebuild_graphs()
+
+    def neighbor_lists(self, mode: int) -> Tensor:
+        return getattr(self, f"neighbors_{mode}")
+
+    def rebuild_graphs(self) -> None:
+        """Link each row to its nearest rows in the current factors."""
+        for mode, factor in enumerate(self.factors):
+            self.neighbor_lists(mode).copy_(self._nearest(factor))
+        self._graphs.clear()
+
+    def _nearest(self, factor: Tensor) -> Tensor:
+        return nearest_neighbors(factor, self.neighbors)
+
+    @torch.compiler.disable
+    def graph(self, mode: int) -> Graph:
+        """The normalised graph of the mode's current neighbour lists."""
+        lists = self.neighbor_lists(mode)
+        version = 0 if lists.is_inference() else lists._version
+        known, graph = self._graphs.get(mode, (None, None))
+        if graph is None or known != version or graph.neighbors is not lists:
+            with torch.inference_mode(False):  # The graph may be kept for a later backward pass.
+                graph = Graph.from_neighbors(lists)
+            self._graphs[mode] = version, graph
+        return graph
+
+    def propagated_factors(self) -> list[Tensor]:
+        """The factors after their graph convolutions. Predictions are CP on these."""
+        results = []
+        for mode, (h, weights) in enumerate(zip(self.factors, self.weights, strict=True)):
+            for layer, weight in enumerate(weights):
+                h = self._convolve(mode, h, weight, layer < self.layers - 1)
+            results.append(h)
+        return results
+
+    def _convolve(self, mode: int, h: Tensor, weight: Tensor, relu: bool) -> Tensor:
+        return gcn_propagate(self.graph(mode), h, weight, relu)
+
+    def predict(self, indices: Tensor) -> Tensor:
+        return cp_dot(self.propagated_factors(), indices)
+
+    def fused_score(self) -> Score | None:
+        def rebuild() -> list[tuple[Tensor, Tensor, Tensor]]:
+            self.rebuild_graphs()
+            dtype = self.factors[0].dtype
+            return [self.graph(mode).in_precision(dtype)[0] for mode in range(len(self.shape))]
+
+        schedule = GraphSchedule(rebuild, self.rebuild_every)
+        return Score("tgl", tuple(self.factors), layers=tuple(self.weights), graphs=schedule)
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._graphs.clear()
+        super()._load_from_state_dict(*arguments, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_graphs": {}}

@@ -1,0 +1,37 @@
+"""Exact cosine nearest neighbours."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from fasttucker.ops import _backend
+from fasttucker.ops.graph import Graph
+
+
+def knn_graph(x: Tensor, k: int) -> Graph:
+    """Link each row of `x` to its k most cosine-similar rows, without an n × n matrix.
+
+    `graph.neighbors` is (n, min(k, n − 1)), most similar first and ties by lowest index. A row is
+    never its own neighbour, and a zero row has similarity 0 to all. No gradient flows to `x`.
+    """
+    return Graph.from_neighbors(nearest_neighbors(x, k))
+
+
+def nearest_neighbors(x: Tensor, k: int) -> Tensor:
+    """The neighbour lists of `knn_graph`."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError("x must be a floating-point tensor")
+    if x.ndim != 2 or x.shape[1] < 1:
+        raise ValueError(f"x must have shape (rows, columns), not {tuple(x.shape)}")
+    if operator.index(k) < 1:
+        raise ValueError(f"k must be at least 1, not {k}")
+    x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    largest = x.abs().amax(1, keepdim=True)
+    if not largest.isfinite().all():
+        raise ValueError(f"row {int((~largest.isfinite()).nonzero()[0, 0])} of x is not finite")
+    if len(x) < 2:
+        return x.new_empty(len(x), 0, dtype=torch.int64)
+    # Dividing by the largest element first keeps the squares from overflowing or vanishing.
+    unit_rows = torch.nn.functional.normalize(x / largest.where(largest > 0, 1)).contiguous()
+    return _backend.launchers("knn", x.device).nearest_neighbors(unit_rows, min(k, len(x) - 1))

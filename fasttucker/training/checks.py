@@ -1,0 +1,69 @@
+"""Checks on what `fit` is given. Fused trainers rely on them and check nothing themselves."""
+
+import math
+import operator
+from collections.abc import Mapping
+
+import numpy as np
+from torch import nn
+
+from fasttucker.data.observations import Observations, check_range
+from fasttucker.kernels.spec import LOSSES, StepSettings
+from fasttucker.models import TGL, TensorModel
+
+
+def check_count(name: str, value: int, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return number
+
+
+def smoothness_by_mode(weights: Mapping[int, float] | None, order: int) -> tuple[float, ...]:
+    by_mode = [0.0] * order
+    for mode, weight in (weights or {}).items():
+        if not -order <= operator.index(mode) < order:
+            raise ValueError(f"smoothness names mode {mode}, but the data has {order} modes")
+        by_mode[mode] = float(weight)
+    return tuple(by_mode)
+
+
+def check_settings(model: nn.Module, settings: StepSettings) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not any(param.requires_grad for param in model.parameters()):
+        raise ValueError("the model has no parameter to train")
+    if settings.loss not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {settings.loss!r}")
+    for name, value in (("lr", settings.lr), ("loss_scale", settings.loss_scale)):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {value}")
+    for name, value in (("l2", settings.l2), *(("smoothness", w) for w in settings.smoothness)):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be non-negative and finite, not {value}")
+    if any(settings.smoothness) and not hasattr(model, "factors"):
+        raise ValueError("smoothness needs a model with `factors`")
+    if settings.sparse and (any(settings.smoothness) or isinstance(model, TGL)):
+        raise ValueError("sparse=True moves only a batch's rows; smoothness and TGL move others too")
+
+
+def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> None:
+    if not isinstance(data, Observations):
+        raise TypeError(f"{name} must be Observations, not {type(data).__name__}")
+    if not len(data):
+        raise ValueError(f"{name} has no entries")
+    shape = tuple(map(len, model.factors)) if isinstance(model, TensorModel) else data.shape
+    if data.indices.shape != (len(data.values), len(shape)) or data.indices.dtype != np.int32:
+        raise ValueError(f"{name} has {data.indices.shape[1]} modes, but the model has {len(shape)}")
+    check_range(data.indices, shape)
+    low, high = data.values.min(), data.values.max()
+    if name == "train" and getattr(model, "sigmoid_output", False) and (low < 0 or high > 1):
+        raise ValueError(
+            f"{type(model).__name__} predicts values in [0, 1], but the targets run from {low:g} "
+            f"to {high:g}; use fasttucker.Completer, which scales them"
+        )
+    if loss == "poisson" and low < 0:
+        raise ValueError(f"the poisson loss needs non-negative targets, but {name} holds {low:g}")

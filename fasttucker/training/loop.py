@@ -1,0 +1,195 @@
+"""The epoch loop: validation, early stopping and keeping the best epoch, for every trainer."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fasttucker.data.observations import Observations
+from fasttucker.kernels.spec import StepSettings
+from fasttucker.models import CP, TGL, CoSTCo, TensorModel
+from fasttucker.training import checks
+from fasttucker.training.checkpoint import Checkpoint
+from fasttucker.training.history import History
+from fasttucker.training.objective import mean_loss
+from fasttucker.training.prediction import in_mode, predict, prepared_indices
+from fasttucker.training.progress import Report, reporter
+from fasttucker.training.trainers import trainer_for
+
+__all__ = ["fit", "predict", "prefers_sparse"]
+
+
+def fit(
+    model: nn.Module,
+    train: Observations,
+    valid: Observations | None = None,
+    epochs: int = 1000,
+    batch_size: int = 1024,
+    lr: float = 1e-3,
+    patience: int | None = 20,
+    l2: float = 0.0,
+    loss: str = "mse",
+    seed: int = 0,
+    progress: bool | Report | None = None,
+    *,
+    loss_scale: float = 1.0,
+    smoothness: Mapping[int, float] | None = None,
+    sparse: bool = False,
+    shuffle: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60.0,
+) -> History:
+    """Train `model` with Adam on the values as given, and leave it at its best epoch.
+
+    KaBiN, NeuTucF, CP and TGL run on fused steps. Any other module that maps indices to values
+    runs on autograd. On Ctrl-C or an error the model also holds the best epoch so far.
+
+    Args:
+        valid: picks the best epoch and stops early. Without it every epoch runs and the last stays.
+        patience: epochs without a lower validation loss before stopping; None never stops.
+        l2: adds l2 × the sum of every squared parameter to each step's mean loss.
+        loss: "mse", "mae", "huber", "cauchy" or "poisson".
+        seed: fixes the order of the entries.
+        progress: a bar (None: only on a terminal), or a function of (epoch, train, valid loss).
+        loss_scale: the error at which "huber" and "cauchy" stop being quadratic.
+        smoothness: {mode: weight} adds weight × Σ ‖row[i + 1] − row[i]‖² over that mode's factor.
+        sparse: move only each batch's rows, as `torch.optim.SparseAdam` does.
+        checkpoint: a file to resume from if it exists, written after an epoch once
+            `checkpoint_seconds` have passed, and after the last.
+    """
+    if not isinstance(train, Observations):
+        raise TypeError(f"train must be Observations, not {type(train).__name__}")
+    settings = StepSettings(
+        batch_size=checks.check_count("batch_size", batch_size, 1),
+        lr=float(lr),
+        l2=float(l2),
+        loss=loss,
+        loss_scale=float(loss_scale),
+        smoothness=checks.smoothness_by_mode(smoothness, len(train.shape)),
+        sparse=bool(sparse),
+        shuffle=bool(shuffle),
+        seed=checks.check_count("seed", seed, 0),
+    )
+    checks.check_settings(model, settings)
+    checks.check_data(model, train, "train", loss)
+    if valid is not None:
+        checks.check_data(model, valid, "valid", loss)
+    epochs = checks.check_count("epochs", epochs, 1)
+    patience = epochs if patience is None else checks.check_count("patience", patience, 1)
+    store = None
+    if checkpoint is not None:
+        name = type(model).__name__
+        store = Checkpoint(checkpoint, checkpoint_seconds, name, settings, train, valid)
+    return _Run(train, valid, settings, epochs, patience, progress).train_model(model, store)
+
+
+def prefers_sparse(model: nn.Module, batch_size: int) -> bool:
+    """Whether the tables so dwarf a batch that dense Adam would take most of a step."""
+    if not isinstance(model, TensorModel) or isinstance(model, TGL):
+        return False
+    return sum(model.shape) > 8 * batch_size * len(model.shape)
+
+
+@dataclasses.dataclass
+class _Run:
+    train: Observations
+    valid: Observations | None
+    settings: StepSettings
+    epochs: int
+    patience: int
+    progress: bool | Report | None
+
+    def train_model(self, model: nn.Module, store: Checkpoint | None) -> History:
+        trainer = trainer_for(model, self.train, self.settings)
+        live = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor)}
+        best = {name: tensor.clone() for name, tensor in live.items()}
+        groups = {"model": live, "best": best, "optimizer": trainer.state()}
+        history = (store and store.restore(groups)) or History()
+        if not history.train_loss:
+            self._start(model)
+            _copy(best, live)
+        validate = self._validator(model)
+        try:
+            with in_mode(model, training=True), reporter(self.progress, self.epochs) as report:
+                while not self._is_over(history):
+                    epoch = len(history.train_loss)
+                    losses = self._checked_epoch(trainer, validate, live, epoch)
+                    if _record(history, *losses):
+                        _copy(best, live)
+                    if store and (store.is_due() or self._is_over(history)):
+                        store.save(groups, history)
+                    report(epoch, *losses)
+        finally:
+            _copy(live, best)
+            for param in model.parameters() if getattr(model, "nonnegative", False) else ():
+                param.detach().abs_()
+        return history
+
+    def _is_over(self, history: History) -> bool:
+        done = len(history.train_loss)
+        return done >= self.epochs or done - history.best_epoch > self.patience
+
+    def _start(self, model: nn.Module) -> None:
+        """The initialisation that depends on the data."""
+        if isinstance(model, CoSTCo) and not model.started:
+            model.start_at(float(np.mean(self.train.values, dtype=np.float64)))
+        if isinstance(model, TGL) and not model.started:
+            if any(factor.requires_grad for factor in model.factors):
+                plain = CP(model.shape, model.ranks, seed=0)
+                plain.factors = model.factors
+                self.train_model(plain, None)
+            model.rebuild_graphs()
+            model.started.fill_(True)
+
+    def _validator(self, model: nn.Module) -> Any:
+        if self.valid is None:
+            return lambda: None
+        indices = prepared_indices(model, self.valid.indices)
+        dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+        targets = torch.tensor(self.valid.values, dtype=dtype, device=indices.device)
+        name, scale = self.settings.loss, self.settings.loss_scale
+        return lambda: float(mean_loss(name, scale, predict(model, indices).to(dtype), targets))
+
+    def _checked_epoch(
+        self, trainer: Any, validate: Any, live: dict[str, Tensor], epoch: int
+    ) -> tuple[float, float | None]:
+        try:
+            train_loss = trainer.run_epoch(epoch)
+        except ValueError:  # A graph rebuild refuses factors that have diverged.
+            if _all_finite(live):
+                raise
+            train_loss = math.nan
+        if math.isfinite(train_loss) and _all_finite(live):
+            valid_loss = validate()
+            if valid_loss is None or math.isfinite(valid_loss):
+                return train_loss, valid_loss
+        raise ValueError(
+            f"training diverged in epoch {epoch} at learning rate {self.settings.lr:g}; "
+            "lower lr, or scale the values as fasttucker.Completer does"
+        )
+
+
+def _record(history: History, train_loss: float, valid_loss: float | None) -> bool:
+    """Append an epoch, and say whether it is the best so far."""
+    history.train_loss.append(train_loss)
+    if valid_loss is not None:
+        history.valid_loss.append(valid_loss)
+        if history.best_epoch >= 0 and valid_loss >= history.valid_loss[history.best_epoch]:
+            return False
+    history.best_epoch = len(history.train_loss) - 1
+    return True
+
+
+def _copy(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])
+
+
+def _all_finite(tensors: dict[str, Tensor]) -> bool:
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    return math.isfinite(sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in floats))

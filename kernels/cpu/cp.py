@@ -1,0 +1,22 @@
+"""Launchers for the CP op."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fasttucker.kernels.cpu.layout import Layout, cp_layout
+from fasttucker.kernels.cpu.passes import backward_pass, forward_pass
+
+
+def _layout(factors: Sequence[Tensor]) -> Layout:
+    return cp_layout(len(factors), factors[0].shape[1], factors[0].dtype)
+
+
+def forward(factors: Sequence[Tensor], indices: Tensor | None) -> Tensor:
+    return forward_pass(_layout(factors), factors, indices)
+
+
+def backward(
+    grad: Tensor, factors: Sequence[Tensor], indices: Tensor | None, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    return backward_pass(_layout(factors), grad, factors, indices, needs)

@@ -1,0 +1,146 @@
+"""TGL's graph convolutions inside a fused step, on only the rows that the batch depends on.
+
+The last layer is needed at the batch's rows, and each layer before it at the neighbours of the rows
+of the one after. All other rows have no gradient, so the step equals one over the whole graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from fasttucker.kernels.cpu import memory
+from fasttucker.kernels.cpu.adam import touched_rows
+from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
+from fasttucker.kernels.cpu.matmul import TILE_HEIGHT, add_transposed_product, matrix_plan, multiply
+from fasttucker.kernels.cpu.memory import carve, spans
+from fasttucker.kernels.cpu.sparse_rows import (
+    copy_through_relu,
+    copy_where_active,
+    gather_edges,
+    row_plan,
+    scatter_edges,
+)
+
+_BLOCK = 64
+# A mode's slots in the directory: these, then for each layer `_LAYER_SLOTS` more.
+_STARTS, _COLUMNS, _WEIGHTS, _MARKS, _COUNTS, _LAYERS = range(6)
+_ROWS, _INPUT, _OUTPUT, _OUTPUT_GRAD, _LAYER_SLOTS = range(5)
+
+
+class GraphEncoder:
+    """The buffers of every mode's layers. `outputs` and `output_grads` are what CP scores."""
+
+    def __init__(self, factors: Sequence[Tensor], layers: int, real: Any) -> None:
+        rank, dtype = factors[0].shape[1], factors[0].dtype
+        self.plan = Plan(real=real, rows=row_plan(rank, real), weight=matrix_plan(rank, rank, real))
+        self.scratch_bytes = (2 * _BLOCK + rank) * rank * dtype.itemsize + 3 * memory.CACHE_LINE
+        self._buffers = []
+        for factor in factors:
+            rows = len(factor)
+            kinds = [((rows,), torch.uint8), ((layers,), torch.int32)] + layers * [
+                ((rows + 1,), torch.int32),
+                ((rows + TILE_HEIGHT, rank), dtype),
+                ((rows, rank), dtype),
+                ((rows, rank), dtype),
+            ]
+            self._buffers.append([memory.aligned_zeros(*kind) for kind in kinds])
+        self.outputs = [buffers[_OUTPUT - _LAYER_SLOTS] for buffers in self._buffers]
+        self.output_grads = [buffers[_OUTPUT_GRAD - _LAYER_SLOTS] for buffers in self._buffers]
+
+    def use_graphs(self, graphs: Sequence[tuple[Tensor, Tensor, Tensor]]) -> np.ndarray:
+        """The directory that `encode` takes, valid until the next call."""
+        pairs = zip(graphs, self._buffers, strict=True)
+        self._slots = [tensor for graph, buffers in pairs for tensor in (*graph, *buffers)]
+        return memory.directory(self._slots)
+
+
+@helper
+def _list_neighbors(graph: Any, rows: Any, count: int, marks: Any, out: Any) -> int:
+    """In ascending order, so that the graph is then read in the order of its memory."""
+    starts, columns, _ = graph
+    for at in range(count):
+        for edge in range(starts[rows[at]], starts[rows[at] + 1]):
+            marks[columns[edge]] = 1
+    found = 0
+    for row in range(marks.size):
+        out[found] = row
+        found += marks[row]
+        marks[row] = 0
+    return found
+
+
+@helper
+def _forward_layer(plan: Any, graph: Any, layer: Any, source: Any, relu: bool, free: Any) -> None:
+    rows, count, weight, inputs, outputs, _ = layer
+    rank, starts = plan.rows.width, graph[0]
+    product, _ = carve(free, _BLOCK * rank, plan.real)
+    for top in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - top)
+        for at in range(top, top + size):
+            begin, end = starts[rows[at]], starts[rows[at] + 1]
+            gather_edges(plan.rows, inputs[at * rank :], source, graph, begin, end)
+        multiply(plan.weight, product, inputs[top * rank :], weight, size)
+        for at in range(size):
+            copy_through_relu(outputs[rows[top + at] * rank :], product[at * rank :], rank, relu)
+
+
+@helper
+def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, free: Any) -> None:
+    rows, count, weight, inputs, outputs, output_grad = layer
+    (source_grad, weight_grad), rank = grads, plan.rows.width
+    slopes, free = carve(free, _BLOCK * rank, plan.real)
+    product, free = carve(free, _BLOCK * rank, plan.real)
+    transposed, free = carve(free, rank * rank, plan.real)
+    for row in range(rank):
+        for column in range(rank):
+            transposed[column * rank + row] = weight[row * rank + column]
+    for top in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - top)
+        for at in range(size):
+            grad, output = output_grad[rows[top + at] * rank :], outputs[rows[top + at] * rank :]
+            if relu:
+                copy_where_active(slopes[at * rank :], grad, output, rank)
+            else:
+                copy_through_relu(slopes[at * rank :], grad, rank, False)
+            for column in range(rank):
+                grad[column] = 0
+        if weight_grad.size > 0:
+            add_transposed_product(plan.weight, weight_grad, inputs[top * rank :], slopes, size)
+        if source_grad.size:
+            multiply(plan.weight, product, slopes, transposed, size)
+            for at in range(size):
+                scatter_edges(plan.rows, source_grad, product[at * rank :], graph, rows[top + at])
+
+
+@subroutine
+def encode(plan: Any, state: Any, tables: Any, mode: int, batch: Any, forward: bool) -> None:
+    """Propagate one mode's factor for a batch, or its gradient back. Weights follow the factors."""
+    params, grads, order = tables[0], tables[1], tables[0].size // 2
+    first = mode * (state.size // 2 // order)
+    reals, integers = spans(state, plan.real)[first:], spans(state, types.int32)[first:]
+    graph = spans(state, types.int64)[first + _STARTS], integers[_COLUMNS], reals[_WEIGHTS]
+    marks, counts = spans(state, types.uint8)[first + _MARKS], integers[_COUNTS]
+    entries, count, free = batch
+    last, area = counts.size - 1, plan.rows.width * plan.rows.width
+    if forward:
+        rows = integers[_LAYERS + last * _LAYER_SLOTS + _ROWS]
+        counts[last] = touched_rows(entries, count, mode, marks, rows)
+        for depth in range(last - 1, -1, -1):
+            after, rows = rows, integers[_LAYERS + depth * _LAYER_SLOTS + _ROWS]
+            counts[depth] = _list_neighbors(graph, after, counts[depth + 1], marks, rows)
+    for turn in range(last + 1):
+        depth = turn if forward else last - turn
+        at, weight = _LAYERS + depth * _LAYER_SLOTS, params[order + mode][depth * area :]
+        buffers = reals[at + _INPUT], reals[at + _OUTPUT], reals[at + _OUTPUT_GRAD]
+        layer = (integers[at + _ROWS], counts[depth], weight, *buffers)
+        if forward:
+            source = reals[at - _LAYER_SLOTS + _OUTPUT] if depth else params[mode]
+            _forward_layer(plan, graph, layer, source, depth < last, free)
+        else:
+            source_grad = reals[at - _LAYER_SLOTS + _OUTPUT_GRAD] if depth else grads[mode]
+            targets = source_grad, grads[order + mode][depth * area :]
+            _backward_layer(plan, graph, layer, targets, depth < last, free)

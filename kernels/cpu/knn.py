@@ -1,0 +1,103 @@
+"""Exact nearest neighbours by dot product, with the similarities kept in registers.
+
+Each vector lane serves one query and keeps its own sorted list. Candidates stream past in index
+order, a tile at a time, and almost every tile fails one comparison with the lists' last entries.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from fasttucker.kernels.cpu import simd
+from fasttucker.kernels.cpu.jit import Plan, helper, kernel
+from fasttucker.kernels.cpu.layout import REALS
+from fasttucker.kernels.cpu.matmul import TILE_HEIGHT
+from fasttucker.kernels.cpu.memory import CACHE_LINE, address, carve, scratch, span
+from fasttucker.kernels.cpu.threads import run_tasks
+
+_PARTS = 3  # Registers of queries: with TILE_HEIGHT rows, three quarters of all accumulate.
+_TASK_PRODUCTS = 2**26  # About a millisecond.
+
+
+@helper
+def _insert(plan: Any, lists: Any, at: int, similarity: Any, candidate: Any) -> None:
+    """Insert into one register's lists. Candidates travel as the bits of floats."""
+    best, owners = lists
+    carried, owner = similarity, candidate
+    for place in range(at, best.size, plan.width):
+        held, holder = simd.load(best, place, plan.lanes), simd.load(owners, place, plan.lanes)
+        simd.store(best, place, simd.if_less(held, similarity, carried, held))
+        simd.store(owners, place, simd.if_less(held, similarity, owner, holder))
+        carried = simd.if_less(held, similarity, held, similarity)
+        owner = simd.if_less(held, similarity, holder, candidate)
+
+
+@kernel
+def search_queries(
+    plan: Any, rows_address: Any, ids: Any, out: Any, columns: int, bounds: Any, memory_address: Any
+) -> None:
+    """Fill `out` for the queries within `bounds`. The rows are padded with NaN to whole tiles."""
+    rows, ids, (count, k) = span(rows_address, plan.real), span(ids, plan.real), out.shape
+    queries, memory = carve(span(memory_address, types.uint8), columns * plan.width, plan.real)
+    best, memory = carve(memory, (k + 1) * plan.width, plan.real)  # The query finds itself too.
+    owner_ids, _ = carve(memory, best.size, plan.integer)
+    owners, memory = carve(memory, best.size, plan.real)
+    spilled, memory = carve(memory, TILE_HEIGHT * plan.width, plan.real)
+    hits, memory = carve(memory, TILE_HEIGHT * _PARTS + 1, types.int32)
+    last = k * plan.width
+    for first in range(bounds[0], bounds[1], plan.width):
+        for lane in range(plan.width):
+            row = rows[min(first + lane, count - 1) * columns :]
+            for column in range(columns):
+                queries[column * plan.width + lane] = row[column]
+        for at in range(best.size):
+            best[at] = -np.inf
+        for top in range(0, count, TILE_HEIGHT):
+            tile = simd.fill(plan.real(0), TILE_HEIGHT, plan.width)
+            for column in range(columns):
+                candidates = simd.column(rows, top * columns + column, columns, TILE_HEIGHT)
+                tile += candidates * simd.load(queries, column * plan.width, plan.width)
+            if not simd.any_greater(tile, simd.load(best, last, plan.width)):
+                continue
+            simd.store_rows(spilled, 0, plan.width, tile)
+            found = 0
+            for register in range(TILE_HEIGHT * _PARTS):
+                worst = simd.load(best, last + register % _PARTS * plan.lanes, plan.lanes)
+                hits[found] = register
+                found += simd.any_greater(simd.load(spilled, register * plan.lanes, plan.lanes), worst)
+            for hit in range(found):
+                register = hits[hit]
+                similarity = simd.load(spilled, register * plan.lanes, plan.lanes)
+                candidate = simd.fill(ids[top + register // _PARTS], 1, plan.lanes)
+                _insert(plan, (best, owners), register % _PARTS * plan.lanes, similarity, candidate)
+        for lane in range(min(plan.width, bounds[1] - first)):
+            passed_self = 0
+            for place in range(k):
+                passed_self |= owner_ids[place * plan.width + lane] == first + lane
+                out[first + lane, place] = owner_ids[(place + passed_self) * plan.width + lane]
+
+
+@functools.cache
+def _plan(real: Any) -> Plan:
+    lanes, integer = simd.lanes_of(real), types.Integer.from_bitwidth(real.bitwidth)
+    return Plan(real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
+
+
+def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
+    (count, columns), plan = unit_rows.shape, _plan(REALS[unit_rows.dtype])
+    rows = torch.empty(count + TILE_HEIGHT, columns, dtype=unit_rows.dtype, device="cpu")
+    rows.numpy()[:count], rows.numpy()[count:] = unit_rows.numpy(), np.nan
+    ids, out = np.arange(count, dtype=plan.integer.name), np.empty((count, k), np.int64)
+    size = (columns + 2 * k + 3 + TILE_HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
+    step = plan.width * max(1, _TASK_PRODUCTS // (plan.width * count * (columns + 16)))
+
+    def search(task: int) -> None:
+        bounds = task * step, min(count, (task + 1) * step)
+        search_queries(plan, address(rows), ids, out, columns, bounds, scratch(size))
+
+    run_tasks(search, -(-count // step))
+    return torch.from_numpy(out)

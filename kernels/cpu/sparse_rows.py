@@ -1,0 +1,69 @@
+"""Gathering and scattering rows along a graph's edges. `graph` is (starts, columns, weights)."""
+
+import functools
+from typing import Any
+
+from fasttucker.kernels.cpu import simd
+from fasttucker.kernels.cpu.jit import Plan, helper
+from fasttucker.kernels.cpu.matmul import add_to
+from fasttucker.kernels.cpu.memory import prefetch
+
+_EDGES_AHEAD = 24
+
+
+@functools.cache
+def row_plan(width: int, real: Any) -> Plan:
+    panel = 8 * simd.lanes_of(real)  # Longer rows are taken in pieces that stay in registers.
+    last = (width - 1) % panel + 1
+    return Plan(real=real, width=width, panel=panel if width > panel else last, last_panel=last)
+
+
+@helper
+def _gather_piece(plan: Any, source: Any, graph: Any, begin: int, end: int, width: int) -> Any:
+    _, columns, weights = graph
+    summed = simd.fill(plan.real(0), 1, width)
+    for edge in range(begin, end):
+        prefetch(source, columns[min(edge + _EDGES_AHEAD, columns.size - 1)] * plan.width)
+        summed += simd.load(source, columns[edge] * plan.width, width) * weights[edge]
+    return summed
+
+
+@helper
+def gather_edges(plan: Any, target: Any, source: Any, graph: Any, begin: int, end: int) -> None:
+    """Write the weighted sum of the rows of `source` that edges `begin` to `end` point at."""
+    last = plan.width - plan.last_panel
+    for at in range(0, last, plan.panel):
+        simd.store(target, at, _gather_piece(plan, source[at:], graph, begin, end, plan.panel))
+    simd.store(target, last, _gather_piece(plan, source[last:], graph, begin, end, plan.last_panel))
+
+
+@helper
+def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, node: int, width: int) -> None:
+    starts, columns, weights = graph
+    piece = simd.load(row, 0, width)
+    for edge in range(starts[node], starts[node + 1]):
+        add_to(target, columns[edge] * plan.width, piece * weights[edge], width)
+
+
+@helper
+def scatter_edges(plan: Any, target: Any, row: Any, graph: Any, node: int) -> None:
+    """Add `row`, weighted, to the rows of `target` that the node's edges point at."""
+    last = plan.width - plan.last_panel
+    for at in range(0, last, plan.panel):
+        _scatter_piece(plan, target[at:], row[at:], graph, node, plan.panel)
+    _scatter_piece(plan, target[last:], row[last:], graph, node, plan.last_panel)
+
+
+@helper
+def copy_through_relu(target: Any, source: Any, count: int, relu: bool) -> None:
+    for at in range(count):
+        value = source[at]
+        target[at] = 0 if relu and value < 0 else value
+
+
+@helper
+def copy_where_active(target: Any, source: Any, output: Any, count: int) -> None:
+    """The gradient of a ReLU whose result was `output`."""
+    for at in range(count):
+        value = source[at]
+        target[at] = 0 if output[at] <= 0 else value

@@ -1,0 +1,216 @@
+"""The contract of `tucker_dot` and `cp_dot`, on every back end."""
+
+import pytest
+import torch
+
+import fasttucker as ft
+from tests.cases import SHAPE, assert_matches_reference, factors_for, normal, random_indices
+
+RANKS = (3, 3, 3)
+both_ops = pytest.mark.parametrize("op", ["tucker", "cp"])
+
+
+def tensors_for(op, shape=SHAPE, ranks=RANKS, dtype=torch.float32):
+    extra = [normal(*ranks, dtype=dtype), normal(1, dtype=dtype)] if op == "tucker" else []
+    return factors_for(shape, ranks, dtype) + extra
+
+
+def bound(op, indices, library=ft.ops):
+    def call(*tensors):
+        picks = None if indices is None else indices.to(tensors[0].device)
+        if op == "cp":
+            return library.cp_dot(tensors, picks)
+        return library.tucker_dot(tensors[:-2], tensors[-2], picks, tensors[-1])
+
+    return call
+
+
+def check(op, tensors, indices, device):
+    assert_matches_reference(bound(op, indices), bound(op, indices, ft.reference), tensors, device)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "ranks"),
+    [
+        ("tucker", (300, 6, 50), (4, 19, 33)),
+        ("tucker", (90, 8), (1, 20)),
+        ("tucker", (4, 5, 6, 7, 3, 2), (2, 3, 1, 2, 3, 4)),
+        ("cp", (90, 8), (70, 70)),
+        ("cp", (4, 5, 6, 7, 3, 2), (5,) * 6),
+    ],
+)
+def test_odd_ranks_and_orders(device, op, shape, ranks):
+    check(op, tensors_for(op, shape, ranks), random_indices(shape, 150), device)
+
+
+@both_ops
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_dtypes(device, op, dtype):
+    tensors, indices = tensors_for(op, dtype=dtype), random_indices(SHAPE, 100)
+    assert bound(op, indices)(*(x.to(device) for x in tensors)).dtype == dtype
+    check(op, tensors, indices, device)
+
+
+@both_ops
+@pytest.mark.parametrize(
+    "indices",
+    [
+        random_indices(SHAPE, 0),
+        random_indices(SHAPE, 1),
+        random_indices(SHAPE, 1).expand(70, 3),
+        random_indices(SHAPE, 70).int(),
+        random_indices(SHAPE, 70).T.contiguous().T,
+        random_indices(SHAPE * 2, 140).int()[1::2, 3:],
+    ],
+    ids=["empty", "one", "repeated", "int32", "by column", "sliced"],
+)
+def test_index_forms(device, op, indices):
+    check(op, tensors_for(op), indices, device)
+
+
+@both_ops
+def test_per_sample_factors(device, op):
+    check(op, tensors_for(op, (70, 70, 70)), None, device)
+
+
+@both_ops
+def test_strided_and_expanded_parameters(device, op):
+    indices = random_indices(SHAPE, 50)
+
+    def through_views(library):
+        def call(first, second, third, *rest):
+            rest = [rest[0].transpose(0, 2), rest[1][0]] if rest else []
+            views = first.T.contiguous().T, second[:1].expand(11, 3), third.repeat(1, 2)[:, ::2]
+            return bound(op, indices, library)(*views, *rest).sum()  # An expanded gradient too.
+
+        return call
+
+    assert_matches_reference(*map(through_views, (ft.ops, ft.reference)), tensors_for(op), device)
+
+
+@both_ops
+def test_gradcheck(device, op):
+    tensors = [x.to(device).requires_grad_() for x in tensors_for(op, (3, 4, 5), dtype=torch.float64)]
+    call = bound(op, random_indices((3, 4, 5), 12))
+    assert torch.autograd.gradcheck(call, tensors, fast_mode=True, nondet_tol=1e-12)
+
+
+@both_ops
+def test_each_parameter_can_be_the_only_one_trained(device, op):
+    tensors, indices = [x.to(device) for x in tensors_for(op)], random_indices(SHAPE, 40)
+    for tensor in tensors:
+        tensor.requires_grad_()
+        got, want = (
+            torch.autograd.grad(bound(op, indices, library)(*tensors).sum(), tensor)
+            for library in (ft.ops, ft.reference)
+        )
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+        tensor.requires_grad_(False)
+
+
+@both_ops
+def test_nan_reaches_only_the_entries_that_use_it(device, op):
+    tensors, indices = [x.to(device) for x in tensors_for(op)], random_indices(SHAPE, 60)
+    tensors[1][4, 2] = torch.nan
+    results = []
+    for library in (ft.ops, ft.reference):
+        leaves = [x.clone().requires_grad_() for x in tensors]
+        scores = bound(op, indices, library)(*leaves)
+        results.append([scores, *torch.autograd.grad(scores.sum(), leaves)])
+    assert 0 < results[0][0].isnan().sum() < 60
+    torch.testing.assert_close(*results, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@both_ops
+def test_second_derivative_raises(device, op):
+    tensors = [x.to(device).requires_grad_() for x in tensors_for(op)]
+    total = bound(op, random_indices(SHAPE, 9))(*tensors).sum()
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(total, tensors, create_graph=True)
+
+
+@both_ops
+def test_inference_mode_and_autocast(device, op):
+    tensors, call = [x.to(device) for x in tensors_for(op)], bound(op, random_indices(SHAPE, 20))
+    tensors[0] = tensors[0].bfloat16().float()
+    want = call(*tensors)
+    with torch.inference_mode():
+        torch.testing.assert_close(call(*tensors), want)
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(call(tensors[0].bfloat16(), *tensors[1:]), want)
+
+
+@both_ops
+@pytest.mark.parametrize("indexed", [True, False])
+def test_opcheck(backend, device, op, indexed):
+    if backend == "interpreter":
+        pytest.skip("the registration does not depend on the back end")
+    tensors = [x.to(device).requires_grad_() for x in tensors_for(op, (9, 9, 9))]
+    indices = random_indices((9, 9, 9), 20).to(device) if indexed else None
+    arguments = (tensors[:3], tensors[3], indices, tensors[4]) if op == "tucker" else (tensors, indices)
+    report = torch.library.opcheck(getattr(torch.ops.fasttucker, f"{op}_dot").default, arguments)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@both_ops
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("mode", "value"), [(0, -1), (1, 11), (2, 40), (2, -(2**31))])
+def test_index_out_of_range(op, dtype, mode, value):
+    indices = random_indices(SHAPE, 3000).to(dtype)
+    indices[2500, mode] = value
+    with pytest.raises(IndexError, match=f"index {value} .*2500.* mode {mode}"):
+        bound(op, indices)(*tensors_for(op))
+
+
+@both_ops
+@pytest.mark.parametrize("value", [2**32 + 1, -(2**63), 2**63 - 1])
+def test_an_index_whose_low_word_is_in_range(op, value):
+    with pytest.raises(IndexError, match=str(value)):
+        bound(op, torch.tensor([[0, value, 0]]))(*tensors_for(op))
+
+
+@both_ops
+def test_indices_changed_behind_autograds_back_are_refused(op):
+    indices, tensors = random_indices(SHAPE, 9), [x.requires_grad_() for x in tensors_for(op)]
+    total = bound(op, indices)(*tensors).sum()
+    indices.numpy()[3, 1] = 10**6
+    with pytest.raises(IndexError, match="mode 1"):
+        total.backward()
+
+
+def test_bad_arguments():
+    *factors, core, _ = tensors_for("tucker")
+    indices, first, others = random_indices(SHAPE, 5), factors[0], factors[1:]
+    wide = [torch.zeros(1, 1025)] * 2
+    for error, message, arguments in [
+        (TypeError, "int32 or int64", (factors, core, indices.float())),
+        (ValueError, r"shape \(n, 3\)", (factors, core, indices[:, :2])),
+        (ValueError, "one row per sample", (factors, core)),
+        (ValueError, "ranks", (factors, core[:2], indices)),
+        (TypeError, "one dtype", (factors, core.double(), indices)),
+        (TypeError, "floating", ([f.long() for f in factors], core.long(), indices)),
+        (ValueError, "one device", (factors, core.to("meta"), indices)),
+        (ValueError, "indices are on meta", (factors, core, indices.to("meta"))),
+        (ValueError, "2 to 6 modes", ([first], core[0, 0])),
+        (ValueError, "factor 0 must be a matrix", ([first[0], *others], core, indices)),
+        (ValueError, "one element", (factors, core, indices, torch.zeros(2))),
+        (ValueError, "1,048,576", (wide, torch.zeros(1025, 1025))),
+    ]:
+        with pytest.raises(error, match=message):
+            ft.ops.tucker_dot(*arguments)
+    with pytest.raises(ValueError, match="one rank"):
+        ft.ops.cp_dot([first[:, :2], *others], indices)
+
+
+@both_ops
+@pytest.mark.parametrize("indexed", [True, False])
+def test_large_batches_give_the_same_bits_on_any_thread_count(threads, op, indexed):
+    shape = (2000, 1500, 3000) if indexed else (150_000,) * 3
+    indices = random_indices(shape, 150_000) if indexed else None
+    tensors, results = [x.requires_grad_() for x in tensors_for(op, shape)], []
+    for count in (1, 2, 5):
+        threads(count)
+        scores = bound(op, indices)(*tensors)
+        results.append([scores, *torch.autograd.grad(scores, tensors, scores.detach())])
+    torch.testing.assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
+    check(op, tensors, indices, "cpu")

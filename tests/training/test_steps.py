@@ -1,0 +1,128 @@
+"""Fused steps follow the naive models under torch's own optimisers."""
+
+import numpy as np
+import pytest
+import torch
+
+import fasttucker as ft
+from fasttucker.training.objective import mean_loss
+from tests.cases import SHAPE, unit_data
+
+
+def train_by_hand(model, data, epochs, batch_size, lr, l2=0.0, loss="mse", loss_scale=1.0, smoothness=None, sparse=False):
+    tables = [table for mode in model.row_tables() for table in mode] if sparse else []
+    dense = [p for p in model.parameters() if p.requires_grad and all(p is not t for t in tables)]
+    optimizers = [torch.optim.Adam(dense, lr)] if dense else []
+    optimizers += [torch.optim.SparseAdam(tables, lr)] if sparse else []
+    indices, values = torch.tensor(data.indices), torch.tensor(data.values).to(model.factors[0].dtype)
+    losses = np.zeros(epochs)
+    for epoch in range(epochs):
+        batches = zip(indices.split(batch_size), values.split(batch_size), strict=True)
+        for step, (batch, targets) in enumerate(batches):
+            if isinstance(model, ft.TGL) and step % (model.rebuild_every or 10**9) == 0:
+                model.rebuild_graphs()
+            model.zero_grad()
+            total = mean_loss(loss, loss_scale, model(batch), targets)
+            losses[epoch] += total.item() * len(batch) / len(data)
+            total = total + l2 * sum(param.square().sum() for param in dense)
+            for mode, own in enumerate(model.row_tables() if sparse else ()):
+                for table in own:
+                    rows = torch.nn.functional.embedding(batch[:, mode].unique(), table, sparse=True)
+                    total = total + l2 * rows.square().sum()
+            for mode, weight in (smoothness or {}).items():
+                factor = model.factors[mode]
+                factor = factor.abs() if getattr(model, "nonnegative", False) else factor
+                total = total + weight * (factor[1:] - factor[:-1]).square().sum()
+            total.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    for param in model.parameters() if getattr(model, "nonnegative", False) else ():
+        param.detach().abs_()
+    return losses
+
+
+def check(name, device="cpu", data=None, build=(), prepare=None, library=ft, dtype=torch.float64, **options):
+    data = unit_data(count=150) if data is None else data
+    options = {"epochs": 2, "batch_size": 64, "lr": 0.05} | options
+    fused = getattr(library, name)(data.shape, 3, seed=0, **dict(build)).to(device, dtype)
+    extra = {"sparse": True} if options.get("sparse") else {}
+    naive = getattr(ft.reference, name)(data.shape, 3, seed=0, **dict(build), **extra).to(dtype)
+    for model in (fused, naive) if prepare else ():
+        prepare(model)
+    history = ft.fit(fused, data, shuffle=False, **options)
+    tolerance = 1e-7 if dtype == torch.float64 else 1e-4
+    np.testing.assert_allclose(history.train_loss, train_by_hand(naive, data, **options), tolerance)
+    torch.testing.assert_close(fused.cpu().state_dict(), naive.state_dict(), atol=tolerance, rtol=tolerance)
+    return fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["KaBiN", "NeuTucF", "CP"])
+def test_adam_with_l2(device, name, dtype):
+    check(name, device, dtype=dtype, l2=1e-3)
+
+
+@pytest.mark.parametrize("name", ["KaBiN", "CP"])
+@pytest.mark.parametrize("loss", ["mae", "huber", "cauchy", "poisson"])
+def test_losses_with_smoothness(device, name, loss):
+    check(name, device, epochs=1, loss=loss, loss_scale=0.2, smoothness={0: 0.01, -1: 0.003})
+
+
+def test_the_poisson_loss_below_its_floor(device):
+    check("CP", device, loss="poisson", prepare=lambda model: model.factors[0].detach()[::2].neg_())
+
+
+def test_biased_nonnegative_cp(device):
+    build = {"biases": True, "nonnegative": True}
+    model = check("CP", device, build=build, l2=1e-3, lr=0.1, smoothness={2: 0.01})
+    assert all(param.min() >= 0 for param in model.parameters())
+
+
+@pytest.mark.parametrize(("name", "build"), [("KaBiN", {}), ("CP", {"biases": True})])
+def test_row_sparse_adam(device, name, build):
+    check(name, device, unit_data((200, 9, 300), 150), build, sparse=True, l2=1e-3)
+
+
+@pytest.mark.parametrize("frozen", ["factors.0", "factors.2", "core", "bias"])
+def test_frozen_parameters(device, frozen):
+    check("KaBiN", device, l2=1e-2, epochs=1, prepare=lambda m: m.get_parameter(frozen).requires_grad_(False))
+
+
+@pytest.mark.parametrize(
+    "options", [{"smoothness": {1: 0.01}, "loss": "huber", "l2": 1e-3}, {"sparse": True, "l2": 1e-3}]
+)
+def test_the_autograd_trainer(options):
+    check("KaBiN", library=ft.reference, **options)
+
+
+@pytest.mark.parametrize(("layers", "every"), [(2, None), (1, 2), (3, 1)])
+def test_tgl_on_a_batchs_rows_equals_the_whole_graph(layers, every):
+    def prepare(model):
+        model.started.fill_(True)
+        for factor in model.factors:
+            factor.detach().sub_(0.4)  # So that the ReLU matters.
+
+    build = {"neighbors": 2, "layers": layers, "rebuild_every": every}
+    check("TGL", data=unit_data((300, 150, 4), 200), build=build, prepare=prepare, batch_size=80, l2=1e-4)
+
+
+def test_tgl_on_each_back_end(device):
+    data, build = unit_data(count=60), {"neighbors": 2}
+    check("TGL", device, data, build, lambda model: model.started.fill_(True), epochs=1)
+
+
+@pytest.mark.parametrize("name", ["KaBiN", "CP"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_large_batches_on_threads(threads, name, sparse):
+    data, models = unit_data((900, 12, 300), 60_000), []
+    for count in (1, 2):
+        threads(count)
+        models.append(check(name, data=data, batch_size=25_000, l2=1e-4, sparse=sparse))
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_shuffled_fits_see_the_same_batches():
+    models = [library.KaBiN(SHAPE, 3, seed=0).double() for library in (ft, ft.reference)]
+    for model in models:
+        ft.fit(model, unit_data(), epochs=3, batch_size=100, lr=0.05, seed=4)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
