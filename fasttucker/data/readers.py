@@ -1,6 +1,9 @@
 """Opening any file or object that holds a tensor."""
 
 import os
+import pickle
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +14,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
-import scipy.io
 
 from fasttucker.data.labels.labelled import Labelled
 from fasttucker.data.layout import Layout, as_list
@@ -24,6 +26,10 @@ from fasttucker.data.text.cells import listing
 from fasttucker.data.text.delimited import Dialect, read_delimited, read_head
 from fasttucker.data.writers import PARQUET, format_of
 
+_LOADMAT = (
+    "import pickle, sys, scipy.io\n"
+    "pickle.dump(scipy.io.loadmat(sys.stdin.buffer), sys.stdout.buffer)"
+)
 ARRAYS = (".npy", ".npz", ".mat")
 _UNREAD = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".nc", ".h5", ".hdf5", ".zip", ".pkl", ".pt")
 
@@ -96,12 +102,25 @@ def read_table(path: Path, encoding: str) -> tuple[pd.DataFrame | None, Dialect 
 
 def read_arrays(path: Path) -> dict[str, Any]:
     """The variables of a NumPy or MATLAB file."""
+    if format_of(path) == ".mat":
+        return _read_matlab(path)
     with _decoding(format_of(path)), path.open("rb") as file:
-        if format_of(path) == ".mat":
-            variables = scipy.io.loadmat(file)
-            return {name: array for name, array in variables.items() if not name.startswith("__")}
         loaded = np.load(file, allow_pickle=False)
         return {"tensor": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+def _read_matlab(path: Path) -> dict[str, Any]:
+    """In a process of its own, because SciPy's reader crashes on some damaged files."""
+    with path.open("rb") as file:
+        command = [sys.executable, "-P", "-c", _LOADMAT]
+        child = subprocess.run(command, stdin=file, capture_output=True, check=False)
+    if child.returncode:
+        reason = (
+            child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it is damaged"
+        )
+        reason = "in MATLAB, save it with -v7" if "v7.3" in reason else reason
+        raise ValueError(f"cannot be read as a .mat file: {reason}")
+    return {name: array for name, array in pickle.loads(child.stdout).items() if name[:2] != "__"}
 
 
 @contextmanager
@@ -110,9 +129,6 @@ def _decoding(kind: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except NotImplementedError as error:
-        hint = "; in MATLAB, save it with -v7" if kind == ".mat" else ""
-        raise ValueError(f"this kind of {kind} file is not read ({error}){hint}") from None
     except Exception as error:
         reason = "it is not one, or it holds objects" if "pickle" in str(error) else error
         raise ValueError(f"cannot be read as a {kind} file: {reason}") from None

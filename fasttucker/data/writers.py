@@ -1,10 +1,5 @@
-"""Writing files without ever leaving half of one."""
+"""File formats by suffix, and writing tables."""
 
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
+from fasttucker.data.atomic import atomic
 from fasttucker.data.text.delimited import Dialect, write_delimited
 
 PARQUET = (".parquet", ".pq")
@@ -31,31 +27,6 @@ def check_format(path: Path, formats: tuple[str, ...], what: str) -> None:
     if format_of(path) not in formats or compressed_binary:
         names = ", ".join(filter(None, formats))
         raise ValueError(f"cannot write {what} to {path.name}; use one of {names}")
-
-
-def check_writable(path: Path) -> None:
-    if path.is_dir() or (path.exists() and not path.is_file()):
-        raise ValueError(f"cannot write {path}: it is not an ordinary file")
-    if not path.resolve().parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not all(os.access(p, os.W_OK) for p in (path.resolve().parent, path) if p.exists()):
-        raise PermissionError(f"cannot write {path}: permission denied")
-
-
-@contextmanager
-def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path of the same name to write to, which replaces `path` if nothing is raised."""
-    path = Path(path).expanduser()
-    check_writable(path)
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fasttucker-") as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
 
 
 def write_table(

@@ -50,7 +50,7 @@ class Checkpoint:
     def save(self, groups: Groups, history: History) -> None:
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in _flat(groups).items()}
         record = {"identity": self._identity, "history": dataclasses.asdict(history)}
-        from fasttucker.data.writers import atomic
+        from fasttucker.data.atomic import atomic
 
         with atomic(self._path) as temporary:
             safetensors.torch.save_file(tensors, temporary, {"checkpoint": json.dumps(record)})

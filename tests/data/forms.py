@@ -53,3 +53,21 @@ def rewritten(folder, text, name="in.csv", output=None, **keywords):
     path = folder / (output or f"out-{name}")
     source.write(path, fill)
     return path.read_bytes().decode(keywords.get("encoding", "utf-8"))
+
+
+def damaged(content, seed):
+    """The bytes with a few pieces changed, dropped, repeated or cut off."""
+    rng, content = np.random.default_rng(seed), bytearray(content)
+    pieces = [
+        *(bytes([c]) for c in b'0129,;.-:"# \t\r\n\0\xff'),
+        b"NA",
+        b"e99",
+        b"Total",
+        b"9" * 20,
+    ]
+    for _ in range(rng.integers(1, 4)):
+        start = rng.integers(len(content) + 1)
+        end = start + rng.choice([0, 1, 1, 1, 3, 20, len(content)])
+        choices = [pieces[rng.integers(len(pieces))], rng.bytes(1), b"", content[start:end] * 2]
+        content[start:end] = choices[rng.choice(4, p=[0.6, 0.1, 0.15, 0.15])]
+    return bytes(content)

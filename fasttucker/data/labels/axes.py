@@ -227,7 +227,8 @@ def _text_keys(cells: pd.Series, case_sensitive: bool) -> pd.Index:
     if cells.dtype.kind == "f" and np.all(cells == cells.round()):
         cells = cells.astype(np.int64)
     text = pc.fill_null(as_text(cells), "")
-    return pd.Index((text if case_sensitive else pc.utf8_lower(text)).to_numpy(), dtype=object)
+    keys = text if case_sensitive else pc.utf8_rtrim(pc.utf8_lower(text), ".\0")
+    return pd.Index(keys.to_numpy(), dtype=object)
 
 
 def _sorted_text(cells: pd.Series, case_sensitive: bool) -> tuple[np.ndarray, pd.Index, bool]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy.io
 
+from fasttucker.data.atomic import atomic
 from fasttucker.data.labels.axes import Axis, build_axis
 from fasttucker.data.labels.labelled import Labelled
 from fasttucker.data.layout import Extent, Layout, as_list
@@ -16,7 +17,7 @@ from fasttucker.data.sources import gaps
 from fasttucker.data.sources.base import Fill, round_into
 from fasttucker.data.text.cells import first_rows, fresh_name
 from fasttucker.data.text.numbers import is_marker
-from fasttucker.data.writers import atomic, check_format, format_of
+from fasttucker.data.writers import check_format, format_of
 
 
 def counting_axes(shape: tuple[int, ...], layout: Layout, start: int = 0) -> list[Axis]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fasttucker.data.atomic import atomic
 from fasttucker.data.labels.labelled import Labelled
 from fasttucker.data.layout import Extent, Layout
 from fasttucker.data.observations import MAX_MODE_SIZE, MAX_MODES, Observations, to_numpy
@@ -19,20 +20,16 @@ from fasttucker.data.sources.base import Fill, round_into
 from fasttucker.data.text.cells import cell_error
 from fasttucker.data.text.delimited import Dialect, line_end, not_text, write_delimited
 from fasttucker.data.text.numbers import decimal_places, is_marker, parse_numbers, spell_numbers
-from fasttucker.data.writers import TEXT, atomic, check_format, format_of
+from fasttucker.data.writers import TEXT, check_format, format_of
 
-_NUMERIC = r"(?i)([\d\s,;.e+-]|nan|inf)*"
+_TWO_NUMBERS = r'"?-?[\d.]+(?:e[+-]\d+)?"?(\s*[,;]\s*|\s+)"?-?[\d.]+(?:e[+-]\d+)?"?[,;\s]'
 
 
 def entry_dialect(head: str, encoding: str) -> Dialect | None:
     """The dialect of a file whose first line, past any comments, is numbers and not a header."""
     lines = (line.partition("#")[0].strip() for line in io.StringIO(head.lstrip("\ufeff"), None))
-    first = next(filter(None, lines), "")
-    if not re.fullmatch(_NUMERIC, first) or not re.match(r"[+-]?\d", first):
-        return None
-    separator = next((mark for mark in ";\t" if mark in first), None)
-    separator = separator or ("," if re.match(r"\S*,", first) else " ")
-    return Dialect(separator, line_end(head), encoding)
+    found = re.match(_TWO_NUMBERS, next(filter(None, lines), "") + " ")
+    return found and Dialect(found[1].strip() or found[1][0], line_end(head), encoding)
 
 
 def read_entries(
@@ -54,7 +51,10 @@ def read_entries(
         raise ValueError(str(error).rpartition("error: ")[2].strip()) from None
     except UnicodeError:
         raise not_text(dialect.encoding) from None
-    frame = frame.dropna(how="all").rename(columns=lambda k: f"field {k + 1}")
+    frame = frame.dropna(how="all")
+    if frame.shape[1] > 3 and frame.iloc[:, -1].isna().all():
+        frame = frame.iloc[:, :-1]  # Each line ends in a separator.
+    frame = frame.rename(columns=lambda k: f"field {k + 1}")
     frame.index += 1
     width, start = frame.shape[1], int(format_of(path) == ".tns")
     if not (2 < width <= MAX_MODES + 1 if order is None else order <= width <= order + 1):

@@ -29,6 +29,8 @@ _ROW_NUMBERS = r"Unnamed: \d+|__index_level_\d+__"
 # A column of numbers is taken for labels only if it tells this share of the rows apart.
 _CLEARLY_LABELS = 0.25
 _SAMPLE = 1000
+_WITH_UNIT = r"[$€£¥] ?-?[\d.,]+|-?[\d.,]+(?: ?[%°€]| [\pLµ])[\pL\d/]{0,6}"
+_FEW_CELLS = 3
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,9 @@ def _infer_labels(frame: pd.DataFrame, values: list[str], layout: Layout) -> lis
 
 def _infer_values(frame: pd.DataFrame, labels: list[str], layout: Layout) -> list[str]:
     """Columns of numbers, but not row numbers, parts of the date or a station's latitude."""
+    for name in (name for name in frame.columns if name not in labels and is_text(frame[name])):
+        if matches(as_text(_sample(frame[name])), _WITH_UNIT).sum() > _FEW_CELLS:
+            raise ValueError(f"column {name!r} has units in its cells; drop them, or give --value")
     values = [
         name
         for name in frame.columns

@@ -34,6 +34,7 @@ VARIABLE = "variable"
 _SUMMARY = r"\s*((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean|合计|合計):?\s*"
 _VARIABLE_NAMES = "parameter|param|variable|pollutant|indicator|measure|metric|analyte|element"
 _FEW_VARIABLES = 32
+_MANY_REPEATS = 0.5
 Encoded = dict[str, tuple[np.ndarray, pd.Series]]
 
 
@@ -86,6 +87,9 @@ class Table:
             self.codes[:, mode] = codes
         self.data = self._observations(axes, layout, frame)
         self._check_spellings(encoded)
+        if layout.modes is None and self.data.duplicates > _MANY_REPEATS * len(self.data):
+            names = listing(axis.name for axis in axes)
+            raise ValueError(f"many rows share their labels in {names}; name the --modes")
 
     def _observations(self, axes: list[Axis], layout: Layout, frame: pd.DataFrame) -> Labelled:
         names = self.value_columns
@@ -166,7 +170,7 @@ class Table:
             cased, merged = cased[codes], len(cells) - len(axis)
             self.notes.append(
                 f"merged {merged:,} spelling(s) in column {axis.name!r} that differ from another "
-                "only in case or spaces"
+                "only in case, outer spaces or a full stop"
             )
             if self.data.duplicates and len(spellings) > len(axis):
                 groups, count = number_groups(

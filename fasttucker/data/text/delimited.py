@@ -20,10 +20,11 @@ from fasttucker.data.text.numbers import ANY_NUMBER
 
 _HEAD_BYTES = 1 << 22
 _HEAD_ROWS = 100
+_NAMES_CHECKED = 6
 _BLOCK_BYTES = 1 << 22
 _CELLS_PER_WRITE = 1 << 21
-# The comma comes last because it also stands inside numbers.
-_SEPARATORS = "\t;|,"
+# Commas and spaces come last because they also stand inside cells.
+_SEPARATORS = "\t;|, "
 _SIGNED = r"\s*(?:[+-][\d.,\s]*(?:e[+-]?\d+)?%?|[+-]+|[+-]?nan)\s*"
 
 
@@ -198,9 +199,11 @@ def _check_header(rows: list[list[str]], top: int, width: int) -> None:
         raise ValueError("the file has a header but no rows")
     if any("".join(row[len(header) :]).strip() for row in below):
         raise ValueError(f"the header has {len(header)} names but the rows have {width} fields")
-    for column, name in enumerate(header[:width]):
+    if matches(pa.array([name.strip() for name in header]), ANY_NUMBER).all():
+        raise ValueError(
+            f"row {top + 1} is not column names; above bare entries, start text with #"
+        )
+    for column, name in enumerate(header[: min(width, _NAMES_CHECKED)]):
         cells = [row[column] for row in below[:3]]
         if name.strip() and all(looks_like_dates(pd.Series(part)) for part in ([name], cells)):
             raise ValueError(f"the first row holds the date {name!r}; add a row of column names")
-        if column > 5:
-            break

@@ -16,6 +16,7 @@ EXPECTED = [[[1.5, np.nan]], [[np.nan, 0]]]
         ("a.csv", "0 0 0 1.5\n1 0 1 0\n"),
         ("a.csv", "0,0,0,1.5\n1,0,1,0\n0,0,1,\n"),
         ("a.csv", "0;0;0;1,5\n1;0;1;0\n"),
+        ("a.csv", '"0","0","1","n/a",\n"0","0","0","1.5",\n"1","0","1","0",\n'),
         ("a.txt", "0.000e+00 0.000e+00 0.000e+00 1.500e+00\n1.0 0.0 1.0 0.0\n0 0 1 nan\n"),
     ],
 )
@@ -34,6 +35,7 @@ def test_text_entries(tmp_path, name, text):
         ("a.csv", "0 0 1.5\n0 1 1 2.5\n", ValueError, "line 2"),
         ("a.csv", "0 0 0 1.5\n0 1 2\n", ValueError, "row 2 has fewer than 4 fields"),
         ("a.csv", "1,2,3,4,5,6,7,8\n", ValueError, "not 8 fields"),
+        ("a.csv", "Trips\n0 1 1.5\n2 3 2.5\n", ValueError, "row 2 is not column names"),
         ("a.tns", "i j value\n1 1 1\n", ValueError, "only numbers"),
     ],
 )

@@ -156,9 +156,17 @@ def test_columns_get_their_roles_unasked(columns, modes, value):
     assert ([axis.name for axis in data.axes], data.value) == (modes, value)
 
 
-def test_unclear_roles_are_not_guessed():
-    with pytest.raises(ValueError, match="name the --modes"):
-        ft.read(pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1], "c": [0.5, np.nan, 2]}))
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1], "c": [0.5, np.nan, 2]}), "name the --modes"),
+        (readings().drop(columns="site"), "many rows share their labels in 'year'"),
+        (readings().assign(rain=[f"{k}.5 mm" for k in range(18)]), "'rain' has units in its cells"),
+    ],
+)
+def test_unclear_roles_are_not_guessed(frame, message):
+    with pytest.raises(ValueError, match=message):
+        ft.read(frame)
 
 
 def test_the_mode_that_decides_the_unit_holds_the_variables():

@@ -18,6 +18,7 @@ SAME = {
     "bom": "\ufeff" + CLEAN,
     "no last line end": CLEAN.rstrip(),
     "tabs": CLEAN.replace(",", "\t"),
+    "single spaces": CLEAN.replace(",", " "),
     "bars": CLEAN.replace(",", "|"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": EUROPEAN,
@@ -42,6 +43,7 @@ SAME = {
     "footnote": CLEAN + "Source: the river board,,,\n",
     "header case": HEADER.upper() + "\n" + BODY,
     "label case": CLEAN.replace("north,Oslo,2024-01-15", " NORTH ,Oslo,2024-01-15"),
+    "label with a full stop": CLEAN.replace("north,Oslo,2024-01-15", "north.,Oslo,2024-01-15"),
     "line break in a cell": CLEAN.replace("Oslo", '"Os\nlo"'),
     "reversed rows": "\n".join([HEADER, *BODY.splitlines()[::-1]]),
     **{

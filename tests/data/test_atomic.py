@@ -1,6 +1,6 @@
 import pytest
 
-from fasttucker.data.writers import atomic
+from fasttucker.data.atomic import atomic
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
