@@ -1,0 +1,228 @@
+"""The `bayes` model: choosing its transform, noise, lags and rank, and keeping its samples."""
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fasttucker.completion.holdout import Fold
+from fasttucker.completion.lags import choose_lags
+from fasttucker.completion.options import Options
+from fasttucker.completion.rows import fill_empty_rows
+from fasttucker.completion.structure import Structure, thinned
+from fasttucker.completion.transforms import Transform
+from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.gibbs import padded, sum_of_products
+from fasttucker.training.gibbs import Sampler
+
+_RANKS = (4, 16, 32, 64)
+_PILOT_ENTRIES = 200_000
+# Sweeps for a trial and for the final average, up to 100,000 entries. More entries need fewer.
+_TRIAL_SWEEPS, _FINAL_SWEEPS = 32, 120
+_MAX_SETTLING = 6
+# The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
+_KEPT_SAMPLES, _KEPT_BYTES = 10, 64 << 20
+_MIN_GAIN = 0.01
+PROGRESS_STEPS = 400
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The kept samples side by side, as one CP model. `rows[m][i]` is row i's place in `table`."""
+
+    rows: tuple[np.ndarray, ...]
+    table: np.ndarray
+
+    def __post_init__(self) -> None:
+        if self.table.ndim != 2 or len(self.rows) < 2:
+            raise ValueError("a posterior needs a table and at least two modes")
+        for rows in self.rows:
+            if rows.dtype != np.int32 or rows.min() < 0 or rows.max() >= len(self.table):
+                raise ValueError("a posterior's rows lie outside its table")
+
+    @cached_property
+    def _padded(self) -> np.ndarray:
+        table = padded(*self.table.shape)
+        table[:, : self.table.shape[1]] = self.table
+        return table
+
+    def predict(self, indices: np.ndarray) -> np.ndarray:
+        places = [rows[column] for rows, column in zip(self.rows, indices.T, strict=True)]
+        return sum_of_products(self._padded, np.column_stack(places))
+
+
+class SampledRows:
+    """The rows worth sampling. Any other borrows its nearest neighbour or the average row."""
+
+    def __init__(self, data: Observations, ordered: Sequence[int]) -> None:
+        self.places, sizes = [], []
+        for mode, size in enumerate(data.shape):
+            seen = np.bincount(data.indices[:, mode], minlength=size) > 0
+            # Lags only make sense with every step in place.
+            if mode in ordered and size <= 10 * seen.sum():
+                seen[:] = True
+            places = np.where(seen, np.cumsum(seen) - 1.0, seen.sum())
+            if mode in ordered:
+                fill_empty_rows(places, seen, ordered=True)
+            self.places.append(np.rint(places).astype(np.int32))
+            sizes.append(int(seen.sum()))
+        self.shape = tuple(sizes)
+
+    def renumber(self, data: Observations) -> Observations:
+        if self.shape == data.shape:
+            return data
+        columns = [
+            places[column] for places, column in zip(self.places, data.indices.T, strict=True)
+        ]
+        return Observations(np.column_stack(columns), data.values, self.shape, assume_unique=True)
+
+    def posterior(self, sampler: Sampler, samples: list[np.ndarray]) -> Posterior:
+        modes = np.split(np.hstack(samples), sampler.first_rows[1:-1])
+        modes[0] /= len(samples)
+        table = np.vstack([part for rows in modes for part in (rows, rows.mean(axis=0))])
+        firsts = sampler.first_rows[:-1] + np.arange(len(modes))
+        pairs = zip(self.places, firsts.tolist(), strict=True)
+        return Posterior(tuple(places + first for places, first in pairs), table)
+
+
+@dataclass
+class Chain:
+    """A sampler, the transform of its values, and how its latest sweeps did on held-out entries."""
+
+    sampler: Sampler
+    transform: Transform
+    posterior: Posterior
+    loss: float
+
+
+class BayesSearch:
+    """Chooses on the first fold, then serves the other folds and the whole data."""
+
+    def __init__(
+        self,
+        data: Observations,
+        folds: list[Fold],
+        structure: Structure,
+        options: Options,
+        tick: Callable[[float], object],
+    ) -> None:
+        self.folds, self.structure, self.options, self._tick = folds, structure, options, tick
+        self.rows = SampledRows(data, structure.ordered)
+        self._effort = float(np.clip((1e5 / len(data)) ** (1 / 3), 0.4, 1))
+        self._trial = round(_TRIAL_SWEEPS * self._effort)
+        self._train = folds[0].known.data
+
+    def search(self, transforms: list[Transform], rival_loss: float) -> Chain:
+        """`rival_loss` is another model's loss; no rank is tried that could not approach it."""
+        ranks = self._ranks()
+        pilot = thinned(self._train, _PILOT_ENTRIES, self.options.seed)
+        start, lags = ranks[min(1, len(ranks) - 1)], self._given_lags()
+        by_variable = (
+            [] if self.structure.variables.mode is None else [self.structure.variables.mode]
+        )
+        chains = [
+            self._start(pilot, transform, start, lags, by_variable) for transform in transforms
+        ]
+        best = min(chains, key=lambda chain: chain.loss)
+        every_row = self._start(pilot, best.transform, start, lags, range(pilot.order))
+        best = min(best, every_row, key=lambda chain: chain.loss)
+        for mode in set(lags) - set(self.options.lags or ()):
+            best.sampler.lags[mode] = choose_lags(best.sampler.rows(mode)[:, :start])
+        if pilot is not self._train:
+            best.sampler.observe(self._working(self._train, best.transform))
+        best = self._advance(best.sampler, best.transform)
+        best = self._choose_rank(best, ranks, rival_loss)
+        for _ in range(_MAX_SETTLING):
+            last, best = best, self._advance(best.sampler, best.transform)
+            if last.loss - best.loss < 3 * _MIN_GAIN:
+                break
+        return best
+
+    def fold_posteriors(self, chain: Chain) -> list[Posterior]:
+        """The chosen model in each fold. Later folds start afresh: the chain saw their entries."""
+        posteriors, model = [chain.posterior], chain.sampler
+        for fold in self.folds[1:]:
+            data = self._working(fold.known.data, chain.transform)
+            sampler = Sampler(data, model.rank, self.options.seed, model.lags, model.noise_modes)
+            posteriors.append(self._sample(sampler, self._trial, self._trial, 2))
+        return posteriors
+
+    def final_posterior(self, chain: Chain, data: Observations) -> Posterior:
+        chain.sampler.observe(self._working(data, chain.transform))
+        sweeps = self.options.sweeps or round(_FINAL_SWEEPS * self._effort)
+        return self._sample(chain.sampler, self._trial // 4, sweeps, _KEPT_SAMPLES)
+
+    def _ranks(self) -> list[int]:
+        if self.options.rank is not None:
+            rank = int(self.options.rank)  # type: ignore[arg-type]
+            return [min(rank, 16)] * 2 + [rank] * (rank > 16)
+        # No tensor's rank exceeds the product of its shorter modes, nor can few entries fix many.
+        sizes = sorted(self.rows.shape)
+        limit = min(np.prod(sizes[:-1], dtype=float), 4 * len(self._train) / sum(sizes))
+        return [_RANKS[0], *(rank for low, rank in itertools.pairwise(_RANKS) if low < limit)]
+
+    def _given_lags(self) -> dict[int, tuple[int, ...]]:
+        lags = {mode: (1,) for mode in self.structure.ordered}
+        given = {
+            int(m): tuple(sorted(set(map(int, x)))) for m, x in (self.options.lags or {}).items()
+        }
+        return {
+            mode: reachable
+            for mode, steps in (lags | given).items()
+            if (reachable := tuple(lag for lag in steps if lag < self.rows.shape[mode]))
+        }
+
+    def _choose_rank(self, best: Chain, ranks: list[int], rival_loss: float) -> Chain:
+        pilot = best
+        for rank in ranks[2:]:
+            sampler = copy.copy(best.sampler)
+            sampler.grow(rank)
+            larger = self._advance(sampler, best.transform)
+            gain = best.loss - larger.loss
+            if gain < _MIN_GAIN and self.options.rank is None:
+                break
+            best = larger
+            if best.loss - 2 * gain > rival_loss:
+                break
+        if best is pilot and ranks[0] < best.sampler.rank:
+            lags, noise_modes = best.sampler.lags, best.sampler.noise_modes
+            small = self._start(self._train, best.transform, ranks[0], lags, noise_modes)
+            best = min(best, small, key=lambda chain: chain.loss)
+        return best
+
+    def _start(
+        self,
+        data: Observations,
+        transform: Transform,
+        rank: int,
+        lags: Mapping[int, Sequence[int]],
+        noise_modes: Sequence[int],
+    ) -> Chain:
+        working = self._working(data, transform)
+        return self._advance(
+            Sampler(working, rank, self.options.seed, lags, noise_modes), transform
+        )
+
+    def _advance(self, sampler: Sampler, transform: Transform) -> Chain:
+        valid, half = self.folds[0].valid, self._trial // 2
+        posterior = self._sample(sampler, half, half, 2)
+        predicted = transform.inverse(valid.indices, posterior.predict(valid.indices))
+        return Chain(sampler, transform, posterior, self.structure.variables.loss(valid, predicted))
+
+    def _working(self, data: Observations, transform: Transform) -> Observations:
+        return self.rows.renumber(transform.forward(data))
+
+    def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> Posterior:
+        kept = max(1, min(kept, sweeps, _KEPT_BYTES // sampler.table.nbytes))
+        samples = np.zeros((kept, len(sampler.table), sampler.rank), np.float32)
+        slots = np.arange(sweeps) * kept // sweeps
+        for slot in [None] * burn_in + slots.tolist():
+            sampler.sweep()
+            self._tick(sampler.losses[-1])
+            if slot is not None:
+                samples[slot] += sampler.table[:, : sampler.rank]
+        samples /= np.bincount(slots)[:, None, None]
+        return self.rows.posterior(sampler, list(samples))

@@ -1,0 +1,57 @@
+"""Weighing several predictions, for each variable and for short and long gaps."""
+
+import numpy as np
+from scipy import optimize
+
+from fasttucker.completion.variables import Variables
+
+# How many entries' worth of the pooled errors each narrower group borrows.
+_POOLED_EVIDENCE = 20.0
+_MIN_WEIGHT = 0.02
+# With more variables than this, they all share their weights.
+_MAX_OWN_WEIGHTS = 256
+
+
+def fit_weights(
+    errors: np.ndarray, indices: np.ndarray, kinds: np.ndarray, variables: Variables
+) -> np.ndarray:
+    """(2, variables, members) convex weights that minimise the held-out (n, members) errors."""
+    rows = variables.of(indices)
+    largest = np.zeros(variables.count)
+    np.maximum.at(largest, rows, np.abs(errors).max(axis=1))
+    errors = errors / (largest[rows, None] + 1e-300)
+    best = np.min([variables.means(indices, column**2) for column in errors.T], axis=0)
+    errors = errors / np.sqrt(best[rows, None] + 1e-24)
+    overall = _moments(errors, np.eye(errors.shape[1]), 0.01)
+    weights = np.empty((2, variables.count, errors.shape[1]))
+    for kind in range(2):
+        pooled = _moments(errors[kinds == kind], overall[0], 1.0)
+        weights[kind] = _convex_minimum(*pooled)
+        if 1 < variables.count <= _MAX_OWN_WEIGHTS:
+            for row in np.unique(rows[kinds == kind]):
+                own = errors[(kinds == kind) & (rows == row)]
+                weights[kind, row] = _convex_minimum(*_moments(own, pooled[0], _POOLED_EVIDENCE))
+    return weights
+
+
+def _moments(errors: np.ndarray, prior: np.ndarray, evidence: float) -> tuple[np.ndarray, float]:
+    """The errors' product moments, scaled and mixed with the prior, and the entries behind them."""
+    if not errors.any():
+        return prior, evidence
+    moments = np.einsum("ea,eb->ab", errors, errors)
+    squares = errors[:, moments.diagonal().argmin()] ** 2 + 1e-100
+    # A few large errors carry the information of only a few entries.
+    count = squares.sum() ** 2 / (squares**2).sum()
+    moments /= max(moments.diagonal().min(), 1e-20 * moments.diagonal().max())
+    return (count * moments + evidence * prior) / (count + evidence), count + evidence
+
+
+def _convex_minimum(moments: np.ndarray, count: float) -> np.ndarray:
+    # The ridge spreads the weight over members that so few entries cannot tell apart.
+    scales = np.sqrt(moments.diagonal())
+    correlation = moments / np.outer(scales, scales) + np.eye(len(moments)) * (0.5 / count + 1e-9)
+    root = np.linalg.cholesky(correlation)
+    # Minimising w'Mw on the simplex is this non-negative least squares, rescaled.
+    weights = optimize.nnls(root.T, np.linalg.solve(root, scales.min() / scales))[0] / scales
+    weights[weights < _MIN_WEIGHT * weights.sum()] = 0
+    return weights / weights.sum()

@@ -1,0 +1,123 @@
+"""The papers' models, with their papers' transforms and settings."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fasttucker import models
+from fasttucker.completion.options import FIT_SETTINGS, Options
+from fasttucker.completion.rows import fill_empty_rows
+from fasttucker.completion.transforms import Scaling, Transform, fit_transform
+from fasttucker.completion.variables import Variables
+from fasttucker.data.observations import Observations
+from fasttucker.training.history import History
+from fasttucker.training.loop import fit, predict, prefers_sparse
+from fasttucker.training.progress import Report
+
+_BATCH_SIZE = 1024
+
+
+class _Recipe(NamedTuple):
+    build: Any
+    rank: int
+    transform: str
+    scaling: Scaling
+
+
+# The KaBiN paper logs the values and maps them to [0, 1]. The TGL paper takes ratings as they are,
+# so its models get the values divided by their typical size.
+_RECIPES = {
+    "kabin": _Recipe(models.KaBiN, 5, "log1p", "range"),
+    "neutucf": _Recipe(models.NeuTucF, 5, "log1p", "range"),
+    "ncf": _Recipe(models.NCF, 5, "log1p", "range"),
+    "neumf": _Recipe(models.NeuMF, 5, "log1p", "range"),
+    "cp": _Recipe(models.CP, 10, "none", "magnitude"),
+    "tgl": _Recipe(models.TGL, 10, "none", "magnitude"),
+    "costco": _Recipe(models.CoSTCo, 10, "none", "magnitude"),
+}
+
+
+def resolve_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"the device {str(device)!r} is not available: {error}") from None
+
+
+@dataclass(frozen=True)
+class Network:
+    """A torch model, and the arguments that build it again."""
+
+    name: str
+    arguments: dict[str, Any]
+    module: Any
+
+    @classmethod
+    def untrained(cls, shape: tuple[int, ...], options: Options) -> "Network":
+        recipe = _RECIPES[options.model]
+        rank = recipe.rank if options.rank is None else np.asarray(options.rank).tolist()
+        extras = {key: np.asarray(x).tolist() for key, x in (options.model_options or {}).items()}
+        arguments = {**extras, "shape": shape, "rank": rank}
+        module = recipe.build(**arguments, seed=options.seed)
+        return cls(options.model, arguments, module.to(resolve_device(options.device)))
+
+    @classmethod
+    def restored(
+        cls, name: str, arguments: dict[str, Any], weights: dict[str, np.ndarray], device: Any
+    ) -> "Network":
+        # On the meta device nothing is allocated before the weights are seen to match.
+        with torch.device("meta"):
+            module = _RECIPES[name].build(**arguments, seed=0)
+        tensors = {key: torch.tensor(array, device=device) for key, array in weights.items()}
+        module.load_state_dict(tensors, assign=True)
+        return cls(name, arguments, module)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
+
+    def predict(self, indices: np.ndarray) -> np.ndarray:
+        return predict(self.module, indices).cpu().numpy()
+
+    def train(
+        self,
+        train: Observations,
+        valid: Observations,
+        options: Options,
+        progress: bool | Report | None,
+    ) -> History:
+        """Fit working values, stopping early on the validation entries whose rows are trained."""
+        settings = {key: x for key in FIT_SETTINGS if (x := getattr(options, key)) is not None}
+        batch_size = settings.setdefault("batch_size", _BATCH_SIZE)
+        if not options.smoothness:
+            settings.setdefault("sparse", prefers_sparse(self.module, batch_size))
+        pairs = zip(_seen_rows(train), valid.indices.T, strict=True)
+        warm = np.all([seen[rows] for seen, rows in pairs], axis=0)
+        watched = valid.take(warm) if warm.any() else None
+        return fit(self.module, train, watched, seed=options.seed, progress=progress, **settings)
+
+    def fill_untrained_rows(self, train: Observations, ordered: Collection[int]) -> None:
+        untrained = False
+        for mode, seen in enumerate(_seen_rows(train)):
+            for parameter in () if seen.all() else self.module.row_tables()[mode]:
+                table, untrained = parameter.detach().cpu(), True
+                fill_empty_rows(table.numpy(), seen, mode in ordered)
+                parameter.detach().copy_(table)
+        if untrained and isinstance(self.module, models.TGL):
+            self.module.rebuild_graphs()
+
+
+def _seen_rows(data: Observations) -> list[np.ndarray]:
+    seen = [np.zeros(size, bool) for size in data.shape]
+    for flags, rows in zip(seen, data.indices.T, strict=True):
+        flags[rows] = True
+    return seen
+
+
+def paper_transform(train: Observations, units: Variables, options: Options) -> Transform:
+    recipe, name = _RECIPES[options.model], options.transform
+    if name == "auto":
+        name = recipe.transform if train.values.min() >= 0 else "none"
+    return fit_transform(name, train, units, recipe.scaling)

@@ -1,0 +1,140 @@
+"""Every setting of a `Completer`."""
+
+import math
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+NETWORKS = ("kabin", "neutucf", "cp", "tgl", "costco", "ncf", "neumf")
+MODELS = ("auto", *NETWORKS, "bayes", "interpolate")
+TRANSFORMS = ("auto", "none", "sqrt", "log", "log1p")
+GAPS = ("auto", "random", "fibres", "blocks")
+FIT_SETTINGS = (
+    *("epochs", "batch_size", "lr", "patience", "l2", "loss", "loss_scale"),
+    *("smoothness", "sparse", "checkpoint"),
+)
+MAX_BAYES_RANK = 512
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to fit and how. None and "auto" leave a choice to the data, or to the model's paper.
+
+    Attributes:
+        model: one of `MODELS`.
+        rank: one number, or one per mode for "kabin" and "neutucf".
+        transform: one of `TRANSFORMS`, applied to the values before fitting.
+        device: where the papers' models train. "auto", "bayes" and "interpolate" use the CPU.
+        bounds: (low, high) for fills and intervals, None being no limit. By default a variable
+            with no negative value gets no negative fill.
+        ordered: modes known to be ordered, such as time. Others are tested.
+        unordered: modes known not to be.
+        positions: {mode: each row's increasing position}, for an irregular ordered mode.
+        variable_mode: the mode whose rows are different variables, each judged on its own scale.
+        scale_slices: whether each variable is centred and scaled on its own.
+        lags: {mode: lags of its autoregressive prior}, for "auto" and "bayes".
+        sweeps: the Gibbs sweeps that the final prediction averages.
+        correction: whether to smooth the residuals locally. On for "auto" and "interpolate".
+        robust: whether to leave out wild readings. Off for the papers' models.
+        gaps: the kind of gap to validate on.
+        model_options: further arguments of the model's class, such as {"bias": False}.
+        epochs: this and the rest go to `fasttucker.fit`, for the papers' models.
+    """
+
+    model: str = "auto"
+    rank: int | Sequence[int] | None = None
+    transform: str = "auto"
+    seed: int = 0
+    device: Any = None
+    bounds: tuple[float | None, float | None] | None = None
+    ordered: Sequence[int] = ()
+    unordered: Sequence[int] = ()
+    positions: Mapping[int, Any] = field(default_factory=dict)
+    variable_mode: int | None = None
+    scale_slices: bool | None = None
+    lags: Mapping[int, Sequence[int]] | None = None
+    sweeps: int | None = None
+    correction: bool | None = None
+    robust: bool | None = None
+    gaps: str = "auto"
+    model_options: Mapping[str, Any] | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    patience: int | None = None
+    l2: float | None = None
+    loss: str | None = None
+    loss_scale: float | None = None
+    smoothness: Mapping[int, float] | None = None
+    sparse: bool | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("model", MODELS), ("transform", TRANSFORMS), ("gaps", GAPS)):
+            if (choice := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {choice!r}")
+        unused: tuple[str, ...] = (*FIT_SETTINGS, "model_options")
+        if self.model in NETWORKS:
+            unused = ("lags", "sweeps")
+        elif self.model == "interpolate":
+            unused += ("lags", "sweeps", "rank")
+        elif self.rank is not None:
+            _check_whole("rank", self.rank, 1, MAX_BAYES_RANK)
+        for name in unused:
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to the model {self.model!r}")
+        _check_whole("seed", self.seed, 0, 2**63 - 1)
+        if self.sweeps is not None:
+            _check_whole("sweeps", self.sweeps, 1, 10**9)
+        low, high = self.limits
+        if not low <= high or low == math.inf or high == -math.inf:
+            raise ValueError(f"bounds must be (low, high) with low ≤ high, not {self.bounds}")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        low, high = (None, None) if self.bounds is None else self.bounds
+        return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+
+    @property
+    def known_ordered(self) -> set[int]:
+        return {
+            *self.ordered,
+            *self.positions,
+            *(m for m, lags in (self.lags or {}).items() if lags),
+        }
+
+    def check_against(self, shape: Sequence[int]) -> None:
+        """Refuse settings that do not fit a tensor of this shape."""
+        named = {
+            "ordered": self.ordered,
+            "unordered": self.unordered,
+            "positions": self.positions,
+            "lags": self.lags or (),
+            "variable_mode": () if self.variable_mode is None else (self.variable_mode,),
+        }
+        for name, modes in named.items():
+            for mode in modes:
+                _check_whole(f"a mode in {name}", mode, 0, len(shape) - 1)
+        if both := self.known_ordered & {*self.unordered, self.variable_mode}:
+            raise ValueError(f"mode {min(both)} is given as ordered and also as not ordered")
+        for mode, given in self.positions.items():
+            places = np.asarray(given, np.float64)
+            rising = places.ndim == 1 and np.isfinite(places).all() and (np.diff(places) > 0).all()
+            if not rising or len(places) != shape[mode]:
+                raise ValueError(f"positions of mode {mode} must be {shape[mode]} rising numbers")
+        for mode, lags in (self.lags or {}).items():
+            for lag in lags:
+                _check_whole(f"a lag of mode {mode}", lag, 1, shape[mode] - 1)
+
+
+def _check_whole(name: str, value: Any, low: int, high: int) -> None:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")

@@ -1,0 +1,181 @@
+"""Predicting a residual from the others in its series, or in its fibre across a short mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, sparse
+
+from fasttucker.completion.series import Axis, Known, Series
+from fasttucker.completion.variables import Variables
+from fasttucker.kernels.cpu import smoothing as kernels
+
+Predictor = Callable[[np.ndarray], np.ndarray]
+MAX_ACROSS_ROWS = 256
+_LIKELIHOOD_ENTRIES, _PIECE = 10_000, 500
+# A variable has its own covariance if there are few variables and it has enough entries.
+_MAX_OWN_TERMS, _MIN_OWN_ENTRIES = 16, 200
+
+
+@dataclass(frozen=True)
+class AlongSeries:
+    """Kriging along an axis. `terms` has a row for all variables or one each; see the kernel."""
+
+    axis: Axis
+    variables: Variables
+    terms: np.ndarray
+
+    def __post_init__(self) -> None:
+        if self.terms.shape != (self.variables.count, 7) or self.terms.dtype != np.float64:
+            raise ValueError("a smoother needs seven float64 terms for each variable")
+
+    def condition(self, known: Known, residuals: np.ndarray) -> tuple[Predictor, np.ndarray]:
+        """The function that smooths these residuals, and their leave-one-out errors."""
+        series, record = known.along(self.axis), np.empty((len(residuals), 8))
+        heads = known.data.indices[series.order[series.starts[:-1]]]
+        groups = np.arange(len(self.terms))[self.variables.of(heads)]
+        ranked = residuals[series.order]
+        kernels.filter_series(series.times, ranked, series.starts, groups, self.terms, record)
+        kernels.smooth_series(series.starts, record)
+
+        def predict(queries: np.ndarray) -> np.ndarray:
+            around, terms = series.neighbours(queries), self.variables.spread(self.terms, queries)
+            rates, weights = terms[..., :3], terms[..., 3:6]
+            past = record[around.before, :3] * np.exp(-rates * around.since[:, None])
+            future = record[around.after, 3:6] * np.exp(-rates * around.until[:, None])
+            return (weights * (past + future)).sum(axis=1)
+
+        return predict, _unsorted(record[:, 7], series)
+
+
+@dataclass(frozen=True)
+class AcrossFibres:
+    """Regression on the rest of a fibre, by the covariance of the mode's rows."""
+
+    mode: int
+
+    @property
+    def axis(self) -> Axis:
+        return (self.mode,)
+
+    def condition(self, known: Known, residuals: np.ndarray) -> tuple[Predictor, np.ndarray]:
+        series, size = known.along(self.axis), known.data.shape[self.mode]
+        if size > MAX_ACROSS_ROWS:
+            raise ValueError(f"mode {self.mode} is too long for a covariance matrix")
+        rows, ranked = known.data.indices[series.order, self.mode], residuals[series.order]
+        covariance = _row_covariance(rows, ranked, series.starts, size)
+        work, (alpha, errors) = np.empty((size + 1, size)), np.empty((2, len(rows)))
+        kernels.condition_fibres(rows, ranked, series.starts, covariance, work, alpha, errors)
+
+        def predict(queries: np.ndarray) -> np.ndarray:
+            asked, out = queries[:, self.mode].astype(np.int32), np.empty(len(queries))
+            fibres = series.find(queries)
+            kernels.predict_fibres(rows, alpha, series.starts, covariance, fibres, asked, out)
+            return out
+
+        return predict, _unsorted(errors, series)
+
+
+def _unsorted(ranked: np.ndarray, series: Series) -> np.ndarray:
+    values = np.empty(len(ranked))
+    values[series.order] = ranked
+    return values
+
+
+def _row_covariance(
+    rows: np.ndarray, values: np.ndarray, starts: np.ndarray, size: int
+) -> np.ndarray:
+    """Pairwise correlations, shrunk towards their mean as far as they look like noise."""
+
+    def pair_sums(entries: np.ndarray) -> np.ndarray:
+        matrix = sparse.csr_array((entries, rows, starts), (len(starts) - 1, size))
+        # Evenly spaced fibres estimate a small matrix well enough.
+        matrix = matrix[:: 1 + len(rows) // 300_000]
+        return (matrix.T @ matrix).toarray() * (1 - np.eye(size))
+
+    squares = np.bincount(rows, values**2, size) + 10 * np.mean(values**2) + 1e-200
+    deviations = np.sqrt(squares / (np.bincount(rows, minlength=size) + 10))
+    scores = (values / deviations[rows]).clip(-4, 4)
+    scores /= np.sqrt(np.mean(scores**2)) + 1e-200
+    sums, counts = pair_sums(scores), pair_sums(np.ones(len(rows)))
+    common = sums.sum() / (counts.sum() + 1)
+    excess = ((sums - common * counts) ** 2 - 1.5 * counts).sum() / ((counts**2).sum() + 1)
+    evidence = 1.5 / max(excess, 1e-6)
+    correlation = (sums + evidence * common) / (counts + evidence)
+    np.fill_diagonal(correlation, 1)
+    spectrum, basis = np.linalg.eigh(correlation)
+    spectrum = np.maximum(spectrum, max(0.02, -spectrum[0]))
+    return np.einsum("ik,k,jk->ij", basis, spectrum, basis) * np.outer(deviations, deviations)
+
+
+def fit_along_series(
+    known: Known, residuals: np.ndarray, axis: Axis, variables: Variables, ordered: bool
+) -> AlongSeries:
+    """Choose the covariance by maximum likelihood. An unordered axis only shares a level."""
+    series = known.along(axis)
+    ranked, members = residuals[series.order], np.ones(len(residuals), bool)
+    if not ordered or variables.mode in axis or variables.count > _MAX_OWN_TERMS:
+        variables = Variables()
+    groups = variables.of(known.data.indices)[series.order]
+    few = variables.counts(known.data.indices) < _MIN_OWN_ENTRIES
+    terms = np.empty((variables.count, 7))
+    if few.any():
+        terms[few] = _likeliest_terms(series, ranked, members, ordered)
+    for variable in np.flatnonzero(~few):
+        terms[variable] = _likeliest_terms(series, ranked, groups == variable, ordered)
+    return AlongSeries(axis, variables, terms)
+
+
+def _covariance_terms(logs: np.ndarray) -> np.ndarray:
+    """A level, plus a process whose slope is itself a damped random walk, plus noise.
+
+    The process spans smooth trends, random walks and short-lived swings. `logs` holds the logs of
+    the noise, its slow rate, its fast rate's excess, its roughness, and the level's variance.
+    """
+    noise, slow, excess, roughness, level = np.exp(logs)
+    fast = slow * (1.5 + excess)
+    weight = (roughness * fast - slow) / (fast - slow) / (1 + roughness)
+    return np.array([1e-12, slow, fast, level, 1 - weight, weight, noise])
+
+
+def _likeliest_terms(
+    series: Series, ranked: np.ndarray, members: np.ndarray, ordered: bool
+) -> np.ndarray:
+    times, values, starts = _sample_pieces(series, ranked, members)
+    values = values / (np.sqrt(np.mean(values**2)) + 1e-200)
+    groups, record = np.zeros(len(starts) - 1, np.int64), np.empty((len(values), 8))
+
+    def deviance(terms: np.ndarray) -> float:
+        logs, squares = kernels.filter_series(times, values, starts, groups, terms[None], record)
+        return logs / len(values) + np.log(squares / len(values) + 1e-30)
+
+    if not ordered:
+        levels = [np.array([1e-12, 1, 1, 1, 0, 0, noise]) for noise in np.geomspace(1e-3, 1e2, 21)]
+        return min(levels, key=deviance)
+    steps = np.diff(times)
+    rate = -np.log(np.median(steps[steps > 0]) if (steps > 0).any() else 1)
+    limits = [(-20, 5), (rate - 8, rate + 3), (-2, 8), (-16, 3), (-6, 4)]
+    guesses = [(0, rate - 2, 1, 0, -2), (-3, rate - 3, 2, -3, -2), (-9, rate - 5, 1, -7, -2)]
+
+    def objective(logs: np.ndarray) -> float:
+        return deviance(_covariance_terms(logs))
+
+    start = min(map(np.array, guesses), key=objective)
+    simplex = np.vstack([start, start + 1.5 * np.eye(len(start))])
+    settings = {"initial_simplex": simplex, "maxfev": 150, "xatol": 5, "fatol": 5e-4}
+    best = optimize.minimize(
+        objective, start, method="Nelder-Mead", bounds=limits, options=settings
+    )
+    return _covariance_terms(best.x)
+
+
+def _sample_pieces(
+    series: Series, ranked: np.ndarray, members: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(times, values, starts) of the members, or of evenly spaced stretches if they are many."""
+    places = np.flatnonzero(members)
+    if len(places) > _LIKELIHOOD_ENTRIES:
+        heads = np.linspace(0, len(places) - _PIECE, _LIKELIHOOD_ENTRIES // _PIECE).astype(int)
+        places = places[(heads[:, None] + np.arange(_PIECE)).ravel()]
+    firsts = np.isin(places, series.starts) | (np.diff(places, prepend=-2) != 1)
+    return series.times[places], ranked[places], np.append(np.flatnonzero(firsts), len(places))

@@ -1,0 +1,160 @@
+"""What the entries say about their modes: which are ordered, and which holds the variables."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import rankdata
+
+from fasttucker.completion.options import Options
+from fasttucker.completion.rows import fit_row_effects
+from fasttucker.completion.series import Axis, Known, Positions, Series
+from fasttucker.completion.transforms import fit_transform
+from fasttucker.completion.variables import Variables, mixed_unit_mode
+from fasttucker.data.observations import Observations
+
+_SURVEY_ENTRIES = 150_000
+# Standard errors by which neighbouring rows must be more alike than others.
+_SIGNIFICANCE = 3.0
+# A short mode in one unit still holds different variables if its rows' roughness differs so much.
+_FEW_VARIABLES, _ROUGHNESS_RATIO = 12, 2.5
+
+
+@dataclass(frozen=True)
+class Structure:
+    """`axes` lists the ordered directions, the smoothest first.
+
+    Errors are judged by `variables`, and values are scaled by `units`.
+    """
+
+    variables: Variables
+    units: Variables
+    ordered: tuple[int, ...]
+    axes: tuple[Axis, ...]
+    positions: Positions
+
+
+def thinned(data: Observations, size: int, seed: int) -> Observations:
+    """At most `size` random entries."""
+    if len(data) <= size:
+        return data
+    return data.take(np.sort(np.random.default_rng(seed).choice(len(data), size, replace=False)))
+
+
+def survey(data: Observations, options: Options) -> Structure:
+    rng = np.random.default_rng(options.seed)
+    sample = thinned(data, _SURVEY_ENTRIES, options.seed)
+    positions = {int(mode): _in_steps(given) for mode, given in options.positions.items()}
+    open_modes = [mode for mode in range(data.order) if mode not in options.known_ordered]
+    mode = options.variable_mode
+    if mode is None:
+        mode = mixed_unit_mode(sample, open_modes)
+    variables = Variables() if mode is None else Variables(int(mode), data.shape[mode])
+    # Ranks within each variable, so that neither skew nor wild readings sway the tests.
+    ranks = rankdata(fit_transform("none", sample, variables).forward(sample).values)
+    known = Known(sample.with_values(ranks / len(sample)), positions)
+    effects = fit_row_effects(known.data).effects
+    ordered = sorted(
+        {int(mode) for mode in options.known_ordered}
+        | {
+            mode
+            for mode in set(open_modes) - {*options.unordered, variables.mode}
+            if _has_smooth_effects(effects[mode]) or _has_smooth_series(known, mode, rng)
+        }
+    )
+    slow_modes = set(range(data.order)) - {*options.unordered, variables.mode}
+    axes = [_longest_axis(known.data, mode, slow_modes - {mode}) for mode in ordered]
+    axes.sort(key=lambda axis: _roughness(known.along(axis), known.data.values))
+    ordered = sorted({mode for axis in axes for mode in axis})
+    units = Variables() if options.scale_slices is False else variables
+    if variables.mode is None and axes:
+        variables = _unequally_rough_mode(sample, known.along(axes[0]), ordered)
+    if options.scale_slices:
+        if variables.mode is None:
+            raise ValueError("scale_slices needs variable_mode, because no mode stands out")
+        units = variables
+    return Structure(variables, units, tuple(ordered), tuple(axes), positions)
+
+
+def _in_steps(given: object) -> np.ndarray:
+    places = np.asarray(given, np.float64)
+    return (places - places[0]) / (np.median(np.diff(places)) if len(places) > 1 else 1)
+
+
+def _consecutive(series: Series) -> np.ndarray:
+    """The sorted entries that have a successor in their series."""
+    return np.delete(np.arange(len(series.order)), series.starts[1:] - 1)
+
+
+def _is_positive(samples: np.ndarray) -> bool:
+    if len(samples) < 3:
+        return False
+    return bool(samples.mean() * np.sqrt(len(samples)) > _SIGNIFICANCE * samples.std(ddof=1))
+
+
+def _has_smooth_effects(effects: np.ndarray) -> bool:
+    seen = effects[effects != 0]
+    if len(seen) < 12 or not np.ptp(seen):
+        return False
+    ranks = rankdata(seen) - (len(seen) + 1) / 2
+    correlation = (ranks[1:] * ranks[:-1]).sum() / (ranks**2).sum()
+    return bool(correlation > max(0.3, _SIGNIFICANCE / np.sqrt(len(seen))))
+
+
+def _has_smooth_series(known: Known, mode: int, rng: np.random.Generator) -> bool:
+    """Whether an entry is nearer in value to its close successor than to others of its series."""
+    series = known.along((mode,))
+    values, first = known.data.values[series.order], _consecutive(series)
+    if not len(first):
+        return False
+    steps = series.times[first + 1] - series.times[first]
+    first = first[steps <= np.quantile(steps, 0.3)]
+    number = np.searchsorted(series.starts, first, side="right") - 1
+    other = series.starts[number] + rng.integers(series.lengths[number] - 1)
+    other += other >= first
+    near, far = np.abs(values[first] - values[first + 1]), np.abs(values[first] - values[other])
+    # Pairs that share a row are not independent, so rows are the units of the test.
+    _, rows = np.unique(series.times[first], return_inverse=True)
+    gains = np.bincount(rows, far - near) / np.sqrt(np.bincount(rows))
+    return bool(near.mean() < 0.93 * far.mean()) and _is_positive(gains)
+
+
+def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
+    """(slow, fast) if the fast mode's end runs on into its start in the slow mode's next row."""
+    best: Axis = (fast,)
+    best_ratio = 0.9
+    for slow in sorted(slow_modes):
+        if data.shape[slow] * data.shape[fast] * len(data) >= 2**63:
+            continue
+        series = Series(data, (slow, fast), {})
+        values, rows = data.values[series.order], data.indices[series.order, slow]
+        number = np.repeat(np.arange(len(series.lengths)), series.lengths)
+        heads = np.flatnonzero(
+            (np.diff(rows, prepend=-1) != 0) | (np.diff(number, prepend=-1) != 0)
+        )
+        tails = np.append(heads[1:], len(rows)) - 1
+        joins = np.flatnonzero((np.diff(number[heads]) == 0) & (np.diff(rows[heads]) == 1))
+        onward = np.abs(values[tails[joins]] - values[heads[joins + 1]])
+        backward = np.abs(values[heads[joins]] - values[tails[joins + 1]])
+        if _is_positive(backward - onward) and onward.mean() < best_ratio * backward.mean():
+            best, best_ratio = (slow, fast), onward.mean() / backward.mean()
+    return best
+
+
+def _roughness(series: Series, values: np.ndarray) -> float:
+    """The mean step between consecutive entries; one with no successor steps to a random entry."""
+    first, ranked = _consecutive(series), values[series.order]
+    alone = (len(values) - len(first)) * np.abs(values - values.mean()).mean()
+    return float((np.abs(ranked[first + 1] - ranked[first]).sum() + alone) / len(values))
+
+
+def _unequally_rough_mode(data: Observations, series: Series, ordered: list[int]) -> Variables:
+    first = _consecutive(series)
+    steps = np.abs(np.diff(data.values[series.order].astype(np.float64)))[first]
+    best, best_ratio = Variables(), _ROUGHNESS_RATIO
+    for mode, size in enumerate(data.shape):
+        if mode not in ordered and size <= _FEW_VARIABLES:
+            variables, indices = Variables(mode, size), data.indices[series.order[first]]
+            means = variables.means(indices, steps)[variables.counts(indices) >= 30]
+            if len(means) and means.max() > best_ratio * means.min() > 0:
+                best, best_ratio = variables, means.max() / means.min()
+    return best

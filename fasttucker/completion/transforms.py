@@ -1,0 +1,158 @@
+"""Mapping values to the scale that a model works on, and back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from fasttucker.completion.variables import Variables
+from fasttucker.data.observations import Observations
+
+Scaling = Literal["standard", "range", "magnitude"]
+# For each name: the function, its inverse, and the value that the data must exceed or, for the
+# root, reach.
+_FUNCTIONS: dict[str, tuple[Any, Any, float]] = {
+    "none": (np.positive, np.positive, -np.inf),
+    "sqrt": (np.sqrt, lambda x, out: np.square(np.maximum(x, 0, out=out), out=out), 0.0),
+    "log": (np.log, np.exp, 0.0),
+    "log1p": (np.log1p, np.expm1, -1.0),
+}
+
+
+@dataclass(frozen=True)
+class Transform:
+    """working = (function(value) − centre) / scale, with a centre and scale per variable.
+
+    The function skips the variables where `bent` is false. Mapping back stops at `low` and `high`,
+    which lie the data's whole range beyond its extremes.
+    """
+
+    name: str
+    variables: Variables
+    bent: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def forward(self, data: Observations) -> Observations:
+        low, high, centre, scale = self._spread(
+            data.indices, *self._domain, self.centre, self.scale
+        )
+        values = self._bend(0, data.indices, np.clip(data.values, low, high, dtype=np.float64))
+        values -= centre
+        values /= scale
+        return data.with_values(values)
+
+    def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
+        centre, scale, low, high = self._spread(indices, self.centre, self.scale, *self._range)
+        values = np.multiply(working, scale, dtype=np.float64)
+        values += centre
+        return self._bend(1, indices, values.clip(low, high, out=values))
+
+    def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """How far a unit of working variance raises the mean above these mapped-back values."""
+        bent, scale = self._spread(indices, self.bent, self.scale)
+        curvature = {"none": 0 * values, "sqrt": np.ones_like(values), "log": values / 2}
+        return curvature.get(self.name, (values + 1) / 2) * np.where(bent, scale, 0) ** 2
+
+    @cached_property
+    def _domain(self) -> tuple[np.ndarray, np.ndarray]:
+        edge = _FUNCTIONS[self.name][2]
+        edge = edge if self.name in ("none", "sqrt") else np.nextafter(edge, 1)
+        return np.where(self.bent, self.low.clip(edge), self.low), self.high
+
+    @cached_property
+    def _range(self) -> list[np.ndarray]:
+        function = _FUNCTIONS[self.name][0]
+        return [function(end, out=end.copy(), where=self.bent) for end in self._domain]
+
+    def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
+        return [self.variables.spread(table, indices) for table in tables]
+
+    def _bend(self, direction: int, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        function = _FUNCTIONS[self.name][direction]
+        if self.bent.all():
+            return function(values, out=values)
+        bent = self.bent[self.variables.of(indices)]
+        part = values[bent]
+        values[bent] = function(part, out=part)
+        return values
+
+
+def extremes(data: Observations, variables: Variables) -> tuple[np.ndarray, np.ndarray]:
+    """Each variable's least and greatest value. One with no entry gets those of the whole data."""
+    least, greatest = (
+        np.full(variables.count, float(x)) for x in (data.values.min(), data.values.max())
+    )
+    if variables.mode is not None:
+        rows, values = variables.of(data.indices), data.values.astype(np.float64, copy=False)
+        least[rows], greatest[rows] = values, values
+        np.minimum.at(least, rows, values)
+        np.maximum.at(greatest, rows, values)
+    return least, greatest
+
+
+def check_domain(name: str, data: Observations) -> None:
+    """Refuse a transform that the user asked for and the values do not allow."""
+    if name != "auto" and not _allows(name, data.values.min()):
+        entry = int(data.values.argmin())
+        raise ValueError(
+            f"the transform {name!r} cannot take the value {data.values[entry]:g} "
+            f"at {tuple(data.indices[entry].tolist())}"
+        )
+
+
+def _allows(name: str, least: Any) -> Any:
+    edge = _FUNCTIONS[name][2]
+    return least >= edge if name == "sqrt" else least > edge
+
+
+def fit_transform(
+    name: str, data: Observations, variables: Variables, scaling: Scaling = "standard"
+) -> Transform:
+    """Scale to zero mean and unit deviation, to [0, 1], or to non-negative and unit magnitude.
+
+    A variable that the function cannot take is only scaled, and so is one with a negative value.
+    """
+    least, greatest = extremes(data, variables)
+    bent = _allows(name, least) & (name != "none")
+    zeros, span = np.zeros(variables.count), greatest - least
+    ends = least - span, greatest + span
+    name = name if bent.any() else "none"
+    plain = Transform(name, variables, bent, zeros, zeros + 1, *ends).forward(data)
+    least, greatest = extremes(plain, variables)
+    if scaling == "standard":
+        centre = variables.means(data.indices, plain.values)
+    else:
+        keeps_zero = (scaling == "magnitude") & (least >= 0) & (least < greatest - least)
+        centre = np.where(keeps_zero, 0.0, least)
+    scale = np.where(greatest > least, greatest - least, 1.0)
+    if scaling != "range":
+        # Dividing by the range first keeps squares from overflowing or vanishing.
+        centred = plain.values - variables.spread(centre, data.indices)
+        centred /= variables.spread(scale, data.indices)
+        deviation = np.sqrt(variables.means(data.indices, np.square(centred, out=centred)))
+        scale *= np.where(greatest > least, deviation, 1.0)
+    if (empty := variables.counts(data.indices) == 0).any():
+        _copy_typical_variable(empty, centre, scale, bent, *ends)
+    return Transform(name, variables, bent, centre, scale, *ends)
+
+
+def _copy_typical_variable(empty: np.ndarray, centre: np.ndarray, *tables: np.ndarray) -> None:
+    seen = np.flatnonzero(~empty)
+    typical = seen[np.argsort(centre[seen])[len(seen) // 2]]
+    for table in (centre, *tables):
+        table[empty] = table[typical]
+
+
+def candidate_transforms(choice: str, data: Observations, variables: Variables) -> list[Transform]:
+    """The standardised transforms that `choice` leaves open and the values allow."""
+    if choice != "auto":
+        return [fit_transform(choice, data, variables)]
+    least, greatest = extremes(data, variables)
+    # Over a narrow range a root or a log is nearly a straight line.
+    wide = greatest > 1.5 * least
+    names = ["none", *(name for name in ("sqrt", "log") if (wide & _allows(name, least)).any())]
+    return [fit_transform(name, data, variables) for name in names]

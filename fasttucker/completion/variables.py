@@ -1,0 +1,75 @@
+"""The mode, if any, whose rows are different variables in their own units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fasttucker.data.observations import Observations
+
+# Neighbouring rows of an ordered mode differ little, and rows in one unit differ by less than this.
+_UNIT_JUMP = 15.0
+_MIN_ENTRIES = 5
+
+
+@dataclass(frozen=True)
+class Variables:
+    """Without a `mode`, the whole tensor is one variable."""
+
+    mode: int | None = None
+    count: int = 1
+
+    def of(self, indices: np.ndarray) -> np.ndarray:
+        """Each entry's variable."""
+        return np.zeros(len(indices), np.int8) if self.mode is None else indices[:, self.mode]
+
+    def spread(self, table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Each entry's item of a per-variable table, as something that broadcasts."""
+        return table[0] if len(table) == 1 else table[self.of(indices)]
+
+    def means(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Each variable's mean, or 0 if it has no entry."""
+        if self.mode is None:
+            return np.array([values.mean(dtype=np.float64) if len(values) else 0.0])
+        rows = self.of(indices)
+        return np.bincount(rows, values, self.count) / self.counts(indices).clip(1)
+
+    def counts(self, indices: np.ndarray) -> np.ndarray:
+        return np.bincount(self.of(indices), minlength=self.count)
+
+    def loss(self, truth: Observations, predicted: np.ndarray) -> float:
+        """The mean log of the variables' squared errors, which no change of units reorders."""
+        squares = self.means(truth.indices, (predicted - truth.values) ** 2)
+        return float(np.average(np.log(squares + 1e-300), weights=self.counts(truth.indices)))
+
+
+def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: float) -> np.ndarray:
+    """(levels, size) order statistics of each row's values, and NaN for a row with none."""
+    counts = np.bincount(rows, minlength=size)
+    by_value = np.argsort(values)
+    ranked = values[by_value[np.argsort(rows[by_value], kind="stable")]]
+    places = np.cumsum(counts) - counts + np.rint(np.outer(levels, counts - 1)).astype(np.int64)
+    return np.append(ranked.astype(np.float64), np.nan)[np.where(counts > 0, places, -1)]
+
+
+def mixed_unit_mode(data: Observations, candidates: list[int]) -> int | None:
+    """The mode along which the values jump most in size or level, if that suggests other units."""
+    # Zeros say nothing about a unit.
+    data = data.take(data.values != 0)
+    jumps = {mode: _largest_jump(data, mode) for mode in candidates}
+    mode = max(jumps, key=jumps.__getitem__, default=None)
+    return mode if mode is not None and jumps[mode] > _UNIT_JUMP else None
+
+
+def _largest_jump(data: Observations, mode: int) -> float:
+    rows, size = data.indices[:, mode], data.shape[mode]
+    counts = np.bincount(rows, minlength=size)
+    known = counts >= _MIN_ENTRIES
+    if known.sum() < max(2, np.count_nonzero(counts) / 2):
+        return 0.0
+    low, middle, high = row_quantiles(rows, data.values, size, 0.16, 0.5, 0.84)[:, known]
+    sizes = np.maximum(np.abs(low), np.abs(high))
+    size_jump = np.exp(np.abs(np.diff(np.log(sizes))).max())
+    # A row of repeated values, such as ratings, has no spread to measure a level against.
+    spreads = np.maximum(high[1:] - low[1:], high[:-1] - low[:-1]) / 2
+    level_jumps = np.abs(np.diff(middle))[spreads > 0] / spreads[spreads > 0]
+    return float(max(size_jump, level_jumps.max(initial=0)))
