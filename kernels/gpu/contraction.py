@@ -36,13 +36,14 @@ def locate(
     exists = entries < count
     live = exists
     rows = ()
-    for mode in tl.static_range(PLAN.order):
+    for mode in tl.static_range(len(PLAN.ranks)):
         if indices is None:
             row = entries
         else:
             cells = indices + entries * entry_stride + mode * mode_stride.to(tl.int64)
             row = tl.load(cells, mask=exists, other=0).to(tl.int64)
-            live = live & (row >= 0) & (row < model.sizes[mode])
+            # Read as unsigned, a negative index is too large.
+            live &= row.to(tl.uint64) < tl.cast(model.sizes[mode], tl.uint64)
         rows = rows + (row,)  # noqa: RUF005 (Triton has no starred expressions)
     return rows, live
 
@@ -69,38 +70,35 @@ def gather(
 
 
 @triton.jit
-def kronecker(
+def outer_products(
+    values: tl.tensor,
     model: Model,
     rows: tl.tuple,
     live: tl.tensor,
     positions: tl.tensor,
-    GROUP: tl.constexpr,
+    OTHERS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """The given positions of the Kronecker product of each entry's rows in a group of modes."""
-    mask = live & (positions < GROUP.size)
-    for member in tl.static_range(GROUP.count):
-        columns = positions // GROUP.places[member] % PLAN.ranks[GROUP.modes[member]]
-        starts = rows[GROUP.modes[member]] * PLAN.ranks[GROUP.modes[member]]
-        values = load_widened(model.factors[GROUP.modes[member]] + starts + columns, mask)
-        if member == 0:  # noqa: SIM108
-            product = values
-        else:
-            product = product * values
-    return product
+    """Multiply `values` by some positions of the Kronecker product of the outer modes' rows."""
+    for member in tl.static_range(len(OTHERS.outer)):
+        columns = positions // OTHERS.places[member] % PLAN.ranks[OTHERS.outer[member]]
+        starts = rows[OTHERS.outer[member]] * PLAN.ranks[OTHERS.outer[member]]
+        values *= load_widened(model.factors[OTHERS.outer[member]] + starts + columns, live)
+    return values
 
 
 @triton.jit
-def core_offsets(positions: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+def outer_offsets(positions: tl.tensor, OTHERS: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """Where in the core those positions lie."""
     offsets = positions * 0
-    for member in tl.static_range(GROUP.count):
-        columns = positions // GROUP.places[member] % PLAN.ranks[GROUP.modes[member]]
-        offsets += columns * PLAN.core_strides[GROUP.modes[member]]
+    for member in tl.static_range(len(OTHERS.outer)):
+        columns = positions // OTHERS.places[member] % PLAN.ranks[OTHERS.outer[member]]
+        offsets += columns * PLAN.core_strides[OTHERS.outer[member]]
     return offsets
 
 
 @triton.jit
-def _contract_core(
+def _contract_unrolled(
     model: Model,
     rows: tl.tuple,
     live: tl.tensor,
@@ -108,24 +106,51 @@ def _contract_core(
     MODE: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    INNER: tl.constexpr = PLAN.inner[MODE]
-    OUTER: tl.constexpr = PLAN.outer[MODE]
+    OTHERS: tl.constexpr = PLAN.others[MODE]
+    INNER: tl.constexpr = OTHERS.inner
+    RANK: tl.constexpr = PLAN.ranks[INNER]
+    starts = model.factors[INNER] + rows[INNER] * RANK
+    inner = ()
+    for column in tl.static_range(RANK):
+        inner = inner + (load_widened(starts + column, live),)  # noqa: RUF005
+    total = zeros_for(model.core, PLAN.block, PLAN.tiles[MODE])
+    # Reading the last column again for the padding spares each load a mask.
+    slab = model.core + tl.minimum(columns, PLAN.ranks[MODE] - 1) * PLAN.core_strides[MODE]
+    for position in range(OTHERS.size):
+        cells = slab + outer_offsets(position, OTHERS, PLAN)
+        term = inner[0] * tl.load(cells).to(total.dtype)
+        for column in tl.static_range(1, RANK):
+            term += inner[column] * tl.load(cells + column * PLAN.core_strides[INNER]).to(
+                term.dtype
+            )
+        total += outer_products(term, model, rows, live, position, OTHERS, PLAN)
+    return total
+
+
+@triton.jit
+def _contract_by_dot(
+    model: Model,
+    rows: tl.tuple,
+    live: tl.tensor,
+    columns: tl.tensor,
+    MODE: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    OTHERS: tl.constexpr = PLAN.others[MODE]
+    INNER: tl.constexpr = OTHERS.inner
     zeros = zeros_for(model.core, PLAN.block, PLAN.tiles[MODE])
     total = zeros
-    for start in range(0, INNER.size, INNER.tile):
-        positions = start + tl.arange(0, INNER.tile)
-        inner = kronecker(model, rows, live, positions[None, :], INNER, PLAN)
-        slab = model.core + core_offsets(positions[:, None], INNER, PLAN)
+    for start in range(0, PLAN.ranks[INNER], PLAN.tiles[INNER]):
+        summed = start + tl.arange(0, PLAN.tiles[INNER])
+        inner = gather(model, rows, live, summed[None, :], INNER, PLAN)
+        slab = model.core + summed[:, None] * PLAN.core_strides[INNER]
         slab += columns * PLAN.core_strides[MODE]
-        in_core = (positions[:, None] < INNER.size) & (columns < PLAN.ranks[MODE])
-        if OUTER.count == 0:
-            total = add_product(total, inner, load_widened(slab, in_core), PLAN.precision)
-        else:
-            # Scaling the result, not the operand, lets `inner` stay in place for the whole loop.
-            for position in range(OUTER.size):
-                weights = load_widened(slab + core_offsets(position, OUTER, PLAN), in_core)
-                scale = kronecker(model, rows, live, position, OUTER, PLAN)
-                total += scale * add_product(zeros, inner, weights, PLAN.precision)
+        in_core = (summed[:, None] < PLAN.ranks[INNER]) & (columns < PLAN.ranks[MODE])
+        # Scaling the result, not the operand, lets `inner` stay in place for the whole loop.
+        for position in range(OTHERS.size):
+            weights = load_widened(slab + outer_offsets(position, OTHERS, PLAN), in_core)
+            term = add_product(zeros, inner, weights, PLAN.precision)
+            total += outer_products(term, model, rows, live, position, OTHERS, PLAN)
     return total
 
 
@@ -140,18 +165,20 @@ def row_derivative(
 ) -> tl.tensor:
     """The derivative of each entry's score by some columns of its row in one mode."""
     if model.core is None:
-        derivative = gather(model, rows, live, columns, (MODE + 1) % PLAN.order, PLAN)
-        for step in tl.static_range(2, PLAN.order):
-            derivative *= gather(model, rows, live, columns, (MODE + step) % PLAN.order, PLAN)
+        derivative = gather(model, rows, live, columns, (MODE + 1) % len(rows), PLAN)
+        for step in tl.static_range(2, len(rows)):
+            derivative *= gather(model, rows, live, columns, (MODE + step) % len(rows), PLAN)
+    elif PLAN.others[MODE].unrolled:
+        derivative = _contract_unrolled(model, rows, live, columns, MODE, PLAN)
     else:
-        derivative = _contract_core(model, rows, live, columns, MODE, PLAN)
+        derivative = _contract_by_dot(model, rows, live, columns, MODE, PLAN)
     return derivative
 
 
 @triton.jit
 def score(model: Model, rows: tl.tuple, live: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """The score is linear in each row, so it is a row times the derivative by that row."""
-    LAST: tl.constexpr = PLAN.order - 1
+    LAST: tl.constexpr = len(rows) - 1
     terms = zeros_for(model.factors[LAST], PLAN.block, PLAN.tiles[LAST])
     for start in range(0, PLAN.ranks[LAST], PLAN.tiles[LAST]):
         columns = start + tl.arange(0, PLAN.tiles[LAST])[None, :]

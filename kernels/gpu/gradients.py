@@ -9,9 +9,9 @@ import triton.language as tl
 
 from fasttucker.kernels.gpu.contraction import (
     Model,
-    core_offsets,
     gather,
-    kronecker,
+    outer_offsets,
+    outer_products,
     row_derivative,
 )
 from fasttucker.kernels.gpu.launch import add_product
@@ -25,6 +25,16 @@ def _columns(part: tl.tensor, ROLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
+def _core_corner(
+    band: tl.tensor, OTHERS: tl.constexpr, PLAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first outer position and the first inner column in a band of the core's gradient."""
+    TILE: tl.constexpr = PLAN.tiles[OTHERS.inner]
+    TILES: tl.constexpr = (PLAN.ranks[OTHERS.inner] + TILE - 1) // TILE
+    return band // TILES * OTHERS.outer_tile, band % TILES * TILE
+
+
+@triton.jit
 def _accumulate_core(
     total: tl.tensor,
     model: Model,
@@ -35,16 +45,17 @@ def _accumulate_core(
     ROLE: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    INNER: tl.constexpr = PLAN.inner[ROLE.mode]
-    OUTER: tl.constexpr = PLAN.outer[ROLE.mode]
+    OTHERS: tl.constexpr = PLAN.others[ROLE.mode]
+    INNER: tl.constexpr = OTHERS.inner
     columns, band = _columns(part, ROLE)
-    positions = band % INNER.tiles * INNER.tile + tl.arange(0, INNER.tile)[None, :]
-    others = kronecker(model, rows, live, positions, INNER, PLAN)
-    if OUTER.count > 0:
-        outer_positions = band // INNER.tiles * OUTER.tile + tl.arange(0, OUTER.tile)[None, :]
-        outer = kronecker(model, rows, live, outer_positions, OUTER, PLAN)
-        others = tl.reshape(outer[:, :, None] * others[:, None, :], (PLAN.block, ROLE.height))
-    own = slopes * gather(model, rows, live, columns, ROLE.mode, PLAN)
+    first_position, first_inner = _core_corner(band, OTHERS, PLAN)
+    positions = first_position + tl.arange(0, OTHERS.outer_tile)[None, :]
+    outer = tl.broadcast_to(slopes, (PLAN.block, OTHERS.outer_tile))
+    outer = outer_products(outer, model, rows, live, positions, OTHERS, PLAN)
+    inner_columns = first_inner + tl.arange(0, PLAN.tiles[INNER])[None, :]
+    inner = gather(model, rows, live, inner_columns, INNER, PLAN)
+    others = tl.reshape(outer[:, :, None] * inner[:, None, :], (PLAN.block, ROLE.height))
+    own = gather(model, rows, live, columns, ROLE.mode, PLAN)
     return add_product(total, tl.trans(others), own, PLAN.precision)
 
 
@@ -120,12 +131,14 @@ def flush(
         columns, band = _columns(part, ROLE)
         lines = tl.arange(0, ROLE.height)[:, None]
         if ROLE.kind == "core":
-            INNER: tl.constexpr = PLAN.inner[ROLE.mode]
-            OUTER: tl.constexpr = PLAN.outer[ROLE.mode]
-            inner = band % INNER.tiles * INNER.tile + lines % INNER.tile
-            outer = band // INNER.tiles * OUTER.tile + lines // INNER.tile
-            starts = core_offsets(inner, INNER, PLAN) + core_offsets(outer, OUTER, PLAN)
-            exists = (inner < INNER.size) & (outer < OUTER.size)
+            OTHERS: tl.constexpr = PLAN.others[ROLE.mode]
+            first_position, first_inner = _core_corner(band, OTHERS, PLAN)
+            positions = first_position + lines // PLAN.tiles[OTHERS.inner]
+            inner = first_inner + lines % PLAN.tiles[OTHERS.inner]
+            starts = (
+                outer_offsets(positions, OTHERS, PLAN) + inner * PLAN.core_strides[OTHERS.inner]
+            )
+            exists = (positions < OTHERS.size) & (inner < PLAN.ranks[OTHERS.inner])
         else:
             starts = lines * ROLE.width
             exists = lines < model.sizes[ROLE.mode]

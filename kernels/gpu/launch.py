@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# tl.dot needs 16 along the summed axis, and tensor cores pad the other two to about as much.
-SMALLEST_TILE = 16
+# The least that tl.dot takes along the summed axis, and that tensor cores take along the columns.
+SHORTEST_SUM = 16
+NARROWEST_TILE = 8
 
 
-def tile_for(size: int, largest: int) -> int:
-    """The side of a `tl.dot` tile that covers `size`, in several steps if it exceeds `largest`."""
-    return min(max(1 << (size - 1).bit_length(), SMALLEST_TILE), largest)
+def tile_for(size: int, largest: int, smallest: int = SHORTEST_SUM) -> int:
+    """The side of a tile that covers `size`, in several steps if it exceeds `largest`."""
+    return min(max(1 << (size - 1).bit_length(), smallest), largest)
 
 
 def tile_count(size: int, tile: int) -> int:

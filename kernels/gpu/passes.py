@@ -26,7 +26,7 @@ from fasttucker.kernels.gpu.plan import BLOCK, Plan, Roles, plan_for, reduced_he
 # Enough to fill the largest GPU several times. Beyond it programs loop, and so add less often.
 MOST_PROGRAMS = 2048
 # One compiled kernel serves every batch size and index layout.
-BATCH_ARGUMENTS = ["indices", "entry_stride", "mode_stride", "count", "slopes", "output"]
+BATCH_ARGUMENTS = ["indices", "entry_stride", "mode_stride", "count", "slopes", "targets"]
 
 
 @triton.jit
@@ -50,6 +50,36 @@ def _forward_kernel(
     tl.device_assert(live | (entries >= count), "fasttucker: an index is out of range")
 
 
+@triton.jit
+def _backward_role(
+    gradient: tl.tensor,
+    slopes: tl.tensor,
+    model: Model,
+    indices: tl.tensor,
+    entry_stride: tl.tensor,
+    mode_stride: tl.tensor,
+    count: tl.tensor,
+    NUMBER: tl.constexpr,
+    ROLES: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    ROLE: tl.constexpr = ROLES.each[NUMBER]
+    part = tl.program_id(0) - ROLE.first
+    if (part >= 0) & (part < ROLE.programs):
+        target = own_copy(gradient, model, ROLE, ROLES, PLAN)
+        total = zeros_for(target, ROLE.height, ROLE.tile)
+        block = tl.program_id(1).to(tl.int64)
+        while block * PLAN.block < count:
+            entries = block_entries(block, PLAN)
+            rows, live = locate(model, indices, entry_stride, mode_stride, entries, count, PLAN)
+            slope = load_widened(slopes + entries, live)
+            total = accumulate(
+                total, target, model, entries, rows, live, slope, part, ROLE, ROLES, PLAN
+            )
+            block += tl.num_programs(1)
+        flush(total, target, model, part, ROLE, PLAN)
+
+
 @triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _backward_kernel(
     gradients: tl.tuple,
@@ -63,22 +93,11 @@ def _backward_kernel(
     PLAN: tl.constexpr,
 ) -> None:
     """The grid is (tiles of all gradients, shares of the batch)."""
-    for role in tl.static_range(ROLES.count):
-        part = tl.program_id(0) - ROLES.each[role].first
-        if (part >= 0) & (part < ROLES.each[role].programs):
-            gradient = own_copy(gradients[role], model, ROLES.each[role], ROLES, PLAN)
-            total = zeros_for(gradient, ROLES.each[role].height, ROLES.each[role].tile)
-            block = tl.program_id(1).to(tl.int64)
-            while block * PLAN.block < count:
-                entries = block_entries(block, PLAN)
-                rows, live = locate(model, indices, entry_stride, mode_stride, entries, count, PLAN)
-                slope = load_widened(slopes + entries, live)
-                total = accumulate(
-                    total, gradient, model, entries, rows, live, slope, part,
-                    ROLES.each[role], ROLES, PLAN,
-                )  # fmt: skip
-                block += tl.num_programs(1)
-            flush(total, gradient, model, part, ROLES.each[role], PLAN)
+    for role in tl.static_range(len(gradients)):
+        _backward_role(
+            gradients[role], slopes, model, indices, entry_stride, mode_stride, count,
+            role, ROLES, PLAN,
+        )  # fmt: skip
 
 
 class Batch:
@@ -133,7 +152,7 @@ class Batch:
 
     def add_gradients(self, gradients: Sequence[Tensor], slopes: Tensor, roles: Roles) -> None:
         """Add to one gradient for each role, given the slope of the loss at each entry's score."""
-        if roles.count and self.count:
+        if roles.each and self.count:
             shares = min(self.blocks, tile_count(MOST_PROGRAMS, roles.programs))
             with self.destinations(gradients, roles, shares) as buffers:
                 grid = (roles.programs, shares)

@@ -9,7 +9,9 @@ from functools import cache
 from math import prod
 from typing import Literal
 
-from fasttucker.kernels.gpu.launch import tile_count, tile_for
+import triton.language as tl
+
+from fasttucker.kernels.gpu.launch import NARROWEST_TILE, tile_count, tile_for
 
 # The sizes below come from an offline sweep: the largest that spill no register at ranks 5 to 32.
 BLOCK = 64  # entries a program handles at once; one warp group's matrix product on Hopper
@@ -20,28 +22,30 @@ SMALL_MODE = 64
 
 
 @dataclass(frozen=True)
-class ModeGroup:
-    """Modes whose ranks are flattened into one axis, on which the last runs fastest."""
+class Others:
+    """The modes that Tucker sums over for one mode's derivative.
 
-    modes: tuple[int, ...]
-    places: tuple[int, ...]  # a position's column in modes[i] is position // places[i] % its rank
-    count: int
+    The `inner` mode has the largest rank, and is summed by `tl.dot` unless it is `unrolled`. The
+    `outer` modes are flattened into `size` positions, the last running fastest, and looped over.
+    """
+
+    inner: int
+    unrolled: bool
+    outer: tuple[int, ...]
+    places: tuple[int, ...]  # a position's column in outer[i] is position // places[i] % its rank
     size: int
-    tile: int
-    tiles: int
+    outer_tile: int  # positions in one tile of the core's gradient
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """For each mode, Tucker contracts the `inner` modes in a `tl.dot` and loops over `outer`."""
+    """`tiles` holds each mode's columns per tile. CP has no `core_strides` and no `others`."""
 
-    order: int
     ranks: tuple[int, ...]
     tiles: tuple[int, ...]
     core_strides: tuple[int, ...]
-    inner: tuple[ModeGroup, ...]
-    outer: tuple[ModeGroup, ...]
-    precision: str
+    others: tuple[Others, ...]
+    precision: tl.constexpr
     nonnegative: bool
     block: int = BLOCK
 
@@ -70,48 +74,40 @@ class Roles:
     """Every role of one launch. `precision` is that of the sums over a small mode's entries."""
 
     each: tuple[Role, ...]
-    count: int
     programs: int
     deterministic: bool
-    precision: str
+    precision: tl.constexpr
 
 
 def _places(ranks: list[int]) -> tuple[int, ...]:
     return tuple(prod(ranks[position + 1 :]) for position in range(len(ranks)))
 
 
-def _group(modes: list[int], ranks: tuple[int, ...], tile: int) -> ModeGroup:
-    own = [ranks[mode] for mode in modes]
-    size = prod(own)
-    return ModeGroup(tuple(modes), _places(own), len(modes), size, tile, tile_count(size, tile))
+def _columns_tile(rank: int) -> int:
+    return tile_for(rank, WIDEST_TILE, NARROWEST_TILE)
 
 
-def _split_others(mode: int, ranks: tuple[int, ...]) -> tuple[ModeGroup, ModeGroup]:
-    """Fill one tile with as many of the other modes as fit, largest first; loop over the rest."""
-    others = sorted(set(range(len(ranks))) - {mode}, key=lambda other: (ranks[other], other))
-    inner = [others.pop()]
-    size = ranks[inner[0]]
-    for other in reversed(others):
-        if size * ranks[other] <= WIDEST_TILE:
-            inner.append(other)
-            size *= ranks[other]
-    outer = sorted(set(others) - set(inner))
-    inner_tile = tile_for(size, WIDEST_TILE)
-    outer_tile = CORE_TILE_HEIGHT // inner_tile if outer else 1
-    return _group(sorted(inner), ranks, inner_tile), _group(outer, ranks, outer_tile)
+def _others(mode: int, ranks: tuple[int, ...]) -> Others:
+    outer = [other for other in range(len(ranks)) if other != mode]
+    inner = max(reversed(outer), key=lambda other: ranks[other])
+    outer.remove(inner)
+    outer_ranks = [ranks[other] for other in outer]
+    size = prod(outer_ranks)
+    inner_tile = _columns_tile(ranks[inner])
+    outer_tile = tile_for(size * inner_tile, CORE_TILE_HEIGHT) // inner_tile
+    # Up to this rank, padding and staging a matrix product cost more than plain multiply-adds.
+    unrolled = ranks[inner] <= NARROWEST_TILE
+    return Others(inner, unrolled, tuple(outer), _places(outer_ranks), size, outer_tile)
 
 
 @cache
 def plan_for(ranks: tuple[int, ...], tucker: bool, precision: str, nonnegative: bool) -> Plan:
-    splits = [_split_others(mode, ranks) for mode in range(len(ranks))] if tucker else []
     return Plan(
-        order=len(ranks),
         ranks=ranks,
-        tiles=tuple(tile_for(rank, WIDEST_TILE) for rank in ranks),
+        tiles=tuple(map(_columns_tile, ranks)),
         core_strides=_places(list(ranks)) if tucker else (),
-        inner=tuple(inner for inner, _ in splits),
-        outer=tuple(outer for _, outer in splits),
-        precision=precision,
+        others=tuple(_others(mode, ranks) for mode in range(len(ranks)) if tucker),
+        precision=tl.constexpr(precision),
         nonnegative=nonnegative,
     )
 
@@ -134,22 +130,22 @@ def roles_for(
     `heights` holds each mode's `reduced_height`, or is None for factors with a row per entry.
     """
     roles: list[Role] = []
-    programs = 0
+    order, programs = len(plan.ranks), 0
     for position in (position for position, needed in enumerate(needs) if needed):
-        if position == plan.order:
-            mode = plan.order - 1
-            inner, outer = plan.inner[mode], plan.outer[mode]
-            width, tile = plan.ranks[mode], plan.tiles[mode]
-            count = outer.tiles * inner.tiles * tile_count(width, tile)
-            height = outer.tile * inner.tile
+        if position == order:
+            mode = order - 1
+            others, width, tile = plan.others[mode], plan.ranks[mode], plan.tiles[mode]
+            height = others.outer_tile * plan.tiles[others.inner]
+            count = tile_count(others.size, others.outer_tile) * tile_count(width, tile)
+            count *= tile_count(plan.ranks[others.inner], plan.tiles[others.inner])
             role = Role("core", mode, "reduce", height, width, tile, programs, count)
-        elif position == plan.order + 1:
+        elif position == order + 1:
             role = Role("bias", 0, "reduce", plan.block, 1, 1, programs, 1)
         else:
-            is_factor = position < plan.order
-            mode = position if is_factor else position - plan.order - 2
+            is_factor = position < order
+            mode = position if is_factor else position - order - 2
             width = plan.ranks[mode] if is_factor else 1
-            tile = tile_for(width, WIDEST_TILE)
+            tile = _columns_tile(width)
             height = heights[mode] if heights else 0
             role = Role(
                 "factor" if is_factor else "row_bias",
@@ -163,4 +159,4 @@ def roles_for(
             )
         roles.append(role)
         programs += role.programs
-    return Roles(tuple(roles), len(roles), programs, deterministic, precision)
+    return Roles(tuple(roles), programs, deterministic, tl.constexpr(precision))
