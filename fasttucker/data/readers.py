@@ -42,13 +42,20 @@ def read(data: Any, **layout: Any) -> Labelled:
     return open_source(data, Layout(**layout)).data
 
 
-def open_source(data: Any, layout: Layout) -> Source:
+def open_source(data: Any, layout: Layout, for_tables: dict[str, Any] | None = None) -> Source:
+    """`for_tables` are defaults for the layout, which apply only if the data is a table."""
+    unset = {
+        key: x
+        for key, x in (for_tables or {}).items()
+        if getattr(layout, key) is getattr(Layout, key)
+    }
+    table_layout = replace(layout, **unset)
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         with naming(path):
-            return _open_file(path, layout)
+            return _open_file(path, layout, table_layout)
     if isinstance(data, pd.DataFrame):
-        return FrameSource(data, layout)
+        return FrameSource(data, table_layout)
     if layout.value is not None:
         raise ValueError("value names a table's column, and this is not a table")
     if isinstance(data, Observations):
@@ -134,12 +141,12 @@ def _decoding(kind: str) -> Iterator[None]:
         raise ValueError(f"cannot be read as a {kind} file: {reason}") from None
 
 
-def _open_file(path: Path, layout: Layout) -> Source:
+def _open_file(path: Path, layout: Layout, table_layout: Layout) -> Source:
     if format_of(path) in ARRAYS:
         return _open_arrays(read_arrays(path), layout)
     frame, dialect, metadata = read_table(path, layout.encoding)
     if frame is not None:
-        source = TableSource(frame, layout, dialect)
+        source = TableSource(frame, table_layout, dialect)
         source.metadata = metadata
         return source
     if layout.modes is not None or layout.value is not None:

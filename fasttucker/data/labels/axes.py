@@ -2,7 +2,6 @@
 
 import calendar
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -37,7 +36,7 @@ class Axis:
     """One mode. Row i is called `labels[i]`; the labels of kind "index" just count.
 
     `columns` spell a label in a table. A `regular` time axis has a label for each step, and on an
-    `even` one no label lies between steps.
+    `even` one no label lies between steps. The labels of an axis `of_columns` name value columns.
     """
 
     name: str
@@ -49,6 +48,7 @@ class Axis:
     even: bool = True
     day_first: bool | None = None
     case_sensitive: bool = False
+    of_columns: bool = False
 
     @classmethod
     def counting(cls, mode: int, size: int, start: int = 0) -> "Axis":
@@ -70,6 +70,9 @@ class Axis:
         """The row that each line of this axis's columns names."""
         codes, cells, complain = _distinct_lines(frame)
         rows = self.find(cells, complain)
+        if (rows < 0).any() and self.kind == "index":
+            problem = f"is out of range for {self.name}, {self.labels[0]} to {self.labels[-1]}"
+            raise IndexError(*complain(rows < 0, problem).args)
         if (rows < 0).any():
             raise complain(rows < 0, f"is not a label of {self.name!r} that was seen in fitting")
         return rows[codes]
@@ -160,11 +163,6 @@ def build_axis(
 def is_identifier(name: str) -> bool:
     words = r"id|code|no|nr|station|site|sensor|location|user|item|zone|device|subject|[ijk]|mode\d"
     return bool(re.search(rf"(?i)(^|[\W_])({words})$|(?-i:[a-z]I[dD]$)", name.strip()))
-
-
-def locate_all(axes: Sequence[Axis], frame: pd.DataFrame) -> np.ndarray:
-    """Coordinates for the lines of a frame that has each axis's columns."""
-    return np.stack([axis.locate(frame[list(axis.columns)]) for axis in axes], axis=1)
 
 
 def _distinct_lines(

@@ -33,7 +33,7 @@ def entry_dialect(head: str, encoding: str) -> Dialect | None:
 
 
 def read_entries(
-    path: Path, dialect: Dialect, layout: Layout, order: int | None = None
+    path: Path, dialect: Dialect, layout: Layout, order: int | None = None, start: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Zero-based coordinates and values. Given `order`, the file need not have values."""
     try:
@@ -56,7 +56,7 @@ def read_entries(
         frame = frame.iloc[:, :-1]  # Each line ends in a separator.
     frame = frame.rename(columns=lambda k: f"field {k + 1}")
     frame.index += 1
-    width, start = frame.shape[1], int(format_of(path) == ".tns")
+    width, start = frame.shape[1], 1 if format_of(path) == ".tns" else start
     if not (2 < width <= MAX_MODES + 1 if order is None else order <= width <= order + 1):
         raise ValueError(
             f"a file without a header needs {order or f'2 to {MAX_MODES}'} indices and a value on "
@@ -89,9 +89,11 @@ class EntrySource:
     ) -> None:
         self._dialect, self._original = dialect, original
         self._listed = data.indices
-        if (marked := is_marker(data.values, layout.missing)).any():
+        if layout.missing is not None and (marked := is_marker(data.values, layout.missing)).any():
             duplicates, data = data.duplicates, data.take(~marked)
             data.duplicates = duplicates
+        if isinstance(data, Labelled) and layout.time is not None:
+            raise ValueError("these observations have their labels; give time to read instead")
         self.data = Labelled.of(data, counting_axes(data.shape, layout, start))
 
     @classmethod
@@ -141,9 +143,7 @@ class EntrySource:
         ).coalesce()
 
     def check_output(self, path: Path, interval: bool) -> None:
-        # One more number on a line would be read as one more mode.
-        formats = (".npz",) if interval else (".npz", ".tns", *TEXT)
-        check_format(path, formats, "entries" + " with intervals" * interval)
+        check_entry_format(path, interval)
 
     def write(self, path: Path, fill: Fill) -> None:
         indices, values = self._entries(fill)
@@ -158,6 +158,12 @@ class EntrySource:
     def _entries(self, fill: Fill) -> tuple[np.ndarray, np.ndarray]:
         values = [self.data.values, fill.values.astype(self.data.values.dtype)]
         return np.concatenate([self.data.indices, fill.indices]), np.concatenate(values)
+
+
+def check_entry_format(path: Path, interval: bool) -> None:
+    # One more number on a line would be read as one more mode.
+    formats = (".npz",) if interval else (".npz", ".tns", *TEXT)
+    check_format(path, formats, "entries" + " with intervals" * interval)
 
 
 def write_entries(

@@ -11,8 +11,8 @@ from fasttucker.data.layout import Extent, Layout
 from fasttucker.data.sources import gaps
 from fasttucker.data.sources.base import Fill, round_into
 from fasttucker.data.sources.roles import is_determined
-from fasttucker.data.sources.tables import Table, index_as_columns
-from fasttucker.data.text.cells import distinct, first_rows, fresh_name, is_text
+from fasttucker.data.sources.tables import Table
+from fasttucker.data.text.cells import distinct, first_rows, fresh_name, index_as_columns, is_text
 from fasttucker.data.text.numbers import decimal_places, spell_numbers
 from fasttucker.data.writers import PARQUET, TEXT, check_format, format_of, write_table
 

@@ -1,13 +1,13 @@
 """From a table to labelled observations."""
 
 import re
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from fasttucker.data.labels.axes import Axis, build_axis
 from fasttucker.data.labels.labelled import Labelled
@@ -19,12 +19,14 @@ from fasttucker.data.text.cells import (
     as_text,
     cell_error,
     distinct,
+    empty_rows,
     first_rows,
     is_blank,
     is_text,
     listing,
     matches,
     name_key,
+    with_text_names,
 )
 from fasttucker.data.text.dates import looks_like_dates
 from fasttucker.data.text.delimited import Dialect
@@ -63,12 +65,12 @@ class Table:
             self.frame = frame = frame.drop(frame.index[empty if roles.modes else empty[trailing]])
 
         labels = [name for group in roles.modes for name in group]
-        encoded = {name: distinct(frame[name]) for name in labels}
+        encoded = _encode(frame, labels)
         aside = self._rows_without_data(encoded)
         self.rows = np.flatnonzero(~aside)
         if aside.any():
             frame = frame[~aside]
-            encoded = {name: distinct(frame[name]) for name in labels}
+            encoded = _encode(frame, labels)
         if not len(frame):
             raise ValueError("no row has all its labels")
         separator = dialect.separator if dialect else ","
@@ -82,9 +84,7 @@ class Table:
             for group in roles.modes
         ] or [(replace(Axis.counting(0, len(frame)), name="row", time=True), self.rows)]
         axes = _prefer_dates([axis for axis, _ in built]) if time is None else [b[0] for b in built]
-        self.codes = np.empty((len(frame), len(axes)), np.int32)
-        for mode, (_, codes) in enumerate(built):
-            self.codes[:, mode] = codes
+        self.codes = np.stack([codes for _, codes in built], axis=1, dtype=np.int32)
         self.data = self._observations(axes, layout, frame)
         self._check_spellings(encoded)
         if layout.modes is None and self.data.duplicates > _MANY_REPEATS * len(self.data):
@@ -186,40 +186,9 @@ class Table:
                     )
 
 
-def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
-    names = [str(name).strip() or f"Unnamed: {k}" for k, name in enumerate(frame.columns)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"two columns are called {repeated[0]!r}")
-    if not names:
-        raise ValueError("the table has no columns")
-    return frame.set_axis(names, axis=1)
-
-
-def empty_rows(frame: pd.DataFrame) -> np.ndarray:
-    """The positions of the rows that have nothing in any column."""
-    rows = None
-    for _, column in frame.items():
-        cells = column if rows is None else column.iloc[rows]
-        if is_text(cells):
-            text = as_text(cells)
-            blank = np.asarray(
-                pc.fill_null(pc.or_(pc.equal(text, ""), pc.utf8_is_space(text)), True)
-            )
-        else:
-            blank = cells.isna().to_numpy()
-        rows = np.flatnonzero(blank) if rows is None else rows[blank]
-        if not len(rows):
-            break
-    return np.asarray(rows)
-
-
-def index_as_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """A frame indexed by position, and how many of its first columns were labels in the index."""
-    index = frame.index
-    counts = index.name is None and index.dtype.kind in "iu"
-    if counts or any(name is not None and name in frame.columns for name in index.names):
-        return frame.reset_index(drop=True), 0
-    return frame.reset_index(), index.nlevels
+def _encode(frame: pd.DataFrame, names: list[str]) -> Encoded:
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return dict(zip(names, pool.map(distinct, [frame[name] for name in names]), strict=True))
 
 
 def _any_cell(frame: pd.DataFrame, pattern: str) -> Any:
@@ -244,6 +213,8 @@ def _column_axis(names: list[str], axes: list[Axis], layout: Layout) -> tuple[Ax
             pd.DataFrame({name: names}), replace(layout, case_sensitive=True), None
         )
         if axis.time and len(set(rows)) == len(names):
-            return axis, rows
-    axis = Axis(name, "text", pd.Index(names, dtype=object), (name,), case_sensitive=True)
+            return replace(axis, of_columns=True), rows
+    axis = Axis(
+        name, "text", pd.Index(names, dtype=object), (name,), case_sensitive=True, of_columns=True
+    )
     return axis, np.arange(len(names), dtype=np.int32)

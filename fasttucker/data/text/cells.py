@@ -1,6 +1,7 @@
 """Columns of cells. A column's index holds the row numbers that messages give."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Container, Iterable
 
 import numpy as np
@@ -111,3 +112,39 @@ def fresh_name(name: str, taken: Container[str]) -> str:
 def listing(names: Iterable[object], limit: int = 12) -> str:
     shown = [repr(name) for name in names]
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if shown[limit:] else "")
+
+
+def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
+    names = [str(name).strip() or f"Unnamed: {k}" for k, name in enumerate(frame.columns)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"two columns are called {repeated[0]!r}")
+    if not names:
+        raise ValueError("the table has no columns")
+    return frame.set_axis(names, axis=1)
+
+
+def empty_rows(frame: pd.DataFrame) -> np.ndarray:
+    """The positions of the rows that have nothing in any column."""
+    rows = None
+    for _, column in frame.items():
+        cells = column if rows is None else column.iloc[rows]
+        if is_text(cells):
+            text = as_text(cells)
+            blank = np.asarray(
+                pc.fill_null(pc.or_(pc.equal(text, ""), pc.utf8_is_space(text)), True)
+            )
+        else:
+            blank = cells.isna().to_numpy()
+        rows = np.flatnonzero(blank) if rows is None else rows[blank]
+        if not len(rows):
+            break
+    return np.asarray(rows)
+
+
+def index_as_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+    """A frame indexed by position, and how many of its first columns were labels in the index."""
+    index = frame.index
+    counts = index.name is None and index.dtype.kind in "iu"
+    if counts or any(name is not None and name in frame.columns for name in index.names):
+        return frame.reset_index(drop=True), 0
+    return frame.reset_index(), index.nlevels

@@ -1,0 +1,3 @@
+from fasttucker.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The command line. Only `tasks` loads torch and pandas, so that help does not wait for them."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from fasttucker.cli.commands import app
+
+_USER_ERRORS = (ValueError, TypeError, IndexError, OSError, ImportError, MemoryError)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        sys.exit(app(arguments, prog_name="fasttucker", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
+    except _USER_ERRORS as error:
+        _fail(str(error) or "out of memory", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    from fasttucker.cli.summary import printable
+
+    print("fasttucker: error:", printable(message), file=sys.stderr)
+    sys.exit(status)

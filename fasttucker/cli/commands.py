@@ -1,0 +1,176 @@
+"""The commands' arguments and help. Each hands its arguments to the task of the same name."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fasttucker
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_READING, _FILLING, _FITTING = "Reading", "Filling", "Model"
+_MODELS = "auto, bayes, interpolate, kabin, neutucf, cp, tgl, costco, ncf or neumf"
+
+
+def _option(text: str, panel: str | None = None, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False
+    )
+
+
+Text = str | None
+Data = Annotated[
+    Path, typer.Argument(help="A table (CSV, TSV, Parquet), a list of entries, .npy, .npz or .mat.")
+]
+Output = Annotated[Path, _option("The file to write.", None, "--output", "-o", metavar="FILE")]
+Overwrite = Annotated[bool, _option("Allow the output to replace an input.", None, "--overwrite")]
+Json = Annotated[bool, _option("Print the report as JSON.", None, "--json")]
+Plot = Annotated[Path | None, _option("Draw the fit to a .png, .svg or .pdf.", metavar="FILE")]
+Modes = Annotated[
+    Text, _option("The columns of labels, such as site,date.", _READING, metavar="A,B")
+]
+Value = Annotated[
+    Text, _option("The columns to fill, or the array in a .mat or .npz.", _READING, metavar="A,B")
+]
+Time = Annotated[
+    Text, _option("The mode that is time: a name or number.", _READING, metavar="MODE")
+]
+Missing = Annotated[
+    list[str] | None,
+    _option("A value that marks a gap, such as 0; repeatable.", _READING, metavar="X"),
+]
+Decimal = Annotated[Text, _option("The decimal mark, if it is unclear.", _READING, metavar=".|,")]
+DayFirst = Annotated[
+    bool | None, _option("How to read 01/02/2024.", _READING, "--day-first/--month-first")
+]
+CaseSensitive = Annotated[bool, _option("Keep Co and CO apart.", _READING, "--case-sensitive")]
+Encoding = Annotated[str, _option("Of a text file; utf-8 by default.", _READING, metavar="NAME")]
+AddRows = Annotated[
+    str,
+    _option(
+        "steps (default): the missing times of series that exist. none: only empty cells. "
+        "all: every combination of labels.",
+        _FILLING,
+        metavar="WHICH",
+    ),
+]
+MaxGap = Annotated[
+    Text, _option("Leave longer gaps empty: steps, or a duration like 6h.", _FILLING, metavar="N")
+]
+Interval = Annotated[
+    float | None, _option("Add intervals of this level, such as 0.9.", _FILLING, metavar="LEVEL")
+]
+Marks = Annotated[bool, _option("Mark the filled cells (default).", _FILLING)]
+Model = Annotated[str, _option(f"{_MODELS}; auto by default.", _FITTING, metavar="NAME")]
+Models = Annotated[list[str] | None, _option(f"{_MODELS}; repeatable.", _FITTING, metavar="NAME")]
+Rank = Annotated[Text, _option("One number, or one per mode: 4,9,3.", _FITTING, metavar="N")]
+Transform = Annotated[str, _option("auto, none, sqrt, log or log1p.", _FITTING, metavar="NAME")]
+Bounds = Annotated[
+    Text, _option("Limits for fills, such as 0,100 or 0,", _FITTING, metavar="LOW,HIGH")
+]
+Epochs = Annotated[int | None, _option("At most, for the papers' models.", _FITTING, metavar="N")]
+Set = Annotated[
+    list[str] | None,
+    _option(
+        "Any other Completer option, such as lr=0.01; repeatable.", _FITTING, "--set", metavar="K=V"
+    ),
+]
+Seed = Annotated[int, _option("Of the model; 0 by default.", _FITTING, metavar="N")]
+Device = Annotated[Text, _option("For the papers' models, such as cuda.", _FITTING, metavar="NAME")]
+
+
+def _run(task: str, arguments: dict[str, Any]) -> None:
+    getattr(import_module("fasttucker.cli.tasks"), task)(**arguments)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fasttucker {fasttucker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fill in the missing entries of tables and tensors."""
+
+
+@app.command()
+def demo(plot: Plot = None, json: Json = False) -> None:
+    """Hide most of a made-up traffic tensor, and compare how well models fill it in."""
+    _run("demo", locals())
+
+
+@app.command()
+def impute(
+    data: Data, output: Output, overwrite: Overwrite = False, plot: Plot = None, json: Json = False,
+    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
+    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
+    encoding: Encoding = "utf-8",
+    add_rows: AddRows = "steps", max_gap: MaxGap = None, interval: Interval = None,
+    marks: Marks = True,
+    model: Model = "auto", rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
+    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+) -> None:  # fmt: skip
+    """Fill the gaps in a file, and write it back in the same form.
+
+    fasttucker impute readings.csv --modes site,date --value level -o filled.csv
+    """
+    _run("impute", locals())
+
+
+@app.command()
+def fit(
+    data: Data, output: Output, overwrite: Overwrite = False, plot: Plot = None, json: Json = False,
+    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
+    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
+    encoding: Encoding = "utf-8",
+    model: Model = "auto", rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
+    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+) -> None:  # fmt: skip
+    """Fit a model and save it for predict.
+
+    fasttucker fit readings.csv --modes site,date --value level -o model.safetensors
+    """
+    _run("fit", locals())
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A file that fit wrote.")],
+    queries: Annotated[Path, typer.Argument(help="A table of labels, or a list of coordinates.")],
+    output: Output, overwrite: Overwrite = False, json: Json = False, interval: Interval = None,
+    day_first: DayFirst = None, encoding: Encoding = "utf-8", device: Device = None,
+) -> None:  # fmt: skip
+    """Predict the entries that a file names, with a saved model.
+
+    fasttucker predict model.safetensors queries.csv -o answers.csv
+    """
+    _run("predict", locals())
+
+
+@app.command()
+def evaluate(
+    data: Data,
+    observed: Annotated[float, typer.Option(help="The share of entries to fit on.")] = 0.8,
+    gaps: Annotated[str, typer.Option(help="Hide random entries, fibres or blocks.")] = "random",
+    gap_mode: Annotated[Text, _option("Gaps run along it; the longest by default.")] = None,
+    gap_length: Annotated[int | None, _option("Of a block; 5% of the mode by default.")] = None,
+    split_seed: Annotated[int, typer.Option(help="Decides which entries are hidden.")] = 42,
+    plot: Plot = None, json: Json = False,
+    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
+    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
+    encoding: Encoding = "utf-8",
+    model: Models = None, rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
+    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+) -> None:  # fmt: skip
+    """Hide some known entries, and measure how well models fill them in.
+
+    fasttucker evaluate taxi.npz --model auto --model kabin --observed 0.1
+    """
+    _run("evaluate", locals())

@@ -1,0 +1,186 @@
+"""The whole task, in the user's own labels and units."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from fasttucker import metrics
+from fasttucker.completion.labelling import labelled_report, with_hints
+from fasttucker.completion.options import Options
+from fasttucker.completion.pipeline import Interrupted, Pipeline, fit_pipeline
+from fasttucker.completion.saving import Fitted, load_model, save_model
+from fasttucker.data.labels import queries
+from fasttucker.data.labels.axes import Axis
+from fasttucker.data.labels.labelled import Labelled
+from fasttucker.data.layout import Extent, Layout, take_settings
+from fasttucker.data.readers import open_source, read
+from fasttucker.data.sources.base import Fill, Source
+from fasttucker.training.history import History
+from fasttucker.training.progress import Report
+
+
+class Completer:
+    """Fits a model to a table, array or file, and predicts its missing entries.
+
+    Args:
+        model: "auto", "bayes", "interpolate", or one of the papers' models: "kabin", "neutucf",
+            "cp", "tgl", "costco", "ncf", "neumf".
+        rank: One number, or one per mode for the Tucker models. None leaves it to the model.
+        transform: "auto", "none", "sqrt", "log" or "log1p".
+        device: Where the papers' models train and predict.
+        progress: A bool, or a function of (epoch, train loss, validation loss). None shows a bar
+            on a terminal.
+        **options: The other fields of `Options`, such as `bounds` and `epochs`.
+    """
+
+    def __init__(
+        self,
+        model: str = "auto",
+        rank: Any = None,
+        transform: str = "auto",
+        seed: int = 0,
+        device: Any = None,
+        *,
+        progress: bool | Report | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = Options(model, rank, transform, seed, device, **options)
+        self.progress = progress
+        self._result: Fitted | None = None
+
+    def __repr__(self) -> str:
+        shape = "×".join(map(str, self.pipeline.shape)) if self._result else "not fitted"
+        return f"Completer({self.options.model!r}, {shape})"
+
+    def fit(self, data: Any, **layout: Any) -> Self:
+        """Fit to anything that `read` takes, with its keywords, such as `modes` and `value`.
+
+        After Ctrl-C, one of the papers' models holds its best epoch so far.
+        """
+        observed = read(data, **layout)
+
+        def keep(pipeline: Pipeline) -> None:
+            self._result = Fitted(pipeline, observed.axes, observed.summary())
+
+        try:
+            keep(fit_pipeline(observed, with_hints(self.options, observed), self.progress))
+        except Interrupted as interrupted:
+            keep(interrupted.pipeline)
+            raise
+        return self
+
+    def predict(self, coordinates: Any) -> np.ndarray:
+        """(n,) values for a DataFrame of labels, Observations, or (n, order) zero-based indices."""
+        return self.pipeline.predict(queries.resolve(self.axes, coordinates))
+
+    def interval(self, coordinates: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """(low, high), between which a share `level` of the true values is expected to lie."""
+        return self.pipeline.interval(queries.resolve(self.axes, coordinates), level)
+
+    def score(self, test: Any, **layout: Any) -> dict[str, float]:
+        """MAE, RMSE, MRE and NRE on known entries. A table has the fitted one's columns."""
+        known = self.open(test, **layout).data
+        return metrics.score(known.values, self.predict(known))
+
+    def complete(
+        self, data: Any, interval: float | None = None, marks: bool | None = None, **settings: Any
+    ) -> Any:
+        """`data` with its gaps filled by this fitted model; see the function `complete`."""
+        extent, marks = _extent_and_marks(data, settings, interval, marks)
+        source = self.open(data, **settings)
+        return source.filled(self.fill(source.data, source.gaps(extent), interval, marks))
+
+    def fill(self, data: Labelled, cells: np.ndarray, level: float | None, marks: bool) -> Fill:
+        """Values for some coordinates of `data`, whose labels the model knows."""
+        if not len(cells):
+            return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
+        rows = queries.translate(self.axes, data.axes, cells)
+        ends = None if level is None else self.pipeline.interval(rows, level)
+        return Fill(cells, self.pipeline.predict(rows), ends, marks)
+
+    def open(self, data: Any, **layout: Any) -> Source:
+        """Read other data the way the fitted data was read."""
+        fitted = queries.layout_of(self.axes, self._fitted.summary["value"])
+        return open_source(data, Layout(**layout), fitted)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically."""
+        save_model(Path(path), self._fitted, self.options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: Any = None) -> Self:
+        """Read what `save` wrote. No code in the file is ever run."""
+        completer = cls()
+        completer._result, options = load_model(Path(path).expanduser(), device)
+        completer.options = replace(options, device=device)
+        return completer
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What was read, what was chosen, the held-out errors and the suspects, ready for JSON."""
+        return labelled_report(self.pipeline.report, self.axes, self._fitted.summary)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Each mode's `name` and `labels`."""
+        return self._fitted.axes
+
+    @property
+    def history(self) -> History:
+        return self.pipeline.history
+
+    @property
+    def model(self) -> nn.Module | None:
+        """The torch module of one of the papers' models. It predicts transformed values."""
+        return self.pipeline.model
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._fitted.pipeline
+
+    @property
+    def _fitted(self) -> Fitted:
+        if self._result is None:
+            raise ValueError("this Completer is not fitted; call fit first")
+        return self._result
+
+
+def complete(
+    data: Any, interval: float | None = None, marks: bool | None = None, **settings: Any
+) -> Any:
+    """Fill the gaps of an array, tensor or DataFrame. Observed cells come back unchanged.
+
+    The result has the input's type and shape. A DataFrame whose `modes` or `value` is named also
+    gets rows for its missing time steps and, unless `marks` is False, columns that mark the filled
+    cells; `interval` adds columns for an interval of that level.
+
+    The settings are those of `read`, of `Extent` and of `Completer`.
+    """
+    extent, marks = _extent_and_marks(data, settings, interval, marks)
+    layout = take_settings(Layout, settings)
+    completer, source = Completer(**settings), open_source(data, layout)
+    cells = source.gaps(extent)
+    if len(cells) or not len(source.data):
+        completer.fit(source.data)
+    return source.filled(completer.fill(source.data, cells, interval, marks))
+
+
+def _extent_and_marks(
+    data: Any, settings: dict[str, Any], interval: float | None, marks: bool | None
+) -> tuple[Extent, bool]:
+    if isinstance(data, str | os.PathLike):
+        raise TypeError("complete takes data in memory; for a file, run fasttucker impute")
+    if not isinstance(data, pd.DataFrame):
+        if interval is not None or marks:
+            raise ValueError("only a DataFrame has room for intervals and marks; see Completer")
+        return take_settings(Extent, settings), False
+    if interval is not None and not 0 < interval < 1:
+        raise ValueError(f"interval must be a level between 0 and 1, not {interval}")
+    is_table = "modes" in settings or "value" in settings
+    settings.setdefault("add_rows", "steps" if is_table else "none")
+    return take_settings(Extent, settings), is_table if marks is None else marks

@@ -1,0 +1,133 @@
+"""Model files: one safetensors file, as docs/model-files.md describes. Loading runs no code."""
+
+import hashlib
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import pandas as pd
+import safetensors
+import safetensors.numpy
+
+from fasttucker.completion.labelling import labelled_report
+from fasttucker.completion.networks import resolve_device
+from fasttucker.completion.options import Options
+from fasttucker.completion.pipeline import Pipeline
+from fasttucker.completion.state import decode, encode
+from fasttucker.data.atomic import atomic
+from fasttucker.data.labels.axes import Axis, Kind
+from fasttucker.data.observations import MAX_MODE_SIZE
+from fasttucker.data.readers import naming
+
+FORMAT, VERSION = "fasttucker", "1"
+Arrays = dict[str, np.ndarray]
+
+
+class Fitted(NamedTuple):
+    """A model, its labels, and a summary of the data that it was fitted to."""
+
+    pipeline: Pipeline
+    axes: tuple[Axis, ...]
+    summary: dict[str, Any]
+
+
+def save_model(path: Path, fitted: Fitted, options: Options) -> None:
+    pipeline, arrays = fitted.pipeline.state()
+    axes = []
+    for mode, axis in enumerate(fitted.axes):
+        meta, arrays[f"labels.{mode}"] = _axis_state(axis)
+        axes.append(meta)
+    # Neither says anything about the model, and a path is private.
+    settings = encode(vars(replace(options, device=None, checkpoint=None)), "options", arrays)
+    content = {"pipeline": pipeline, "axes": axes, "data": fitted.summary, "options": settings}
+    write_model(path, content, arrays)
+
+
+def load_model(path: Path, device: Any) -> tuple[Fitted, Options]:
+    resolve_device(device)
+    with naming(path):
+        content, arrays = read_model(path)
+        try:
+            pipeline = Pipeline.from_state(content["pipeline"], arrays, device)
+            axes = [_axis(meta, arrays[f"labels.{m}"]) for m, meta in enumerate(content["axes"])]
+            if tuple(map(len, axes)) != pipeline.shape or not str.strip(content["data"]["value"]):
+                raise ValueError("the saved model is damaged: its labels do not fit it")
+            labelled_report(pipeline.report, axes, content["data"])
+            options = Options(**decode(content["options"], arrays, None))
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"the saved model is damaged: {error!r}") from error
+    return Fitted(pipeline, tuple(axes), content["data"]), options
+
+
+def write_model(path: Path, content: dict[str, Any], arrays: Arrays) -> None:
+    text = json.dumps(content, default=lambda numbers: np.asarray(numbers).tolist())
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"format": FORMAT, "version": VERSION, "content": text}
+    with atomic(path) as draft:
+        draft.write_bytes(
+            safetensors.numpy.save(arrays, metadata | {"sha256": _digest(text, arrays)})
+        )
+
+
+def read_model(path: Path) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError("not a fasttucker model")
+            if (version := metadata.get("version")) != VERSION:
+                raise ValueError(
+                    f"its format is version {version}; this fasttucker reads {VERSION}"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError:
+        raise ValueError("not a fasttucker model, or cut short") from None
+    text = metadata.get("content", "")
+    if _digest(text, arrays) != metadata.get("sha256"):
+        raise ValueError("the model is damaged: its checksum does not match")
+    return json.loads(text), arrays
+
+
+def _digest(text: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.reshape(-1).view(np.uint8))
+    return digest.hexdigest()
+
+
+def _axis_state(axis: Axis) -> tuple[dict[str, Any], np.ndarray]:
+    meta = {
+        field.name: getattr(axis, field.name) for field in fields(axis) if field.name != "labels"
+    }
+    if axis.kind == "text":
+        return meta, np.frombuffer(json.dumps(axis.labels.tolist()).encode(), np.uint8)
+    if isinstance(axis.labels, pd.DatetimeIndex):
+        meta["zoned"] = axis.labels.tz is not None
+        return meta, axis.labels.to_numpy("M8[us]").astype(np.int64)
+    if axis.kind == "index":
+        return meta, np.array([axis.labels[0], len(axis)], np.int64)
+    return meta, axis.labels.to_numpy()
+
+
+def _axis(meta: dict[str, Any], array: np.ndarray) -> Axis:
+    meta, kind = dict(meta), meta["kind"]
+    columns = tuple(meta.pop("columns"))
+    if kind not in get_args(Kind) or array.ndim != 1:
+        raise ValueError("a mode is of no known kind")
+    labels: pd.Index
+    if kind == "text":
+        labels = pd.Index(json.loads(array.tobytes()), dtype=object)
+    elif kind == "date":
+        labels = pd.DatetimeIndex(array.astype("M8[us]"), tz="UTC" if meta.pop("zoned") else None)
+    elif kind == "index":
+        start, size = array.tolist()
+        labels = pd.RangeIndex(start, start + min(size, MAX_MODE_SIZE))
+    else:
+        labels = pd.Index(array)
+    names = [meta["name"], *columns, *(labels if kind == "text" else ())]
+    if not labels.is_unique or not all(isinstance(name, str) for name in names):
+        raise ValueError("a mode's labels are repeated or malformed")
+    return Axis(labels=labels, columns=columns, **meta)
