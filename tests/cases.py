@@ -36,7 +36,9 @@ def value_and_grads(function, tensors, device="cpu", dtype=None):
     leaves = [x.detach().to(device, dtype).requires_grad_() for x in tensors]
     value = function(*leaves)
     upstream = normal(*value.shape, seed=99, dtype=torch.bfloat16).to(value)
-    return [x.cpu().double() for x in (value.detach(), *torch.autograd.grad(value, leaves, upstream))]
+    return [
+        x.cpu().double() for x in (value.detach(), *torch.autograd.grad(value, leaves, upstream))
+    ]
 
 
 def assert_matches_reference(fused, naive, tensors, device):

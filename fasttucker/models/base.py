@@ -84,7 +84,9 @@ class TensorModel(nn.Module):
         """One row per entry from each mode's table, with sparse gradients if the model has them."""
         check_indices(indices, len(self.shape))
         if indices.device != self.factors[0].device:
-            raise ValueError(f"indices are on {indices.device}, the model on {self.factors[0].device}")
+            raise ValueError(
+                f"indices are on {indices.device}, the model on {self.factors[0].device}"
+            )
         pairs = zip(indices.unbind(1), tables, strict=True)
         try:
             return [nn.functional.embedding(i, table, sparse=self.sparse) for i, table in pairs]

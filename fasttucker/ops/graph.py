@@ -53,7 +53,9 @@ class Graph:
         if not isinstance(edge_index, Tensor) or edge_index.dtype not in (torch.int32, torch.int64):
             raise TypeError("edge_index must be an int32 or int64 tensor")
         if edge_index.ndim != 2 or edge_index.shape[0] != 2:
-            raise ValueError(f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}")
+            raise ValueError(
+                f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}"
+            )
         _check_nodes(edge_index, n, "edge_index")
         sources, targets = edge_index.long()
         weights = torch.ones(len(sources), dtype=torch.float64, device=sources.device)

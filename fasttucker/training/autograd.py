@@ -25,7 +25,9 @@ def as_function(model: nn.Module) -> Callable[[Tensor], Tensor]:
     def call(indices: Tensor) -> Tensor:
         values = model(*indices.long().unbind(1)) if required > 1 else model(indices.long())
         if values.numel() != len(indices):
-            raise ValueError(f"the model gave shape {tuple(values.shape)} for {len(indices)} entries")
+            raise ValueError(
+                f"the model gave shape {tuple(values.shape)} for {len(indices)} entries"
+            )
         return values.reshape(-1)
 
     return call
@@ -54,7 +56,6 @@ class AutogradTrainer:
         self._state: dict[str, Tensor] = {}
         for number, param in enumerate(self._dense + self._sparse):
             state = self._optimizers[0 if number < len(self._dense) else -1].state[param]
-            state["step"] = param.new_zeros((), dtype=torch.float32)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
             self._state |= {f"{name}.{number}": tensor for name, tensor in state.items()}
         self._device = trained[0].device
@@ -67,6 +68,7 @@ class AutogradTrainer:
 
     def run_epoch(self, epoch: int) -> float:
         model, size = self._model, self._settings.batch_size
+        self._set_step_count(epoch * -(-self._count // size))
         total, step = torch.zeros((), dtype=torch.float64, device=self._device), 0
         with self._own_randomness(epoch), self._table_gradients(), torch.enable_grad():
             for window in range(self._shuffler.windows):
@@ -78,6 +80,12 @@ class AutogradTrainer:
                     step += 1
         model.zero_grad()
         return float(total) / self._count
+
+    def _set_step_count(self, steps: int) -> None:
+        for param in self._dense:  # Fused Adam counts in a tensor, and SparseAdam in an int.
+            self._optimizers[0].state[param]["step"] = param.new_tensor(steps, dtype=torch.float32)
+        for param in self._sparse:
+            self._optimizers[-1].state[param]["step"] = steps
 
     def _step(self, indices: Tensor, values: Tensor) -> Tensor:
         settings = self._settings

@@ -48,7 +48,9 @@ class Checkpoint:
         return time.monotonic() - self._saved_at >= self._interval
 
     def save(self, groups: Groups, history: History) -> None:
-        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in _flat(groups).items()}
+        tensors = {
+            name: tensor.cpu().contiguous().clone() for name, tensor in _flat(groups).items()
+        }
         record = {"identity": self._identity, "history": dataclasses.asdict(history)}
         from fasttucker.data.atomic import atomic
 

@@ -47,7 +47,9 @@ def check_settings(model: nn.Module, settings: StepSettings) -> None:
     if any(settings.smoothness) and not hasattr(model, "factors"):
         raise ValueError("smoothness needs a model with `factors`")
     if settings.sparse and (any(settings.smoothness) or isinstance(model, TGL)):
-        raise ValueError("sparse=True moves only a batch's rows; smoothness and TGL move others too")
+        raise ValueError(
+            "sparse=True moves only a batch's rows; smoothness and TGL move others too"
+        )
 
 
 def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> None:
@@ -57,7 +59,9 @@ def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> No
         raise ValueError(f"{name} has no entries")
     shape = tuple(map(len, model.factors)) if isinstance(model, TensorModel) else data.shape
     if data.indices.shape != (len(data.values), len(shape)) or data.indices.dtype != np.int32:
-        raise ValueError(f"{name} has {data.indices.shape[1]} modes, but the model has {len(shape)}")
+        raise ValueError(
+            f"{name} has {data.indices.shape[1]} modes, but the model has {len(shape)}"
+        )
     check_range(data.indices, shape)
     low, high = data.values.min(), data.values.max()
     if name == "train" and getattr(model, "sigmoid_output", False) and (low < 0 or high > 1):

@@ -192,4 +192,6 @@ def _copy(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
 
 def _all_finite(tensors: dict[str, Tensor]) -> bool:
     floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
-    return math.isfinite(sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in floats))
+    return math.isfinite(
+        sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in floats)
+    )

@@ -27,7 +27,9 @@ def _faithful_score(model: nn.Module) -> Score | None:
         return None
     owner = next(cls for cls in type(model).__mro__ if "fused_score" in vars(cls))
     for name in _EQUATION:
-        if name in vars(model) or getattr(type(model), name, None) is not getattr(owner, name, None):
+        if name in vars(model) or getattr(type(model), name, None) is not getattr(
+            owner, name, None
+        ):
             return None
     if model._forward_hooks or model._forward_pre_hooks or model._backward_hooks:
         return None

@@ -41,7 +41,9 @@ def _update_vector(plan: Any, tables: Any, table: int, at: int, count: int, rule
     square = simd.load_first(squares[table], at, count, plan.lanes) * _BETA2
     square += grad * grad * (1 - _BETA2)
     value -= mean * rate / (simd.sqrt(square) + epsilon)
-    if nonnegative:  # The model uses |value|, so mirroring a value and its momentum changes nothing.
+    if (
+        nonnegative
+    ):  # The model uses |value|, so mirroring a value and its momentum changes nothing.
         mean, value = simd.if_less(value, 0, zero - mean, mean), simd.absolute(value)
     simd.store_first(params[table], at, count, value)
     mean = simd.if_less(simd.absolute(mean), _NEGLIGIBLE, zero, mean)

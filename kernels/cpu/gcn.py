@@ -38,7 +38,9 @@ def _first_row_after(starts: Any, work: int, row_cost: int) -> int:
     low, high = 0, starts.size - 1
     while low < high:
         middle = (low + high) >> 1
-        low, high = (middle + 1, high) if starts[middle] + middle * row_cost < work else (low, middle)
+        low, high = (
+            (middle + 1, high) if starts[middle] + middle * row_cost < work else (low, middle)
+        )
     return low
 
 
@@ -93,7 +95,9 @@ def convolve(
             for top in range(_first_row_after(starts, task * work // tasks, 8), end, _BLOCK):
                 count, result = min(_BLOCK, end - top), summed
                 for at in range(count):
-                    _aggregate(plan.rows, summed[at * width :], rows, graph, top + at, (segments, rest))
+                    _aggregate(
+                        plan.rows, summed[at * width :], rows, graph, top + at, (segments, rest)
+                    )
                 if products.size:
                     product, left = products[task * width * out_width :], partner[top * out_width :]
                     add_transposed_product(plan.product, product, left, summed, count)

@@ -68,7 +68,9 @@ def search_queries(
             for register in range(TILE_HEIGHT * _PARTS):
                 worst = simd.load(best, last + register % _PARTS * plan.lanes, plan.lanes)
                 hits[found] = register
-                found += simd.any_greater(simd.load(spilled, register * plan.lanes, plan.lanes), worst)
+                found += simd.any_greater(
+                    simd.load(spilled, register * plan.lanes, plan.lanes), worst
+                )
             for hit in range(found):
                 register = hits[hit]
                 similarity = simd.load(spilled, register * plan.lanes, plan.lanes)

@@ -47,7 +47,9 @@ def _product_tile(
 
 
 @helper
-def _product(plan: Any, out: Any, left: Any, right: Any, rows: int, layout: Any, height: int) -> None:
+def _product(
+    plan: Any, out: Any, left: Any, right: Any, rows: int, layout: Any, height: int
+) -> None:
     row_stride, columns, zero = layout[0], plan.columns, plan.real(0)
     last = columns - plan.last_panel
     for at in range(0, last, plan.panel):
@@ -64,7 +66,9 @@ def multiply(plan: Any, out: Any, left: Any, matrix: Any, count: int) -> None:
     """out = left @ matrix for `count` rows, rounded up to `TILE_HEIGHT`: both need that room."""
     for at in range(count * plan.rows, -(-count // TILE_HEIGHT) * TILE_HEIGHT * plan.rows):
         left[at] = 0
-    _product(plan, out, left, matrix, count, (plan.rows, 1, plan.rows, plan.columns, 0), TILE_HEIGHT)
+    _product(
+        plan, out, left, matrix, count, (plan.rows, 1, plan.rows, plan.columns, 0), TILE_HEIGHT
+    )
 
 
 @subroutine

@@ -114,7 +114,8 @@ class Shuffler:
         self.window_size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
         self.windows = -(-self._count // self.window_size)
         self._plans = [
-            _plan(order, source, REALS[dtype]) for source in (values.dtype, np.dtype(REALS[dtype].name))
+            _plan(order, source, REALS[dtype])
+            for source in (values.dtype, np.dtype(REALS[dtype].name))
         ]
         # One buffer is being trained on, one holds the next window, and one stages it.
         self._current, self._next, self._staging = (

@@ -89,7 +89,15 @@ def train_steps(
             for first in range(start + share * count // shares, end, chunk):
                 entries, size = open_entries(described, first), min(chunk, end - first)
                 loss += plan.score(
-                    plan.scoring, TRAIN, scored, own, entries, size, values[first:], objective, memory
+                    plan.scoring,
+                    TRAIN,
+                    scored,
+                    own,
+                    entries,
+                    size,
+                    values[first:],
+                    objective,
+                    memory,
                 )
             losses[step * shares + share] = loss
             for mode in range(share, plan.order, shares):

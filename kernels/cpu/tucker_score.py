@@ -203,14 +203,18 @@ def tucker_score(
             for place in range(begin, end):
                 scores[place] += bias
             targets = carried[begin:]
-            loss += differentiate_loss(objective, True, scores[begin:], targets, targets, end - begin)
+            loss += differentiate_loss(
+                objective, True, scores[begin:], targets, targets, end - begin
+            )
 
         bottom = plan.middle - plan.last_backward_height
         for at in range(size):
             group = slices[at * plan.slice_size :], records, bounds[at], bounds[at + 1], carried
             for outer in range(plan.outer_size):
                 for top in range(0, bottom, plan.backward_height):
-                    _differentiate_tile(plan, params, grads, group, outer, top, plan.backward_height)
+                    _differentiate_tile(
+                        plan, params, grads, group, outer, top, plan.backward_height
+                    )
                 height = plan.last_backward_height
                 _differentiate_tile(plan, params, grads, group, outer, bottom, height)
         if grads[plan.order].size:

@@ -49,4 +49,8 @@ def normalised_union(neighbors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     columns, weights = np.empty(room, np.int32), np.empty(room)
     link_both_ways(neighbors.numpy(), starts, columns, weights, np.zeros(count))
     edges = starts[-1]
-    return torch.from_numpy(starts), torch.from_numpy(columns[:edges]), torch.from_numpy(weights[:edges])
+    return (
+        torch.from_numpy(starts),
+        torch.from_numpy(columns[:edges]),
+        torch.from_numpy(weights[:edges]),
+    )

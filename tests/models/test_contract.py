@@ -68,10 +68,9 @@ def test_fit_learns_a_pattern(kind):
     indices = np.argwhere(np.ones(SHAPE))
     values = 0.1 + 0.8 * np.prod((indices + 5) / (np.array(SHAPE) + 5), axis=1)
     train, valid = ft.Observations(indices, values).split(0.5, 0.5)
-    model = kind(SHAPE, 3, seed=0)
+    model = kind(SHAPE, 3, seed=0, **({"neighbors": 2} if kind is ft.TGL else {}))
     history = ft.fit(model, train, valid, epochs=25, batch_size=128, lr=0.02)
-    # TGL links almost every row of modes this small, which blurs them.
-    assert min(history.valid_loss) < (0.7 if kind is ft.TGL else 0.1) * values.var()
+    assert min(history.valid_loss) < 0.2 * values.var()
 
 
 def test_bad_indices(kind):

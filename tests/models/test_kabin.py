@@ -21,7 +21,9 @@ def test_ablation_variants(bias, init):
         assert 0.9 * high < param.max() <= high
 
 
-@pytest.mark.parametrize(("kind", "has_bias"), [(ft.KaBiN, True), (ft.KaBiN, False), (ft.NeuTucF, False)])
+@pytest.mark.parametrize(
+    ("kind", "has_bias"), [(ft.KaBiN, True), (ft.KaBiN, False), (ft.NeuTucF, False)]
+)
 def test_research_checkpoints_load(kind, has_bias):
     tables = [normal(rows, 3, seed=rows) for rows in SHAPE]
     state = {f"embedding_layer_{m}.weight": t for m, t in zip("ABC", tables, strict=True)}
@@ -33,7 +35,9 @@ def test_research_checkpoints_load(kind, has_bias):
     assert set(state) == keys
     i, j, k = random_indices(SHAPE, 20).int().T
     outer = torch.einsum("np,nq,nr->npqr", tables[0][i], tables[1][j], tables[2][k]).flatten(1)
-    torch.testing.assert_close(model(i, j, k).view(-1), (outer @ weight[0] + 0.7 * has_bias).sigmoid())
+    torch.testing.assert_close(
+        model(i, j, k).view(-1), (outer @ weight[0] + 0.7 * has_bias).sigmoid()
+    )
 
 
 def test_a_checkpoints_bias_is_never_dropped():

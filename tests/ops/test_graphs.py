@@ -26,7 +26,9 @@ def test_neighbors_and_normalisation(device, dtype, n, columns, k):
     x = normal(n, columns, dtype=dtype)
     graph, want = ft.ops.knn_graph(x.to(device), k), ft.reference.knn_graph(x, k)
     assert torch.equal(graph.neighbors.cpu(), want.neighbors)
-    torch.testing.assert_close(graph.to_dense().cpu(), ft.reference.normalised_adjacency(want.neighbors))
+    torch.testing.assert_close(
+        graph.to_dense().cpu(), ft.reference.normalised_adjacency(want.neighbors)
+    )
     torch.testing.assert_close(graph.to_dense().cpu(), want.to_dense())
 
 
@@ -97,7 +99,9 @@ def test_a_hub_is_summed_in_segments(threads):
 
 def test_propagation_gradcheck(device):
     graph = directed_graph(8, 20).to(device)
-    tensors = [normal(*s, dtype=torch.float64).to(device).requires_grad_() for s in ((8, 5), (5, 5))]
+    tensors = [
+        normal(*s, dtype=torch.float64).to(device).requires_grad_() for s in ((8, 5), (5, 5))
+    ]
 
     def call(h, weight):
         return ft.ops.gcn_propagate(graph, h, weight, relu=True)

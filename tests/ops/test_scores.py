@@ -90,7 +90,9 @@ def test_strided_and_expanded_parameters(device, op):
 
 @both_ops
 def test_gradcheck(device, op):
-    tensors = [x.to(device).requires_grad_() for x in tensors_for(op, (3, 4, 5), dtype=torch.float64)]
+    tensors = [
+        x.to(device).requires_grad_() for x in tensors_for(op, (3, 4, 5), dtype=torch.float64)
+    ]
     call = bound(op, random_indices((3, 4, 5), 12))
     assert torch.autograd.gradcheck(call, tensors, fast_mode=True, nondet_tol=1e-12)
 
@@ -147,7 +149,9 @@ def test_opcheck(backend, device, op, indexed):
         pytest.skip("the registration does not depend on the back end")
     tensors = [x.to(device).requires_grad_() for x in tensors_for(op, (9, 9, 9))]
     indices = random_indices((9, 9, 9), 20).to(device) if indexed else None
-    arguments = (tensors[:3], tensors[3], indices, tensors[4]) if op == "tucker" else (tensors, indices)
+    arguments = (
+        (tensors[:3], tensors[3], indices, tensors[4]) if op == "tucker" else (tensors, indices)
+    )
     report = torch.library.opcheck(getattr(torch.ops.fasttucker, f"{op}_dot").default, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

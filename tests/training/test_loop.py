@@ -70,7 +70,9 @@ def test_divergence_names_the_epoch_and_rate(kind):
 class Additive(nn.Module):
     def __init__(self):
         super().__init__()
-        self.rows = nn.ModuleList(nn.Embedding.from_pretrained(torch.zeros(n, 1), False) for n in SHAPE)
+        self.rows = nn.ModuleList(
+            nn.Embedding.from_pretrained(torch.zeros(n, 1), False) for n in SHAPE
+        )
         self.dropout = nn.Dropout(0.1)
 
     def forward(self, i, j, k):

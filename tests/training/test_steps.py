@@ -9,12 +9,26 @@ from fasttucker.training.objective import mean_loss
 from tests.cases import SHAPE, unit_data
 
 
-def train_by_hand(model, data, epochs, batch_size, lr, l2=0.0, loss="mse", loss_scale=1.0, smoothness=None, sparse=False):
+def train_by_hand(
+    model,
+    data,
+    epochs,
+    batch_size,
+    lr,
+    l2=0.0,
+    loss="mse",
+    loss_scale=1.0,
+    smoothness=None,
+    sparse=False,
+):
     tables = [table for mode in model.row_tables() for table in mode] if sparse else []
     dense = [p for p in model.parameters() if p.requires_grad and all(p is not t for t in tables)]
     optimizers = [torch.optim.Adam(dense, lr)] if dense else []
     optimizers += [torch.optim.SparseAdam(tables, lr)] if sparse else []
-    indices, values = torch.tensor(data.indices), torch.tensor(data.values).to(model.factors[0].dtype)
+    indices, values = (
+        torch.tensor(data.indices),
+        torch.tensor(data.values).to(model.factors[0].dtype),
+    )
     losses = np.zeros(epochs)
     for epoch in range(epochs):
         batches = zip(indices.split(batch_size), values.split(batch_size), strict=True)
@@ -27,7 +41,9 @@ def train_by_hand(model, data, epochs, batch_size, lr, l2=0.0, loss="mse", loss_
             total = total + l2 * sum(param.square().sum() for param in dense)
             for mode, own in enumerate(model.row_tables() if sparse else ()):
                 for table in own:
-                    rows = torch.nn.functional.embedding(batch[:, mode].unique(), table, sparse=True)
+                    rows = torch.nn.functional.embedding(
+                        batch[:, mode].unique(), table, sparse=True
+                    )
                     total = total + l2 * rows.square().sum()
             for mode, weight in (smoothness or {}).items():
                 factor = model.factors[mode]
@@ -41,7 +57,16 @@ def train_by_hand(model, data, epochs, batch_size, lr, l2=0.0, loss="mse", loss_
     return losses
 
 
-def check(name, device="cpu", data=None, build=(), prepare=None, library=ft, dtype=torch.float64, **options):
+def check(
+    name,
+    device="cpu",
+    data=None,
+    build=(),
+    prepare=None,
+    library=ft,
+    dtype=torch.float64,
+    **options,
+):
     data = unit_data(count=150) if data is None else data
     options = {"epochs": 2, "batch_size": 64, "lr": 0.05} | options
     fused = getattr(library, name)(data.shape, 3, seed=0, **dict(build)).to(device, dtype)
@@ -52,7 +77,9 @@ def check(name, device="cpu", data=None, build=(), prepare=None, library=ft, dty
     history = ft.fit(fused, data, shuffle=False, **options)
     tolerance = 1e-7 if dtype == torch.float64 else 1e-4
     np.testing.assert_allclose(history.train_loss, train_by_hand(naive, data, **options), tolerance)
-    torch.testing.assert_close(fused.cpu().state_dict(), naive.state_dict(), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        fused.cpu().state_dict(), naive.state_dict(), atol=tolerance, rtol=tolerance
+    )
     return fused
 
 
@@ -85,11 +112,18 @@ def test_row_sparse_adam(device, name, build):
 
 @pytest.mark.parametrize("frozen", ["factors.0", "factors.2", "core", "bias"])
 def test_frozen_parameters(device, frozen):
-    check("KaBiN", device, l2=1e-2, epochs=1, prepare=lambda m: m.get_parameter(frozen).requires_grad_(False))
+    check(
+        "KaBiN",
+        device,
+        l2=1e-2,
+        epochs=1,
+        prepare=lambda m: m.get_parameter(frozen).requires_grad_(False),
+    )
 
 
 @pytest.mark.parametrize(
-    "options", [{"smoothness": {1: 0.01}, "loss": "huber", "l2": 1e-3}, {"sparse": True, "l2": 1e-3}]
+    "options",
+    [{"smoothness": {1: 0.01}, "loss": "huber", "l2": 1e-3}, {"sparse": True, "l2": 1e-3}],
 )
 def test_the_autograd_trainer(options):
     check("KaBiN", library=ft.reference, **options)
@@ -103,7 +137,14 @@ def test_tgl_on_a_batchs_rows_equals_the_whole_graph(layers, every):
             factor.detach().sub_(0.4)  # So that the ReLU matters.
 
     build = {"neighbors": 2, "layers": layers, "rebuild_every": every}
-    check("TGL", data=unit_data((300, 150, 4), 200), build=build, prepare=prepare, batch_size=80, l2=1e-4)
+    check(
+        "TGL",
+        data=unit_data((300, 150, 4), 200),
+        build=build,
+        prepare=prepare,
+        batch_size=80,
+        l2=1e-4,
+    )
 
 
 def test_tgl_on_each_back_end(device):

@@ -1,0 +1,120 @@
+"""Shapes, ranks and batch sizes away from the headline cases. Run with `--wide`."""
+
+import torch
+
+from bench.contest import contest
+from bench.graph_jobs import gcn, knn, tgl_epoch
+from bench.jobs import Job
+from bench.workloads import generated
+
+MILLION = 10**6
+UNEQUAL = (4, 9, 33)
+MATRIX = (6000, 4000)
+SENSORS = (214, 61, 144)
+RATINGS = (20_000, 9000, 300)
+CUBE = (3000, 3000, 3000)
+FOUR = (12, 1461, 24, 6)
+FIVE = (3, 104, 16, 365, 19)
+HUGE = (300_000, 20_000, 2000)
+DOUBLE = torch.float64
+
+
+def target(job, interface):
+    """Python's overhead rules the op and the module at small batches."""
+    return 1 if interface in ("op", "module", "predict") and job.batch <= 1024 else 2
+
+
+def cases(interface, jobs, **options):
+    return [getattr(job, interface)(target(job, interface), **options) for job in jobs]
+
+
+test_op = contest(
+    cases(
+        "op",
+        [
+            Job("kabin", 3, 1, SENSORS),
+            Job("kabin", 48, 1, SENSORS),
+            Job("kabin", 7, 64, RATINGS, zipf=True),
+            Job("kabin", 20, 1024, CUBE),
+            Job("kabin", 48, 8192, CUBE),
+            Job("kabin", UNEQUAL, 65536, RATINGS, zipf=True),
+            Job("kabin", 3, MILLION, SENSORS),
+            Job("kabin", 20, 65536, MATRIX),
+            Job("kabin", 7, 65536, FOUR),
+            Job("kabin", 7, 65536, SENSORS, dtype=DOUBLE),
+            Job("cp", 3, 1, SENSORS),
+            Job("cp", 20, 1024, FIVE),
+            Job("cp", 7, MILLION, RATINGS, zipf=True),
+            Job("cp", 48, 65536, MATRIX),
+        ],
+    )
+    + cases(
+        "op",
+        [Job("kabin", 7, 65536), Job("kabin", 20, 8192), Job("cp", 20, 65536)],
+        per_sample=True,
+    )
+)
+test_module = contest(
+    cases(
+        "module",
+        [
+            Job("kabin", 7, 1, SENSORS),
+            Job("kabin", UNEQUAL, 256, RATINGS),
+            Job("kabin", 48, 1024, SENSORS, zipf=True),
+            Job("kabin", 3, 65536, FIVE),
+            Job("kabin", 20, 16384, RATINGS, zipf=True),
+            Job("kabin", 7, 1024, HUGE, sparse=True),
+            Job("cp", 7, 256, FOUR),
+            Job("cp", 20, 65536, SENSORS, dtype=DOUBLE),
+        ],
+    )
+    + cases(
+        "predict",
+        [
+            Job("kabin", 7, 1, SENSORS),
+            Job("kabin", 3, MILLION, CUBE),
+            Job("kabin", UNEQUAL, MILLION, RATINGS, zipf=True),
+            Job("kabin", 48, 65536, CUBE),
+            Job("cp", 20, MILLION, RATINGS),
+        ],
+    )
+)
+test_fit = contest(
+    cases(
+        "fit",
+        [
+            Job("kabin", 3, 1, SENSORS),
+            Job("kabin", 7, 64, RATINGS, zipf=True),
+            Job("kabin", 20, 1024, MATRIX),
+            Job("kabin", 48, 1024, CUBE),
+            Job("kabin", UNEQUAL, 1024, RATINGS, zipf=True),
+            Job("kabin", 7, 4096, FOUR),
+            Job("kabin", 3, 1024, FIVE),
+            Job("kabin", 7, MILLION, SENSORS),
+            Job("kabin", 20, 1024, SENSORS, dtype=DOUBLE),
+            Job("kabin", 7, 1024, HUGE),
+            Job("kabin", 20, 4096, HUGE, zipf=True, sparse=True),
+            Job("cp", 3, 16, MATRIX),
+            Job("cp", 48, 1024, RATINGS, zipf=True),
+            Job("cp", 7, 65536, FIVE),
+            Job("cp", 20, 1024, HUGE, sparse=True),
+        ],
+    )
+    + cases(
+        "fit", [Job("kabin", 7, 1024, RATINGS, zipf=True), Job("cp", 7, 1024, SENSORS)], late=True
+    )
+)
+test_graphs = contest(
+    [
+        knn(300, 7, 5, target=1),
+        knn(20_000, 3, target=2),
+        knn(10_000, 48, 50, target=2),
+        gcn(300, 7, target=1),
+        gcn(30_000, 48, target=2),
+        gcn(30_000, 20, target=2, hubs=2),
+        tgl_epoch(lambda: generated(FOUR, 50_000), "12×1461×24×6", 7, target=2),
+        tgl_epoch(
+            lambda: generated(MATRIX, 200_000, True), "6k×4k, batch 16384", 20, 2, batch=16384
+        ),
+    ]
+)
