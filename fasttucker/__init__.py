@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fasttucker import metrics as metrics
     from fasttucker import ops as ops
+    from fasttucker import plots as plots
     from fasttucker import reference as reference
     from fasttucker.completion.completer import Completer as Completer
     from fasttucker.completion.completer import complete as complete
@@ -29,6 +30,7 @@ _MODULES = {
     "datasets": "data.datasets",
     "metrics": "metrics",
     "ops": "ops",
+    "plots": "plots",
     "reference": "reference",
 }
 _HOMES = {
@@ -40,7 +42,8 @@ _HOMES = {
     "fit": "training.loop",
     **dict.fromkeys(("CP", "CoSTCo", "KaBiN", "NCF", "NeuMF", "NeuTucF", "TGL"), "models"),
 }
-__all__ = [*_HOMES, *_MODULES]
+# `plots` needs an extra, so a star import leaves it out.
+__all__ = [name for name in (*_HOMES, *_MODULES) if name != "plots"]
 
 
 def __getattr__(name: str) -> Any:

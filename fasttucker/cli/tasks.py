@@ -28,7 +28,7 @@ _DEMO_OBSERVED = 0.1
 def demo(plot: Path | None, json: bool) -> None:
     _check_outputs([], None, plot)
     data = read(synthetic.traffic())
-    completers = [Completer("auto"), Completer("kabin")]
+    completers = [Completer("auto"), Completer("kabin", lr=0.01), Completer("interpolate")]
     kept, test = hide(data, _DEMO_OBSERVED)
     data.notes.append("made-up trips by origin, destination and hour")
     _compare(completers, data, kept, test, "random", plot, json)

@@ -1,7 +1,7 @@
 """The whole task, in the user's own labels and units."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from fasttucker.data.labels import queries
 from fasttucker.data.labels.axes import Axis
 from fasttucker.data.labels.labelled import Labelled
 from fasttucker.data.layout import Extent, Layout, take_settings
+from fasttucker.data.observations import Observations
 from fasttucker.data.readers import open_source, read
 from fasttucker.data.sources.base import Fill, Source
 from fasttucker.training.history import History
@@ -49,6 +50,8 @@ class Completer:
         progress: bool | Report | None = None,
         **options: Any,
     ) -> None:
+        if unknown := sorted(set(options) - {field.name for field in fields(Options)}):
+            raise TypeError(f"Completer has no option {unknown[0]!r}")
         self.options = Options(model, rank, transform, seed, device, **options)
         self.progress = progress
         self._result: Fitted | None = None
@@ -67,8 +70,9 @@ class Completer:
         def keep(pipeline: Pipeline) -> None:
             self._result = Fitted(pipeline, observed.axes, observed.summary())
 
+        entries = Observations(observed.indices, observed.values, observed.shape, assume_unique=True)
         try:
-            keep(fit_pipeline(observed, with_hints(self.options, observed), self.progress))
+            keep(fit_pipeline(entries, with_hints(self.options, observed), self.progress))
         except Interrupted as interrupted:
             keep(interrupted.pipeline)
             raise

@@ -62,7 +62,7 @@ def load_model(path: Path, device: Any) -> tuple[Fitted, Options]:
 
 
 def write_model(path: Path, content: dict[str, Any], arrays: Arrays) -> None:
-    text = json.dumps(content, default=lambda numbers: np.asarray(numbers).tolist())
+    text = json.dumps(content, default=_plain)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {"format": FORMAT, "version": VERSION, "content": text}
     with atomic(path) as draft:
@@ -88,6 +88,11 @@ def read_model(path: Path) -> tuple[dict[str, Any], Arrays]:
     if _digest(text, arrays) != metadata.get("sha256"):
         raise ValueError("the model is damaged: its checksum does not match")
     return json.loads(text), arrays
+
+
+def _plain(item: Any) -> Any:
+    """Options may hold NumPy numbers, ranges and sets."""
+    return item.tolist() if hasattr(item, "tolist") else list(item)
 
 
 def _digest(text: str, arrays: Arrays) -> str:
