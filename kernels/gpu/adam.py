@@ -16,7 +16,6 @@ from fasttucker.kernels.gpu.losses import sign
 
 BLOCK = 256
 MEAN_DECAY, VARIANCE_DECAY = map(tl.constexpr, spec.ADAM_BETAS)
-LOG_MEAN_DECAY, LOG_VARIANCE_DECAY = (tl.constexpr(math.log(beta)) for beta in spec.ADAM_BETAS)
 EPSILON = tl.constexpr(spec.ADAM_EPSILON)
 
 
@@ -31,7 +30,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Slot i follows the batch's rows of `modes[i]`, `widths[i]` wide, or is dense if that is −1."""
+    """Slot i follows the batch's rows of `modes[i]`, `widths[i]` wide; mode −1 means dense."""
 
     modes: tuple[int, ...]
     widths: tuple[int, ...]
@@ -46,7 +45,7 @@ def _update(
     cells: tl.tensor,
     mask: tl.tensor,
     rates: tl.tensor,
-    step: tl.tensor,
+    decays: tl.tensor,
     SPARSE: tl.constexpr,
     NONNEGATIVE: tl.constexpr,
 ) -> None:
@@ -55,8 +54,8 @@ def _update(
     mean = load_widened(slot.mean + cells, mask)
     variance = load_widened(slot.variance + cells, mask)
     # In float32, 1 − 0.999 would be wrong in its fifth digit.
-    mean_correction = (1 - tl.exp(step * LOG_MEAN_DECAY)).to(mean.dtype)
-    root_correction = tl.sqrt((1 - tl.exp(step * LOG_VARIANCE_DECAY)).to(mean.dtype))
+    mean_correction = (1 - tl.load(decays)).to(mean.dtype)
+    root_correction = tl.sqrt((1 - tl.load(decays + 1)).to(mean.dtype))
     if NONNEGATIVE:
         gradient *= sign(parameter)
     gradient += 2 * tl.load(rates + 1) * parameter
@@ -76,7 +75,25 @@ def _update(
     tl.store(slot.variance + cells, variance, mask=mask)
 
 
-@triton.jit(do_not_specialize=["indices", "steps_ahead"])
+@triton.jit
+def _owned_cells(
+    cells: tl.tensor,
+    mask: tl.tensor,
+    indices: tl.tensor,
+    owners: tl.tuple,
+    NUMBER: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From cells of the batch's rows to cells of the table. Only a row's owner updates it."""
+    MODE: tl.constexpr = LAYOUT.modes[NUMBER]
+    WIDTH: tl.constexpr = LAYOUT.widths[NUMBER]
+    entries = cells // WIDTH
+    rows = tl.load(indices + entries * LAYOUT.order + MODE, mask=mask, other=0)
+    owner = tl.load(owners[MODE] + rows, mask=mask, other=-1)
+    return rows.to(tl.int64) * WIDTH + cells % WIDTH, owner == entries
+
+
+@triton.jit(do_not_specialize=["indices", "step"])
 def _adam_kernel(
     slots: tl.tuple,
     firsts: tl.tuple,
@@ -84,25 +101,20 @@ def _adam_kernel(
     owners: tl.tuple,
     indices: tl.tensor,
     rates: tl.tensor,
-    clock: tl.tensor,
-    steps_ahead: tl.tensor,
+    decays: tl.tensor,
+    step: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> None:
     """Slot i has `lengths[i]` cells to update, and the programs from `firsts[i]` on."""
-    step = tl.load(clock) + steps_ahead.to(tl.float64)
     for number in tl.static_range(len(slots)):
         start = (tl.program_id(0) - firsts[number]).to(tl.int64) * LAYOUT.block
         if (start >= 0) & (start < lengths[number]):
             cells = start + tl.arange(0, LAYOUT.block)
             mask = cells < lengths[number]
             if LAYOUT.modes[number] >= 0:
-                # Of the entries that share a row, only its owner updates it.
-                entries = cells // LAYOUT.widths[number]
-                rows = tl.load(indices + entries * LAYOUT.order + LAYOUT.modes[number], mask=mask)
-                mask &= tl.load(owners[LAYOUT.modes[number]] + rows, mask=mask) == entries
-                cells = rows.to(tl.int64) * LAYOUT.widths[number] + cells % LAYOUT.widths[number]
+                cells, mask = _owned_cells(cells, mask, indices, owners, number, LAYOUT)
             _update(
-                slots[number], cells, mask, rates, step,
+                slots[number], cells, mask, rates, decays + 2 * step,
                 LAYOUT.modes[number] >= 0, LAYOUT.nonnegative,
             )  # fmt: skip
 
@@ -119,6 +131,7 @@ class Adam:
         modes: Sequence[int],
         model: spec.Score,
         settings: spec.StepSettings,
+        run_steps: int,
     ) -> None:
         first = model.factors[0]
         dtype = accumulator_dtype(first.dtype)
@@ -131,12 +144,18 @@ class Adam:
             for parameter, mode in zip(parameters, modes, strict=True)
         )
         self._layout = Layout(tuple(modes), widths, len(model.factors), model.nonnegative)
-        # Triton would round Python's floats to float32, and a CUDA graph would freeze the clock.
+        # Triton would round Python's floats to float32.
         self._rates = first.new_tensor([settings.lr, settings.l2], dtype=dtype)
-        self.clock = first.new_zeros(1, dtype=torch.float64)
+        self._betas = first.new_tensor(spec.ADAM_BETAS, dtype=torch.float64)
+        self._steps = torch.arange(1, run_steps + 1, device=first.device)[:, None]
+        self._decays = self._betas**self._steps
 
-    def step(self, steps_ahead: int, indices: Tensor, owners: tuple[Tensor, ...]) -> None:
-        """Take step number `clock + steps_ahead`, counted from 1, and clear the gradients."""
+    def start_run(self, earlier_steps: int) -> None:
+        """Keep the step count on the device, where a CUDA graph's frozen arguments can see it."""
+        torch.pow(self._betas, self._steps + earlier_steps, out=self._decays)
+
+    def step(self, step: int, indices: Tensor, owners: tuple[Tensor, ...]) -> None:
+        """Take the run's step of that number, counted from 0, and clear the gradients."""
         layout = self._layout
         firsts, lengths, programs = [], [], 0
         for slot, mode, width in zip(self.slots, layout.modes, layout.widths, strict=True):
@@ -146,5 +165,5 @@ class Adam:
         launch(
             _adam_kernel, (programs,), indices,
             self.slots, tuple(firsts), tuple(lengths), owners, indices,
-            self._rates, self.clock, steps_ahead, layout,
+            self._rates, self._decays, step, layout,
         )  # fmt: skip

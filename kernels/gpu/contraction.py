@@ -140,8 +140,8 @@ def _contract_by_dot(
     INNER: tl.constexpr = OTHERS.inner
     zeros = zeros_for(model.core, PLAN.block, PLAN.tiles[MODE])
     total = zeros
-    for start in range(0, PLAN.ranks[INNER], PLAN.tiles[INNER]):
-        summed = start + tl.arange(0, PLAN.tiles[INNER])
+    for start in range(0, PLAN.ranks[INNER], OTHERS.summed_tile):
+        summed = start + tl.arange(0, OTHERS.summed_tile)
         inner = gather(model, rows, live, summed[None, :], INNER, PLAN)
         slab = model.core + summed[:, None] * PLAN.core_strides[INNER]
         slab += columns * PLAN.core_strides[MODE]

@@ -215,7 +215,7 @@ def backward(
     output: Tensor | None,
     needs: tuple[bool, bool],
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of h and weight, given R's transpose, and the output if it went through ReLU."""
+    """The gradients of h and weight, given R's transpose and, after a ReLU, the output."""
     needs_h, needs_weight = needs[0], needs[1] and weight is not None
     if not (needs_h or needs_weight):
         return None, None

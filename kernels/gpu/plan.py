@@ -31,6 +31,7 @@ class Others:
 
     inner: int
     unrolled: bool
+    summed_tile: int
     outer: tuple[int, ...]
     places: tuple[int, ...]  # a position's column in outer[i] is position // places[i] % its rank
     size: int
@@ -95,9 +96,11 @@ def _others(mode: int, ranks: tuple[int, ...]) -> Others:
     size = prod(outer_ranks)
     inner_tile = _columns_tile(ranks[inner])
     outer_tile = tile_for(size * inner_tile, CORE_TILE_HEIGHT) // inner_tile
-    # Up to this rank, padding and staging a matrix product cost more than plain multiply-adds.
-    unrolled = ranks[inner] <= NARROWEST_TILE
-    return Others(inner, unrolled, tuple(outer), _places(outer_ranks), size, outer_tile)
+    # At these ranks, padding and staging a matrix product cost more than plain multiply-adds.
+    unrolled = ranks[inner] <= NARROWEST_TILE and ranks[mode] <= 2 * NARROWEST_TILE
+    summed_tile = tile_for(ranks[inner], WIDEST_TILE)
+    places = _places(outer_ranks)
+    return Others(inner, unrolled, summed_tile, tuple(outer), places, size, outer_tile)
 
 
 @cache

@@ -9,14 +9,14 @@ from torch import Tensor
 from fasttucker.kernels.gpu.adam import Adam
 from fasttucker.kernels.gpu.launch import accumulator_dtype, tile_count
 from fasttucker.kernels.gpu.passes import Batch
-from fasttucker.kernels.gpu.replay import Replayer
+from fasttucker.kernels.gpu.replay import replayer_for
 from fasttucker.kernels.gpu.smoothness import add_smoothness_gradient
 from fasttucker.kernels.gpu.step import Objective, add_loss_gradients
 from fasttucker.kernels.spec import Score, StepSettings
 
 FAMILIES = ("tucker", "cp")
 # A longer epoch replays one graph many times, which bounds the time and memory of a capture.
-GRAPH_STEPS = 512
+GRAPH_STEPS = 256
 GRAPH_ENTRIES = 1 << 22
 
 
@@ -52,7 +52,9 @@ class FusedTrainer:
         ]
         self._needs = [tensor is not None and tensor.requires_grad for tensor, _ in candidates]
         trained = [(t, mode) for t, mode in candidates if t is not None and t.requires_grad]
-        self._adam = Adam([t for t, _ in trained], [mode for _, mode in trained], score, settings)
+        self._adam = Adam(
+            [t for t, _ in trained], [mode for _, mode in trained], score, settings, run_steps
+        )
         self._smoothed = [
             (slot, self._values.new_tensor([weight]))
             for factor, weight in zip(score.factors, settings.smoothness, strict=False)
@@ -60,7 +62,7 @@ class FusedTrainer:
             if weight and slot.parameter is factor
         ]
         self._generator = torch.Generator(device)
-        self._replayer = Replayer(device) if first.is_cuda else None
+        self._replayer = replayer_for(first)
 
     def state(self) -> dict[str, Tensor]:
         slots = list(enumerate(self._adam.slots))
@@ -80,7 +82,7 @@ class FusedTrainer:
             count = len(chosen)
             torch.index_select(self._indices, 0, chosen, out=self._staged_indices[:count])
             torch.index_select(self._values, 0, chosen, out=self._staged_values[:count])
-            self._adam.clock.fill_(earlier_steps + start // self._batch_size)
+            self._adam.start_run(earlier_steps + start // self._batch_size)
             # Deterministic steps allocate and sort through torch, which a capture may not do.
             if self._replayer is None or torch.are_deterministic_algorithms_enabled():
                 self._run_steps(count)
@@ -93,7 +95,7 @@ class FusedTrainer:
         dtype = torch.int32 if total < 2**31 else torch.int64
         if not self._settings.shuffle:
             return torch.arange(total, dtype=dtype, device=device)
-        seeds = np.random.SeedSequence([self._settings.seed % 2**64, epoch])
+        seeds = np.random.SeedSequence([self._settings.seed, epoch])
         self._generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         return torch.randperm(total, generator=self._generator, dtype=dtype, device=device)
 
@@ -106,7 +108,7 @@ class FusedTrainer:
             self._staged_values[:count].split(self._batch_size),
             strict=True,
         )
-        for step, (indices, targets) in enumerate(batches, start=1):
+        for step, (indices, targets) in enumerate(batches):
             batch = Batch(
                 indices, score.factors, score.core, score.bias, score.row_biases, score.nonnegative
             )

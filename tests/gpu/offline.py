@@ -2,7 +2,8 @@
 
     python -m tests.gpu.offline 90 tucker-5 knn-16-10
 
-prints a line of JSON for each kernel. It needs a process in which the interpreter is off.
+prints a line of JSON for each kernel. Without cases it takes every rank from 5 to 32. It needs a
+process in which the interpreter is off.
 """
 
 import json
@@ -22,6 +23,7 @@ from fasttucker.kernels.gpu import cp, gcn, knn, training, tucker
 from fasttucker.kernels.spec import Score, StepSettings
 
 SIZES = (30, 30, 1464, 7, 200, 64)
+EVERY_RANK = [f"tucker-{rank}{job}" for rank in range(5, 33) for job in ("", "-fit")]
 DTYPES = {"f64": torch.float64, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
@@ -75,7 +77,7 @@ def run_gcn(width, out_width, dtype):
 
 
 def run_case(case):
-    """A case is a name, then sizes and flags: "tucker-4-9-33-f64", "cp-10-fit-huber", "gcn-16-16"."""
+    """A name, then sizes and flags: "tucker-4-9-33-f64", "cp-10-fit-huber", "gcn-16-16"."""
     name, *words = case.split("-")
     numbers = [int(word) for word in words if word.isdigit()]
     flags = set(words)
@@ -131,4 +133,4 @@ def main(architecture, cases):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), sys.argv[2:] or EVERY_RANK)
