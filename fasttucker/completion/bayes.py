@@ -1,8 +1,7 @@
 """The `bayes` model: choosing its transform, noise, lags and rank, and keeping its samples."""
 
-import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +11,7 @@ from fasttucker.completion.holdout import Fold
 from fasttucker.completion.lags import choose_lags
 from fasttucker.completion.options import Options
 from fasttucker.completion.rows import fill_empty_rows
+from fasttucker.completion.series import Known
 from fasttucker.completion.structure import Structure, thinned
 from fasttucker.completion.transforms import Transform
 from fasttucker.data.observations import Observations
@@ -79,11 +79,12 @@ class SampledRows:
         ]
         return Observations(np.column_stack(columns), data.values, self.shape, assume_unique=True)
 
-    def posterior(self, sampler: Sampler, samples: list[np.ndarray]) -> Posterior:
-        modes = np.split(np.hstack(samples), sampler.first_rows[1:-1])
+    def posterior(self, samples: list[np.ndarray]) -> Posterior:
+        starts = np.cumsum([0, *self.shape[:-1]])
+        modes = np.split(np.hstack(samples), starts[1:])
         modes[0] /= len(samples)
         table = np.vstack([part for rows in modes for part in (rows, rows.mean(axis=0))])
-        firsts = sampler.first_rows[:-1] + np.arange(len(modes))
+        firsts = starts + np.arange(len(modes))
         pairs = zip(self.places, firsts.tolist(), strict=True)
         return Posterior(tuple(places + first for places, first in pairs), table)
 
@@ -114,46 +115,53 @@ class BayesSearch:
         self._effort = float(np.clip((1e5 / len(data)) ** (1 / 3), 0.4, 1))
         self._trial = round(_TRIAL_SWEEPS * self._effort)
         self._train = folds[0].known.data
+        self._lags = self._choose_lags(self._train)
+        self._samplers: list[Sampler] = []
 
     def search(self, transforms: list[Transform], rival_loss: float) -> Chain:
         """`rival_loss` is another model's loss; no rank is tried that could not approach it."""
-        ranks = self._ranks()
+        ranks, variable_mode = self._ranks(), self.structure.variables.mode
         pilot = thinned(self._train, _PILOT_ENTRIES, self.options.seed)
-        start, lags = ranks[min(1, len(ranks) - 1)], self._given_lags()
-        by_variable = (
-            [] if self.structure.variables.mode is None else [self.structure.variables.mode]
-        )
-        chains = [
-            self._start(pilot, transform, start, lags, by_variable) for transform in transforms
-        ]
+        start = ranks[min(1, len(ranks) - 1)]
+        by_variable = [] if variable_mode is None else [variable_mode]
+        chains = [self._start(pilot, transform, start, by_variable) for transform in transforms]
         best = min(chains, key=lambda chain: chain.loss)
-        every_row = self._start(pilot, best.transform, start, lags, range(pilot.order))
-        best = min(best, every_row, key=lambda chain: chain.loss)
-        for mode in set(lags) - set(self.options.lags or ()):
-            best.sampler.lags[mode] = choose_lags(best.sampler.rows(mode)[:, :start])
+        every_row = self._start(pilot, best.transform, start, range(pilot.order))
+        if every_row.loss < best.loss - _MIN_GAIN:
+            best = every_row
         if pilot is not self._train:
             best.sampler.observe(self._working(self._train, best.transform))
-        best = self._advance(best.sampler, best.transform)
+            best = self._advance(best.sampler, best.transform)
         best = self._choose_rank(best, ranks, rival_loss)
         for _ in range(_MAX_SETTLING):
             last, best = best, self._advance(best.sampler, best.transform)
-            if last.loss - best.loss < 3 * _MIN_GAIN:
+            if last.loss - best.loss < 4 * _MIN_GAIN:
                 break
+        self._samplers = [best.sampler]
         return best
 
     def fold_posteriors(self, chain: Chain) -> list[Posterior]:
         """The chosen model in each fold. Later folds start afresh: the chain saw their entries."""
         posteriors, model = [chain.posterior], chain.sampler
-        for fold in self.folds[1:]:
+        for seed, fold in enumerate(self.folds[1:], self.options.seed + 1):
             data = self._working(fold.known.data, chain.transform)
-            sampler = Sampler(data, model.rank, self.options.seed, model.lags, model.noise_modes)
-            posteriors.append(self._sample(sampler, self._trial, self._trial, 2))
+            sampler = Sampler(data, model.rank, seed, model.lags, model.noise_modes)
+            self._samplers.append(sampler)
+            posteriors.append(
+                self.rows.posterior(self._sample(sampler, self._trial, self._trial // 2, 2))
+            )
         return posteriors
 
     def final_posterior(self, chain: Chain, data: Observations) -> Posterior:
-        chain.sampler.observe(self._working(data, chain.transform))
-        sweeps = self.options.sweeps or round(_FINAL_SWEEPS * self._effort)
-        return self._sample(chain.sampler, self._trial // 4, sweeps, _KEPT_SAMPLES)
+        """Every fold's chain goes on with all the data, and their samples are pooled."""
+        working, chains = self._working(data, chain.transform), len(self._samplers)
+        sweeps = -(-(self.options.sweeps or round(_FINAL_SWEEPS * self._effort)) // chains)
+        kept = min(_KEPT_SAMPLES, _KEPT_BYTES // chain.sampler.table.nbytes)
+        samples = []
+        for sampler in self._samplers[: max(kept, 1)]:
+            sampler.observe(working)
+            samples += self._sample(sampler, self._trial // 4, sweeps, max(kept // chains, 1))
+        return self.rows.posterior(samples)
 
     def _ranks(self) -> list[int]:
         if self.options.rank is not None:
@@ -164,23 +172,18 @@ class BayesSearch:
         limit = min(np.prod(sizes[:-1], dtype=float), 4 * len(self._train) / sum(sizes))
         return [_RANKS[0], *(rank for low, rank in itertools.pairwise(_RANKS) if low < limit)]
 
-    def _given_lags(self) -> dict[int, tuple[int, ...]]:
-        lags = {mode: (1,) for mode in self.structure.ordered}
-        given = {
-            int(m): tuple(sorted(set(map(int, x)))) for m, x in (self.options.lags or {}).items()
-        }
-        return {
-            mode: reachable
-            for mode, steps in (lags | given).items()
-            if (reachable := tuple(lag for lag in steps if lag < self.rows.shape[mode]))
-        }
+    def _choose_lags(self, data: Observations) -> dict[int, tuple[int, ...]]:
+        given, lags = self.options.lags or {}, {}
+        known = Known(self.rows.renumber(thinned(data, _PILOT_ENTRIES, self.options.seed)), {})
+        for mode in self.structure.ordered:
+            steps = sorted(set(given[mode])) if mode in given else choose_lags(known, mode)
+            lags[mode] = tuple(int(lag) for lag in steps if lag < self.rows.shape[mode])
+        return {mode: steps for mode, steps in lags.items() if steps}
 
     def _choose_rank(self, best: Chain, ranks: list[int], rival_loss: float) -> Chain:
         pilot = best
         for rank in ranks[2:]:
-            sampler = copy.copy(best.sampler)
-            sampler.grow(rank)
-            larger = self._advance(sampler, best.transform)
+            larger = self._advance(best.sampler.grown(rank), best.transform)
             gain = best.loss - larger.loss
             if gain < _MIN_GAIN and self.options.rank is None:
                 break
@@ -188,34 +191,30 @@ class BayesSearch:
             if best.loss - 2 * gain > rival_loss:
                 break
         if best is pilot and ranks[0] < best.sampler.rank:
-            lags, noise_modes = best.sampler.lags, best.sampler.noise_modes
-            small = self._start(self._train, best.transform, ranks[0], lags, noise_modes)
+            small = self._start(self._train, best.transform, ranks[0], best.sampler.noise_modes)
             best = min(best, small, key=lambda chain: chain.loss)
         return best
 
     def _start(
-        self,
-        data: Observations,
-        transform: Transform,
-        rank: int,
-        lags: Mapping[int, Sequence[int]],
-        noise_modes: Sequence[int],
+        self, data: Observations, transform: Transform, rank: int, noise_modes: Sequence[int]
     ) -> Chain:
         working = self._working(data, transform)
         return self._advance(
-            Sampler(working, rank, self.options.seed, lags, noise_modes), transform
+            Sampler(working, rank, self.options.seed, self._lags, noise_modes), transform
         )
 
     def _advance(self, sampler: Sampler, transform: Transform) -> Chain:
-        valid, half = self.folds[0].valid, self._trial // 2
-        posterior = self._sample(sampler, half, half, 2)
+        (_, valid, long), half = self.folds[0], self._trial // 2
+        posterior = self.rows.posterior(self._sample(sampler, half, half, 2))
         predicted = transform.inverse(valid.indices, posterior.predict(valid.indices))
-        return Chain(sampler, transform, posterior, self.structure.variables.loss(valid, predicted))
+        return Chain(
+            sampler, transform, posterior, self.structure.variables.loss(valid, predicted, long)
+        )
 
     def _working(self, data: Observations, transform: Transform) -> Observations:
         return self.rows.renumber(transform.forward(data))
 
-    def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> Posterior:
+    def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> list[np.ndarray]:
         kept = max(1, min(kept, sweeps, _KEPT_BYTES // sampler.table.nbytes))
         samples = np.zeros((kept, len(sampler.table), sampler.rank), np.float32)
         slots = np.arange(sweeps) * kept // sweeps
@@ -225,4 +224,4 @@ class BayesSearch:
             if slot is not None:
                 samples[slot] += sampler.table[:, : sampler.rank]
         samples /= np.bincount(slots)[:, None, None]
-        return self.rows.posterior(sampler, list(samples))
+        return list(samples)

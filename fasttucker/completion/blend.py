@@ -1,4 +1,4 @@
-"""Weighing several predictions, for each variable and for short and long gaps."""
+"""Weighing several predictions by their held-out errors."""
 
 import numpy as np
 from scipy import optimize
@@ -13,24 +13,22 @@ _MAX_OWN_WEIGHTS = 256
 
 
 def fit_weights(
-    errors: np.ndarray, indices: np.ndarray, kinds: np.ndarray, variables: Variables
+    errors: np.ndarray, indices: np.ndarray, wanted: np.ndarray, variables: Variables
 ) -> np.ndarray:
-    """(2, variables, members) convex weights that minimise the held-out (n, members) errors."""
+    """(variables, members) convex weights for the `wanted` rows of the (n, members) errors."""
     rows = variables.of(indices)
     largest = np.zeros(variables.count)
     np.maximum.at(largest, rows, np.abs(errors).max(axis=1))
     errors = errors / (largest[rows, None] + 1e-300)
     best = np.min([variables.means(indices, column**2) for column in errors.T], axis=0)
     errors = errors / np.sqrt(best[rows, None] + 1e-24)
-    overall = _moments(errors, np.eye(errors.shape[1]), 0.01)
-    weights = np.empty((2, variables.count, errors.shape[1]))
-    for kind in range(2):
-        pooled = _moments(errors[kinds == kind], overall[0], 1.0)
-        weights[kind] = _convex_minimum(*pooled)
-        if 1 < variables.count <= _MAX_OWN_WEIGHTS:
-            for row in np.unique(rows[kinds == kind]):
-                own = errors[(kinds == kind) & (rows == row)]
-                weights[kind, row] = _convex_minimum(*_moments(own, pooled[0], _POOLED_EVIDENCE))
+    overall, _ = _moments(errors, np.eye(errors.shape[1]), 1e-9)
+    pooled, count = _moments(errors[wanted], overall, 1.0)
+    weights = np.tile(_convex_minimum(pooled, count), (variables.count, 1))
+    if 1 < variables.count <= _MAX_OWN_WEIGHTS:
+        for row in np.unique(rows[wanted]):
+            own = errors[wanted & (rows == row)]
+            weights[row] = _convex_minimum(*_moments(own, pooled, _POOLED_EVIDENCE))
     return weights
 
 

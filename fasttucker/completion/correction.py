@@ -129,4 +129,4 @@ def _gain(output: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> float:
         return 1.0
     slope = (weights * output * errors).sum() / energy
     variance = ((weights * output * (errors - slope * output) / energy) ** 2).sum()
-    return float(np.clip(1 + (slope - 1) * 0.25 / (0.25 + variance), 0, 2))
+    return float(np.clip(1 + (slope - 1) * 0.25 / (0.25 + variance), 0, 3))

@@ -56,8 +56,7 @@ class Fitting:
         folds = make_folds(
             trusted, self.pattern, structure.positions, options.seed, not self.is_network
         )
-        long = [self.pattern.is_long(known, valid.indices) for known, valid in folds]
-        self.bench = Bench(folds, long, structure)
+        self.bench = Bench(folds, structure)
         self.selection = Selection(data, self.bench, options)
 
     def run(self, progress: bool | Report | None) -> Fitted:
@@ -105,22 +104,32 @@ class Fitting:
             return np.full(len(self.bench.truth), np.nan)
         folds = self.bench.folds
         return np.concatenate(
-            [known.interpolate(self.axis, valid.indices) for known, valid in folds]
+            [known.interpolate(self.axis, valid.indices) for known, valid, _ in folds]
         )
 
     def _weigh(
         self, interpolated: np.ndarray
     ) -> tuple[list[Candidate], np.ndarray, list[np.ndarray]]:
         """The candidates that earn a weight, the weights, and the held-out columns they apply to."""
-        bench, candidates = self.bench, self.selection.candidates
+        bench, candidates, variables = (
+            self.bench,
+            self.selection.candidates,
+            self.structure.variables,
+        )
         columns = [candidate.predicted.copy() for candidate in candidates]
         blends_lines = self.options.model in ("auto", "interpolate") and bool(self.axis)
-        if blends_lines:
-            columns.append(with_stand_in(interpolated, columns[-1]))
-        errors = np.column_stack(columns) - bench.truth.values[:, None]
-        weights = fit_weights(errors, bench.truth.indices, bench.kinds, self.structure.variables)
-        if not blends_lines:
-            weights = np.pad(weights, ((0, 0), (0, 0), (0, 1)))
+        errors = np.column_stack([*columns, with_stand_in(interpolated, columns[-1])])
+        columns.append(errors[:, -1].copy())
+        errors -= bench.truth.values[:, None]
+        weights = np.zeros((2, variables.count, len(columns)))
+        for kind in range(2):
+            own = bench.kinds == kind
+            # Interpolation competes only in the kind of gap where it mostly has an answer.
+            lines = blends_lines and np.isnan(interpolated[own]).sum() < 0.8 * own.sum()
+            width = len(candidates) + lines
+            weights[kind, :, :width] = fit_weights(
+                errors[:, :width], bench.truth.indices, own, variables
+            )
         used = weights.any(axis=(0, 1))
         used[-2] |= used[-1]
         columns = list(itertools.compress(columns, used))
@@ -147,11 +156,18 @@ class Fitting:
         bench, variables = self.bench, self.structure.variables
         around = [
             surroundings(known if is_local else None, self.axis, valid.indices)
-            for known, valid in bench.folds
+            for known, valid, _ in bench.folds
         ]
         local = [np.concatenate(parts) for parts in zip(*around, strict=True)]
         least, greatest = extremes(data, variables)
         spans = np.where(greatest > least, greatest - least, np.abs(greatest) + (greatest == 0))
         return calibrate(
-            data, bench.truth, predicted, bench.kinds, local, variables, spans, self.options.seed
+            data,
+            bench.truth,
+            predicted,
+            bench.kinds,
+            local,
+            variables,
+            spans,
+            self.pattern.runs(bench.truth),
         )

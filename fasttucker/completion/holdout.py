@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fasttucker.completion.series import Known, Positions
-from fasttucker.data.groups import flat_keys, partition
+from fasttucker.data.groups import flat_keys, gap_groups, partition
 from fasttucker.data.observations import Observations
 
 _SHARE, _MAX_ENTRIES = 0.1, 50_000
-# Small data is held out several times over, to reach about this many validation entries.
-_WANTED_ENTRIES, _MAX_FOLDS = 2000, 5
+# Small data is held out several times over, to reach about this many entries and runs.
+_WANTED_ENTRIES, _WANTED_RUNS, _MAX_FOLDS = 2000, 300, 5
 # Missing cells count as clustered once runs explain this share of them.
 _CLUSTERED_SHARE = 0.3
 _PATTERN_ENTRIES = 5_000_000
@@ -21,6 +21,7 @@ _PATTERN_ENTRIES = 5_000_000
 class Fold(NamedTuple):
     known: Known
     valid: Observations
+    long: np.ndarray  # whether each held-out entry lies in a long gap
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class GapPattern:
     kind: str = "random"
     mode: int = 0
     length: int = 1
+
+    def runs(self, data: Observations) -> np.ndarray:
+        """Number the run of this length that each entry falls into."""
+        return gap_groups(data.indices, data.shape, "blocks", self.mode, self.length)
 
     def is_long(self, known: Known, queries: np.ndarray) -> np.ndarray:
         """Whether each query lies inside such a run."""
@@ -87,24 +92,31 @@ def _missing_runs(indices: np.ndarray, shape: list[int], mode: int) -> tuple[np.
 def make_folds(
     data: Observations, pattern: GapPattern, positions: Positions, seed: int, repeat: bool
 ) -> list[Fold]:
-    """Hold out single entries and, if the data has them, as many again in runs."""
+    """Hold out single entries and, if the data has them, runs of entries."""
     if len(data) < 5:  # Too few to spare one, so errors are measured on the training entries.
-        return [Fold(Known(data, positions), data)]
+        return [Fold(Known(data, positions), data, np.zeros(len(data), bool))]
     share = max(min(_SHARE, _MAX_ENTRIES / len(data)), 1 / len(data))
-    count = min(math.ceil(_WANTED_ENTRIES / (share * len(data))), _MAX_FOLDS) if repeat else 1
+    wanted = _WANTED_ENTRIES / (share * len(data))
     if pattern.kind != "random":
-        share *= 0.7
-    fractions = [*[share] * count, max(1 - share * count, 0)]
-    parts = [partition(data.indices, data.shape, fractions, seed)]
-    if pattern.kind != "random":
-        run = "blocks", pattern.mode, pattern.length
-        parts.append(partition(data.indices, data.shape, fractions, seed + 1, *run))  # type: ignore[arg-type]
+        wanted = max(wanted, _WANTED_RUNS / (share * (pattern.runs(data).max() + 1)))
+    count = min(math.ceil(wanted), _MAX_FOLDS) if repeat else 1
+
+    def deal(part: float, seed: int, *runs: Any) -> list[np.ndarray]:
+        fractions = [*[part] * count, max(1 - part * count, 0)]
+        return partition(data.indices, data.shape, fractions, seed, *runs)
+
+    if pattern.kind == "random":
+        deals = [deal(share, seed)]
+    else:
+        runs = deal(share, seed + 1, "blocks", pattern.mode, pattern.length)
+        deals = [deal(max(share / 2, 1 / len(data)), seed), runs]
     folds = []
     for number in range(count):
         held = np.zeros(len(data), bool)
-        for part in parts:
-            held[part[number]] = True
-        folds.append(Fold(Known(data.take(~held), positions), data.take(held)))
+        for parts in deals:
+            held[parts[number]] = True
+        known, valid = Known(data.take(~held), positions), data.take(held)
+        folds.append(Fold(known, valid, pattern.is_long(known, valid.indices)))
     return folds
 
 

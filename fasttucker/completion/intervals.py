@@ -93,7 +93,7 @@ def calibrate(
     local: list[np.ndarray],
     variables: Variables,
     fallback_unit: np.ndarray,
-    seed: int,
+    runs: np.ndarray,
 ) -> Calibration:
     """Learn error sizes and quantiles from held-out `truth`, for a model of all of `data`."""
     errors = np.abs(predicted - truth.values)
@@ -114,9 +114,12 @@ def calibrate(
     columns = _columns(truth.indices, kinds, clues, edges)
     shape = [*data.shape, 2, *(len(cuts) + 1 for cuts in edges)]
     logs = np.log(errors / unit + 0.1)
-    # Each error is scored by a size model that did not see it.
-    turn, fitted = np.random.default_rng(seed).permutation(len(logs)) % _CROSS_FITS, logs.copy()
-    for part in range(_CROSS_FITS if len(logs) > 1 else 0):
+    # Each error is scored by a size model that saw neither it nor the rest of its run.
+    turn, fitted = (
+        np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS,
+        logs.copy(),
+    )
+    for part in np.unique(turn) if runs.max() else ():
         model = backfit(columns[turn != part].T, logs[turn != part], shape)
         fitted[turn == part] = model.predict(columns[turn == part])
     ratios, band_edges = errors / unit / np.exp(fitted), _edges(predicted, bands)[:-1]

@@ -2,31 +2,62 @@
 
 import numpy as np
 from scipy import fft
+from scipy.stats import rankdata
+
+from fasttucker.completion.series import Known
 
 _MAX_LAGS, _LONGEST = 4, 2000
-# The share of the innovations' variance that a further lag must explain.
-_MIN_SHARE = 0.015
+_MAX_CELLS = 1 << 20
+# The share of the remaining variance that a further lag must explain.
+_MIN_SHARE = 0.01
+# Below this many rows, a second coefficient for each component is mostly noise.
+_MIN_ROWS_FOR_SLOPE = 20
 
 
-def choose_lags(rows: np.ndarray) -> tuple[int, ...]:
-    """Greedy Yule–Walker selection over a factor's columns, starting from lag 1."""
-    count = len(rows)
-    candidates = np.arange(2, min(count // 3, _LONGEST) + 1)
-    spectrum = np.abs(fft.rfft(rows.astype(np.float64) - rows.mean(axis=0), 2 * count, axis=0)) ** 2
-    covariance = fft.irfft(spectrum, axis=0)[:count].T + 1e-30
-    correlation = covariance / (covariance[:, :1] * (1 + 1e-6))
-    correlation[:, 0] = 1
-    lags = np.array([1])
+def choose_lags(known: Known, mode: int) -> tuple[int, ...]:
+    """Lags 1 and 2, and then those that best predict the series, by Yule-Walker."""
+    size = known.data.shape[mode]
+    if size < _MIN_ROWS_FOR_SLOPE:
+        return (1,)
+    correlation, pairs = _autocorrelation(known, mode)
+    lags, candidates = np.array([1, 2]), np.arange(3, min(size // 3, _LONGEST) + 1)
+    # Only peaks are seasons. A lag beside one would win by standing in for the lags near zero.
+    peaks = np.maximum(correlation[candidates - 1], correlation[candidates + 1])
+    candidates = candidates[correlation[candidates] >= peaks]
     while len(lags) < _MAX_LAGS and len(candidates):
-        inverse = np.linalg.inv(correlation[:, np.abs(lags[:, None] - lags)])
-        target, links = correlation[:, lags], correlation[:, np.abs(candidates[:, None] - lags)]
-        fitted = np.einsum("rab,rb->ra", inverse, target)
-        partial = correlation[:, candidates] - np.einsum("rca,ra->rc", links, fitted)
-        novelty = 1 - np.einsum("rca,rab,rcb->rc", links, inverse, links)
-        unexplained = 1 - (fitted * target).sum(axis=1, keepdims=True)
-        shares = (partial**2 / (novelty * unexplained)).mean(axis=0)
-        if shares.max() < _MIN_SHARE + 3 / count:
+        inverse = np.linalg.pinv(correlation[np.abs(lags[:, None] - lags)])
+        links, fitted = correlation[np.abs(candidates[:, None] - lags)], inverse @ correlation[lags]
+        partial = correlation[candidates] - links @ fitted
+        novelty = (1 - np.einsum("ca,ab,cb->c", links, inverse, links)).clip(0.05)
+        unexplained = max(1 - fitted @ correlation[lags], 0.05)
+        # Three standard errors of a correlation are put down to chance.
+        shares = (partial.clip(0) ** 2 - 9 / (pairs[candidates] + 1)) / (novelty * unexplained)
+        shares *= (1 - candidates / size) ** 2  # The first rows cannot use a long lag.
+        if shares.max() < _MIN_SHARE:
             break
         lags = np.append(lags, candidates[shares.argmax()])
         candidates = np.delete(candidates, shares.argmax())
     return tuple(sorted(lags.tolist()))
+
+
+def _autocorrelation(known: Known, mode: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of the ranks within the longest series, and the number of pairs behind each lag."""
+    series, size = known.along((mode,)), known.data.shape[mode]
+    chosen = np.argsort(-series.lengths, kind="stable")[: max(1, _MAX_CELLS // size)]
+    place = np.full(len(series.lengths), -1)
+    place[chosen] = np.arange(len(chosen))
+    number = np.repeat(place, series.lengths)
+    entries, number = series.order[number >= 0], number[number >= 0]
+    ranks = rankdata(known.data.values[entries])
+    ranks -= (np.bincount(number, ranks) / np.bincount(number))[number]
+    dense = np.zeros((2, len(chosen), size), np.float32)
+    cells = number, known.data.indices[entries, mode]
+    dense[0][cells], dense[1][cells] = ranks / (ranks.std() + 1e-9), 1
+    length = fft.next_fast_len(2 * size, real=True)
+    power = (np.abs(fft.rfft(dense, length)) ** 2).sum(axis=1, dtype=np.float64)
+    products, pairs = fft.irfft(power, length)[:, :size]
+    pairs = pairs.clip(0)
+    # Treating a tenth of the variance as noise keeps the estimate near a valid correlation.
+    correlation = 0.9 * products / (pairs + 10)
+    correlation[0] = 1
+    return correlation, pairs

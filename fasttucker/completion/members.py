@@ -71,18 +71,17 @@ def _residuals(base: Base, transform: Transform, data: Observations) -> np.ndarr
 
 @dataclass
 class Bench:
-    """The folds on which members are tuned. `long` marks each fold's entries in long gaps."""
+    """The folds on which members are tuned."""
 
     folds: list[Fold]
-    long: list[np.ndarray]
     structure: Structure
 
     def __post_init__(self) -> None:
         self.truth = all_held_out(self.folds)
-        self.kinds = np.concatenate(self.long).astype(np.intp)
+        self.kinds = np.concatenate([fold.long for fold in self.folds]).astype(np.intp)
 
     def loss(self, candidate: Candidate) -> float:
-        return self.structure.variables.loss(self.truth, candidate.predicted)
+        return self.structure.variables.loss(self.truth, candidate.predicted, self.kinds)
 
     def tune(
         self,
@@ -99,13 +98,8 @@ class Bench:
         remaining = np.concatenate(errors)
         if axes:
             trials = [
-                Trial(
-                    fold.known,
-                    _residuals(base, transform, fold.known.data),
-                    fold.valid.indices,
-                    *rest,
-                )
-                for (base, fold), *rest in zip(pairs, errors, self.long, strict=True)
+                Trial(known, _residuals(base, transform, known.data), valid.indices, wrong, long)
+                for (base, (known, valid, long)), wrong in zip(pairs, errors, strict=True)
             ]
             stages, remaining = fit_correction(trials, self.structure, axes == "main")
         working = transform.forward(self.truth).values - remaining

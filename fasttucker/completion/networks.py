@@ -17,7 +17,10 @@ from fasttucker.training.history import History
 from fasttucker.training.loop import fit, predict, prefers_sparse
 from fasttucker.training.progress import Report
 
-_BATCH_SIZE = 1024
+# The papers count in epochs of large data. Small data gets smaller batches and more patience, or
+# its few steps would end before the model has left its starting plateau.
+_BATCH_SIZE, _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 1024, 32, 8
+_PATIENCE, _MIN_PATIENT_STEPS = 20, 1700
 
 
 class _Recipe(NamedTuple):
@@ -90,7 +93,10 @@ class Network:
     ) -> History:
         """Fit working values, stopping early on the validation entries whose rows are trained."""
         settings = {key: x for key in FIT_SETTINGS if (x := getattr(options, key)) is not None}
-        batch_size = settings.setdefault("batch_size", _BATCH_SIZE)
+        batch_size = min(_BATCH_SIZE, max(_MIN_BATCH_SIZE, len(train) // _MIN_STEPS_PER_EPOCH))
+        steps = -(-len(train) // batch_size)
+        settings.setdefault("patience", max(_PATIENCE, _MIN_PATIENT_STEPS // steps))
+        batch_size = settings.setdefault("batch_size", batch_size)
         if not options.smoothness:
             settings.setdefault("sparse", prefers_sparse(self.module, batch_size))
         pairs = zip(_seen_rows(train), valid.indices.T, strict=True)

@@ -34,7 +34,7 @@ class Selection:
         self._axes = "all" if corrects else None
 
     def add_network(self, progress: bool | Report | None) -> None:
-        options, structure, (known, valid) = (
+        options, structure, (known, valid, _) = (
             self._options,
             self._bench.structure,
             self._bench.folds[0],

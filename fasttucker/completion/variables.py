@@ -36,10 +36,15 @@ class Variables:
     def counts(self, indices: np.ndarray) -> np.ndarray:
         return np.bincount(self.of(indices), minlength=self.count)
 
-    def loss(self, truth: Observations, predicted: np.ndarray) -> float:
-        """The mean log of the variables' squared errors, which no change of units reorders."""
-        squares = self.means(truth.indices, (predicted - truth.values) ** 2)
-        return float(np.average(np.log(squares + 1e-300), weights=self.counts(truth.indices)))
+    def loss(self, truth: Observations, predicted: np.ndarray, long: np.ndarray) -> float:
+        """The mean log of each variable's RMSE × MAE, in each kind of gap.
+
+        No change of units reorders it, and the MAE steadies it against a few large errors.
+        """
+        groups = 2 * self.of(truth.indices).astype(np.intp) + long
+        counts, errors = np.bincount(groups), np.abs(predicted - truth.values)
+        absolute, squared = (np.bincount(groups, x) / counts.clip(1) for x in (errors, errors**2))
+        return float(np.average(np.log(absolute * np.sqrt(squared) + 1e-300), weights=counts))
 
 
 def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: float) -> np.ndarray:
@@ -52,23 +57,30 @@ def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: floa
 
 
 def mixed_unit_mode(data: Observations, candidates: list[int]) -> int | None:
-    """The mode along which the values jump most in size or level, if that suggests other units."""
-    # Zeros say nothing about a unit.
-    data = data.take(data.values != 0)
-    jumps = {mode: _largest_jump(data, mode) for mode in candidates}
-    mode = max(jumps, key=jumps.__getitem__, default=None)
-    return mode if mode is not None and jumps[mode] > _UNIT_JUMP else None
+    """The mode that says most about a value, of those whose rows seem to change units."""
+    data = data.take(data.values != 0)  # Zeros say nothing about a unit.
+    mixed = [mode for mode in candidates if _largest_jump(data, mode) > _UNIT_JUMP]
+
+    def explained(mode: int) -> float:
+        logs, rows = np.log(np.abs(data.values)), Variables(mode, data.shape[mode])
+        return float(rows.spread(rows.means(data.indices, logs), data.indices).var())
+
+    return max(mixed, key=explained, default=None)
 
 
 def _largest_jump(data: Observations, mode: int) -> float:
+    """Between neighbouring rows, the largest ratio of sizes or change of level in deviations."""
     rows, size = data.indices[:, mode], data.shape[mode]
     counts = np.bincount(rows, minlength=size)
     known = counts >= _MIN_ENTRIES
     if known.sum() < max(2, np.count_nonzero(counts) / 2):
         return 0.0
+    small, usual, large = np.log(
+        row_quantiles(rows, np.abs(data.values), size, 0.16, 0.5, 0.84)[:, known]
+    )
+    apart = (small[1:] > large[:-1]) | (small[:-1] > large[1:])
+    size_jump = np.exp(np.abs(np.diff(usual))[apart].max(initial=0))
     low, middle, high = row_quantiles(rows, data.values, size, 0.16, 0.5, 0.84)[:, known]
-    sizes = np.maximum(np.abs(low), np.abs(high))
-    size_jump = np.exp(np.abs(np.diff(np.log(sizes))).max())
     # A row of repeated values, such as ratings, has no spread to measure a level against.
     spreads = np.maximum(high[1:] - low[1:], high[:-1] - low[:-1]) / 2
     level_jumps = np.abs(np.diff(middle))[spreads > 0] / spreads[spreads > 0]

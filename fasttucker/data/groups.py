@@ -44,16 +44,17 @@ def partition(
     cuts = (np.cumsum(fractions[:-1]) * len(indices) + 1e-6).astype(np.int64)
     if gaps == "random" or not len(indices):
         return np.split(rng.permutation(len(indices)), cuts)
-    group = _gap_groups(indices, shape, gaps, mode, length)
+    group = gap_groups(indices, shape, gaps, mode, length)
     turn = rng.permutation(group.max() + 1)[group]
     ends = np.concatenate([[0], np.cumsum(np.bincount(turn))])
     whole_cuts = [ends[np.abs(ends - cut).argmin()] for cut in cuts]
     return [rng.permutation(part) for part in np.split(np.argsort(turn, kind="stable"), whole_cuts)]
 
 
-def _gap_groups(
+def gap_groups(
     indices: np.ndarray, shape: Sequence[int], gaps: Gaps, mode: int | None, length: int | None
 ) -> np.ndarray:
+    """Number the fibre or block of each entry, from 0."""
     mode = int(np.argmax(shape)) if mode is None else mode
     if not 0 <= mode < len(shape):
         raise IndexError(f"mode {mode} is out of range for a tensor of {len(shape)} modes")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fasttucker.data.groups import Gaps, flat_keys, partition
+from fasttucker.kernels.spec import refuse_out_of_range
 
 MIN_MODES, MAX_MODES = 2, 6
 MAX_MODE_SIZE = 2**31 - 1
@@ -40,14 +41,9 @@ def as_indices(indices: Any, order: int | None = None) -> np.ndarray:
 def check_range(indices: np.ndarray, shape: Sequence[int]) -> None:
     """Raise an IndexError for the first index outside its mode."""
     for start in range(0, len(indices), _CHUNK):
-        for mode, size in enumerate(shape):
-            column = indices[start : start + _CHUNK, mode]
-            if column.min() < 0 or column.max() >= size:
-                entry = start + int(np.argmax((column < 0) | (column >= size)))
-                raise IndexError(
-                    f"index {indices[entry, mode]} of entry {entry} is out of range "
-                    f"for mode {mode} of size {size}"
-                )
+        chunk = indices[start : start + _CHUNK]
+        if chunk.min() < 0 or any(rows.max() >= n for rows, n in zip(chunk.T, shape, strict=True)):
+            refuse_out_of_range(chunk, shape, start)
 
 
 class Observations:

@@ -1,64 +1,58 @@
-"""The priors on a mode's rows: Normal–Wishart, or autoregressive along an ordered mode."""
+"""The priors on a mode's rows: Normal-Wishart, or autoregressive along an ordered mode."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
-from fasttucker.kernels.cpu.gibbs import Prior, padded, scatter_matrix
+from fasttucker.kernels.cpu import gibbs_priors as kernels
+from fasttucker.kernels.cpu.gibbs import Prior
+from fasttucker.kernels.cpu.gibbs_algebra import BLOCK
 
-# The prior on a mode's mean row, and on each lag's coefficient, in rows' worth of evidence.
-MEAN_EVIDENCE = 1.0
-_COEFFICIENT_EVIDENCE = 1.0
-SCALE = 0.2
+# The Wishart prior's inverse scale. More lets sparse rows overfit, and less slows the burn-in.
+PRIOR_SCATTER = 0.4
 
 
 def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.Generator) -> Prior:
-    """Draw the hyperparameters given a mode's padded rows. No `lags` means an unordered mode."""
+    """Draw the hyperparameters given a mode's padded rows. No `lags` means an unordered mode.
+
+    A precision follows Wishart((PRIOR_SCATTER I + scatter)⁻¹, rank + rows), and the prior on an
+    unordered mode's mean counts as one row of zeros.
+    """
     count, width = rows.shape
     steps = np.array([0, *lags], np.int64)
     mean = np.einsum("tr->r", rows) / np.float32(count)
-    centred = rows - mean
-    filters = _fit_filters(centred, steps, rank)
-    precisions = padded(len(steps), width, width)
-    for group, reach in enumerate(steps):
-        innovations = centred[reach:]
-        for tap, lag in enumerate(steps[1 : group + 1], 1):
-            innovations = innovations + filters[group, tap] * centred[reach - lag : count - lag]
-        scatter = scatter_matrix(innovations)[:rank, :rank].astype(np.float64)
-        if not lags:
-            scatter += np.outer(mean[:rank], mean[:rank]) / (1 / count + 1 / MEAN_EVIDENCE)
-        root = wishart_root(scatter, count - reach, rng)
-        precisions[group, :rank, :rank] = blas.dgemm(1.0, root, root, trans_b=True)
+    filters = _fit_filters(rows, mean, steps, rank)
+    precisions, roots = np.zeros((2, len(steps), width, width), np.float32)
+    diagonal, (below, left) = np.arange(rank), _below_diagonal(rank)
+    precisions[:, diagonal, diagonal] = PRIOR_SCATTER
     if not lags:
-        evidence = count + MEAN_EVIDENCE
-        noise = np.linalg.solve(root.T, rng.standard_normal(rank))
-        mean[:rank] = mean[:rank] * (count / evidence) + noise / np.sqrt(evidence)
+        precisions[0] += np.outer(mean, mean * (count / (count + 1)))
+    roots[:, below, left] = rng.standard_normal((len(steps), len(below)), np.float32)
+    roots[:, diagonal, diagonal] = np.sqrt(rng.chisquare(rank + count - steps[:, None] - diagonal))
+    work = np.empty((max(BLOCK, width), width), np.float32)
+    for group, (taps, root, out) in enumerate(zip(filters, roots, precisions, strict=True)):
+        kernels.draw_precision(rows, rank, steps[: group + 1], mean, taps, root, work, out)
+    if not lags:
+        noise = np.linalg.solve(roots[0, :rank, :rank].T, rng.standard_normal(rank))
+        mean[:rank] = mean[:rank] * (count / (count + 1)) + noise / np.sqrt(count + 1)
     return Prior(steps, mean, filters, precisions)
 
 
-def wishart_root(scatter: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """M such that M Mᵀ ~ Wishart((I + scatter)⁻¹, rank + count), by Bartlett's decomposition."""
-    rank = len(scatter)
-    # The relative term covers the rounding of a scatter matrix summed in float32.
-    upper, _ = lapack.dpotrf(scatter + np.diag(SCALE + 1e-5 * scatter.diagonal()))
-    bartlett = np.tril(rng.standard_normal((rank, rank)), -1)
-    np.fill_diagonal(bartlett, np.sqrt(rng.chisquare(rank + count - np.arange(rank))))
-    return blas.dtrsm(1.0, upper, bartlett)
+@functools.lru_cache(8)
+def _below_diagonal(rank: int) -> tuple[np.ndarray, ...]:
+    return np.tril_indices(rank, -1)
 
 
-def _fit_filters(centred: np.ndarray, steps: np.ndarray, rank: int) -> np.ndarray:
+def _fit_filters(rows: np.ndarray, mean: np.ndarray, steps: np.ndarray, rank: int) -> np.ndarray:
     """Least-squares coefficients per component, for the first lag, the first two, and so on."""
-    filters = padded(len(steps), len(steps), centred.shape[1])
+    filters, sums = np.zeros((2, len(steps), len(steps), rows.shape[1]), np.float32)
     filters[:, 0, :rank] = 1
     if len(steps) > 1:
-        shifted = [centred[steps[-1] - lag : len(centred) - lag] for lag in steps]
-        moments = np.empty((rank, len(steps), len(steps)))
-        for a, b in zip(*np.triu_indices(len(steps)), strict=True):
-            moments[:, a, b] = moments[:, b, a] = np.einsum("tr,tr->r", shifted[a], shifted[b])[
-                :rank
-            ]
-        ridge = _COEFFICIENT_EVIDENCE * moments[:, :1, :1] / len(shifted[0]) + 1e-12
+        kernels.lag_moments(rows, mean, steps, sums)
+        moments = sums[..., :rank].T.astype(np.float64)
+        # One row's worth of shrinkage towards zero, and never less than the sums' rounding.
+        ridge = moments[:, :1, :1] * (1 / (len(rows) - steps[-1]) + 1e-4) + 1e-12
         for group in range(1, len(steps)):
             past = slice(1, group + 1)
             system = moments[:, past, past] + ridge * np.eye(group)

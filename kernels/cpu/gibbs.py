@@ -4,28 +4,30 @@ All modes' rows are stacked in one float32 table whose width is the rank padded 
 vectors. Rank and order are run-time values, so one compilation serves them all.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, int32, int64, uint8
+from numba import float32, int32, int64
 
-from fasttucker.kernels.cpu import simd, threads
+from fasttucker.kernels.cpu import simd, team, threads
 from fasttucker.kernels.cpu.gibbs_algebra import (
+    BLOCK,
     LANES,
     add_gram,
     add_scaled,
     clear,
+    combine_rows,
     dot,
     factorise,
+    filtered_row,
     perturbed_solve,
     quadratic_form,
 )
-from fasttucker.kernels.cpu.jit import kernel, subroutine
-from fasttucker.kernels.cpu.memory import aligned_zeros, carve, scratch, span
+from fasttucker.kernels.cpu.jit import Plan, helper, kernel, subroutine
+from fasttucker.kernels.cpu.memory import aligned_zeros, carve, span
 
-# Entries gathered at a time: at rank 64 they fill half of a 32 kB L1 cache.
-_BLOCK = 64
 _TASKS = 32
 # A row's factorisation and solves take about as long as gathering this many entries.
 _ROW_COST = 100
@@ -85,34 +87,33 @@ def draw_rows(
     prior: Prior,
     precision: float,
     normals: np.ndarray,
+    overshoot: float = 0.0,
 ) -> np.ndarray:
     """Redraw the mode's rows in place, and return each one's sum of weighted squared errors.
 
     An entry's noise precision is `precision` times the squared product of its rows' `weights`; the
     returned sums leave out the row's own weight. `normals` is float32 (rows, rank).
+
+    A row x with conditional mean m is drawn around m + overshoot × (m − x), with less noise to
+    match. This is Adler's overrelaxation: it keeps the same distribution and mixes faster.
     """
     errors = np.empty(len(normals))
-    counters = threads.new_counters()
     width = table.shape[1]
-    size = 4 * width * (_BLOCK + 2 * width + 8) + 1024
-    state = table, rank, weights, tuple(entries), tuple(prior), precision, normals
-
-    def work() -> None:
-        _draw_rows(*state, tasks, counters, errors, scratch(size))
-
-    # Waking a thread costs about as much as gathering a few thousand entries.
-    threads.run_together(work, 1 + (len(entries.values) + _ROW_COST * len(errors)) // 10_000)
+    job = table, rank, weights, tuple(entries), tuple(prior), precision, normals, overshoot
+    # A second thread pays from about a few thousand entries on.
+    limit = min(len(tasks), 1 + (len(entries.values) + _ROW_COST * len(errors)) // 5000)
+    team.run_team(_PLAN, (*job, tasks, errors), limit, 4 * width * (BLOCK + 3 * width + 8) + 1024)
     return errors
 
 
-@subroutine
+@helper
 def _gather(
-    table: Any, width: int, weights: Any, others: Any, order: int, values: Any, count: int,
-    row: Any, block: Any, residuals: Any,
-) -> None:  # fmt: skip
+    source: Any, order: int, start: int, count: int, row: Any, block: Any, residuals: Any
+) -> None:
     """Fill `block` with products of the other modes' rows, and `residuals` with their errors."""
+    table, width, weights, others, values = source
     for entry in range(count):
-        first = entry * order
+        first = (start + entry) * order
         weight = weights[others[first]]
         for mode in range(1, order):
             weight *= weights[others[first + mode]]
@@ -123,15 +124,43 @@ def _gather(
                 product *= simd.load(table, others[first + mode] * width + at, LANES)
             simd.store(block, entry * width + at, product)
             fitted += product * simd.load(row, at, LANES)
-        residuals[entry] = weight * values[entry] - simd.total(fitted)
+        residuals[entry] = weight * values[start + entry] - simd.total(fitted)
 
 
 @subroutine
-def _add_prior(
-    rows: Any, count: int, row: int, rank: int, width: int, lags: Any, mean: Any, filters: Any,
-    precisions: Any, matrix: Any, gradient: Any, innovation: Any,
-) -> None:  # fmt: skip
-    """Add the curvature and slope of every innovation that the row takes part in."""
+def _accumulate(
+    source: Any, order: int, first: int, last: int, row: Any, gram: Any, memory: Any
+) -> float:
+    """Sum the Gram matrix, and after it the residuals' moment. Returns their sum of squares."""
+    width, squares = source[1], 0.0
+    block, memory = carve(memory, BLOCK * width, float32)
+    residuals, memory = carve(memory, BLOCK, float32)
+    clear(gram, gram.size)
+    for start in range(first, last, BLOCK):
+        count = min(BLOCK, last - start)
+        if order == 2:  # A constant lets LLVM unroll the commonest case.
+            _gather(source, 2, start, count, row, block, residuals)
+        else:
+            _gather(source, order, start, count, row, block, residuals)
+        for top in range(0, width, LANES):
+            add_gram(gram, block, count, width, top, float32(1))
+            moment = combine_rows(block[top:], residuals, count, width)
+            simd.store(
+                gram, width * width + top, simd.load(gram, width * width + top, LANES) + moment
+            )
+        squares += dot(residuals, residuals, count)
+    return squares
+
+
+@subroutine
+def _prior_terms(
+    prior: Any, rows: Any, count: int, row: int, rank: int, fresh: bool, terms: Any, innovation: Any
+) -> None:
+    """Sum the curvature, if `fresh`, and after it the slope, of the innovations that hold the row."""
+    lags, mean, filters, precisions = prior
+    width = mean.size
+    slope = terms[width * width :]
+    clear(terms if fresh else slope, terms.size if fresh else width)
     for position in range(lags.size):
         later = row + lags[position]
         if later >= count:
@@ -141,96 +170,69 @@ def _add_prior(
             group -= 1
         taps, precision = filters[group * lags.size * width :], precisions[group * width * width :]
         own = taps[position * width :]
+        filtered_row(rows, later, width, lags, group + 1, mean, taps, innovation)
         for at in range(0, width, LANES):
-            centre, total = simd.load(mean, at, LANES), simd.fill(float32(0), 1, LANES)
-            for tap in range(group + 1):
-                past = simd.load(rows, (later - lags[tap]) * width + at, LANES) - centre
-                total += past * simd.load(taps, tap * width + at, LANES)
-            simd.store(innovation, at, total)
-        for at in range(0, width, LANES):
-            gains, slope = simd.load(own, at, LANES), simd.load(gradient, at, LANES)
-            for i in range(rank):
-                scaled = gains * simd.load(precision, i * width + at, LANES)
-                slope -= innovation[i] * scaled
-                cell = i * width + at
-                simd.store(matrix, cell, simd.load(matrix, cell, LANES) + own[i] * scaled)
-            simd.store(gradient, at, slope)
+            gains = simd.load(own, at, LANES)
+            pull = gains * combine_rows(precision[at:], innovation, rank, width)
+            simd.store(slope, at, simd.load(slope, at, LANES) - pull)
+            for i in range(rank if fresh else 0):
+                added = own[i] * gains * simd.load(precision, i * width + at, LANES)
+                simd.store(terms, i * width + at, simd.load(terms, i * width + at, LANES) + added)
 
 
-@kernel
-def _draw_rows(
-    stacked: Any, rank: int, row_weights: Any, entries: Any, prior: Any, precision: float,
-    normals: Any, tasks: Any, counters: Any, errors: Any, workspace: Any,
-) -> None:  # fmt: skip
+@subroutine
+def _draw_tasks(plan: Any, job: Any, member: int, counters: Any, memory: Any) -> None:
     # Each row takes a Newton step from where it is, plus noise. That is an exact draw, and
     # float32 then only has to resolve the residuals, not the values.
-    first_row, starts, other_rows, targets = entries
-    width, order = stacked.shape[1], other_rows.shape[1]
-    table, weights = span(stacked, float32), span(row_weights, float32)
-    others, values = span(other_rows, int32), span(targets, float32)
-    lags, mean = span(prior[0], int64), span(prior[1], float32)
-    filters, precisions = span(prior[2], float32), span(prior[3], float32)
-    block, memory = carve(span(workspace, uint8), _BLOCK * width, float32)
-    residuals, memory = carve(memory, _BLOCK, float32)
+    stacked, rank, row_weights, entries, given, precision, normals, overshoot, tasks, errors = job
+    first_row, starts, others, values = entries
+    width, order, count = stacked.shape[1], others.shape[1], len(errors)
+    table, weights, noise = (
+        span(stacked, float32),
+        span(row_weights, float32),
+        span(normals, float32),
+    )
+    source = table, width, weights, span(others, int32), span(values, float32)
+    lags = span(given[0], int64)
+    prior = lags, span(given[1], float32), span(given[2], float32), span(given[3], float32)
+    # Each of these three is a square matrix followed by a vector.
     gram, memory = carve(memory, width * (width + 1), float32)
+    terms, memory = carve(memory, width * (width + 1), float32)
     matrix, memory = carve(memory, width * (width + 1), float32)
     step, memory = carve(memory, width, float32)
-    spare, memory = carve(memory, 2 * width, float32)
-    moment, gradient = gram[width * width :], matrix[width * width :]
-    rows, noise = table[first_row * width :], span(normals, float32)
+    pivots, memory = carve(memory, 2 * width, float32)
+    rows, reach, square = table[first_row * width :], lags[lags.size - 1], width * width
+    mix = float32(1 + overshoot), float32(math.sqrt(1 - overshoot * overshoot))
 
     while True:
-        task = threads.claim(counters)
+        task = team.claim(counters)
         if task >= len(tasks):
             return
-        threads.await_finished(counters, tasks[task, 2])
+        team.await_finished(counters, tasks[task, 2])
         for row in range(tasks[task, 0], tasks[task, 1]):
-            current, squares = rows[row * width :], 0.0
-            clear(gram, gram.size)
-            for start in range(starts[row], starts[row + 1], _BLOCK):
-                count = min(_BLOCK, starts[row + 1] - start)
-                rest = others[start * order :]
-                _gather(
-                    table, width, weights, rest, order, values[start:], count, current, block,
-                    residuals,
-                )  # fmt: skip
-                for top in range(0, width, LANES):
-                    add_gram(gram, block, count, width, top, float32(1))
-                    total = simd.load(moment, top, LANES)
-                    for entry in range(count):
-                        total += residuals[entry] * simd.load(block, entry * width + top, LANES)
-                    simd.store(moment, top, total)
-                squares += dot(residuals, residuals, count)
-
-            own = weights[first_row + row]
-            clear(matrix, matrix.size)
-            add_scaled(matrix, gram, float32(precision) * own * own, gram.size)
-            _add_prior(
-                rows, len(errors), row, rank, width, lags, mean, filters, precisions, matrix,
-                gradient, step,
-            )  # fmt: skip
-            factorise(matrix, rank, width, spare)
-            perturbed_solve(matrix, rank, width, spare, gradient, noise[row * rank :], step)
+            current = rows[row * width :]
+            squares = _accumulate(
+                source, order, starts[row], starts[row + 1], current, gram, memory
+            )
+            # Away from the ends, the prior's curvature is the previous row's.
+            fresh = row == tasks[task, 0] or not reach < row < count - reach
+            _prior_terms(prior, rows, count, row, rank, fresh, terms, step)
+            scale = float32(precision) * weights[first_row + row] ** 2
+            for at in range(0, matrix.size, LANES):
+                simd.store(
+                    matrix, at, simd.load(terms, at, LANES) + scale * simd.load(gram, at, LANES)
+                )
+            factorise(matrix, rank, width, pivots)
+            perturbed_solve(
+                matrix, rank, width, pivots, matrix[square:], noise[row * rank :], mix, step
+            )
             add_scaled(current, step, float32(1), width)
-            change = quadratic_form(gram, step, rank, width) - 2 * dot(moment, step, width)
+            change = quadratic_form(gram, step, width) - 2 * dot(gram[square:], step, width)
             errors[row] = max(squares + change, 0.0)
-        threads.finish(counters)
+        team.finish(counters)
 
 
-def scatter_matrix(rows: np.ndarray) -> np.ndarray:
-    """rowsᵀ rows for a padded table, without waking BLAS's threads, which would spin beside ours."""
-    upper = padded(rows.shape[1], rows.shape[1])
-    _scatter(np.ascontiguousarray(rows), upper)
-    return np.triu(upper) + np.triu(upper, 1).T
-
-
-@kernel
-def _scatter(rows: Any, upper: Any) -> None:
-    width = rows.shape[1]
-    for start in range(0, len(rows), _BLOCK):
-        block, count = span(rows, float32)[start * width :], min(_BLOCK, len(rows) - start)
-        for top in range(0, width, LANES):
-            add_gram(span(upper, float32), block, count, width, top, float32(1))
+_PLAN = Plan(work=_draw_tasks)
 
 
 def sum_of_products(table: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.jit import helper, subroutine
 
 LANES = simd.VECTOR_BYTES // 4
+# Rows that enter a Gram matrix at a time: at rank 64 they fill half of a 32 kB L1 cache.
+BLOCK = 64
 # A pivot below this share of its diagonal entry is mostly rounding error.
 _PIVOT_FLOOR = 2e-6
 
@@ -37,6 +39,31 @@ def dot(left: Any, right: Any, count: int) -> Any:
         rest = count - at
         total += simd.load_first(left, at, rest, LANES) * simd.load_first(right, at, rest, LANES)
     return simd.total(total)
+
+
+@helper
+def combine_rows(rows: Any, scales: Any, count: int, width: int) -> Any:
+    """The first vector of Σ_i scales[i] rows[i], in four sums that do not wait for each other."""
+    sums, whole = simd.fill(float32(0), 4, LANES), count & -4
+    for i in range(0, whole, 4):
+        sums += simd.column(scales, i, 1, 4) * simd.load_rows(rows, i * width, width, 4, LANES)
+    total = simd.sum_rows(sums)
+    for i in range(whole, count):
+        total += scales[i] * simd.load(rows, i * width, LANES)
+    return total
+
+
+@subroutine
+def filtered_row(
+    rows: Any, row: int, width: int, lags: Any, count: int, mean: Any, taps: Any, out: Any
+) -> None:
+    """out = Σ_j taps[j] ⊙ (rows[row − lags[j]] − mean), over the first `count` lags."""
+    for at in range(0, width, LANES):
+        centre, total = simd.load(mean, at, LANES), simd.fill(float32(0), 1, LANES)
+        for tap in range(count):
+            past = simd.load(rows, (row - lags[tap]) * width + at, LANES) - centre
+            total += past * simd.load(taps, tap * width + at, LANES)
+        simd.store(out, at, total)
 
 
 @subroutine
@@ -73,30 +100,37 @@ def factorise(matrix: Any, rank: int, width: int, inverse_pivots: Any) -> None:
 
 @subroutine
 def perturbed_solve(
-    factor: Any, rank: int, width: int, inverse_pivots: Any, gradient: Any, noise: Any, out: Any
+    factor: Any,
+    rank: int,
+    width: int,
+    inverse_pivots: Any,
+    gradient: Any,
+    noise: Any,
+    mix: Any,
+    out: Any,
 ) -> None:
-    """out = U⁻¹ (U⁻ᵀ gradient + noise). `inverse_pivots` has `width` spare places at its end."""
+    """out = U⁻¹ (mix[0] U⁻ᵀ gradient + mix[1] noise). `inverse_pivots` has room for two rows."""
     halfway = inverse_pivots[width:]
     for i in range(rank):
         solved, top = gradient[i] * inverse_pivots[i], i & -LANES
-        halfway[i] = solved + noise[i]
+        halfway[i] = mix[0] * solved + mix[1] * noise[i]
         add_scaled(gradient[top:], factor[i * width + top :], -solved, width - top)
     clear(out, width)
-    for i in range(rank - 1, -1, -1):
-        total = halfway[i]
-        for at in range(rank - 1, i, -1):
-            total -= factor[i * width + at] * out[at]
-        out[i] = total * inverse_pivots[i]
+    for top in range((rank - 1) & -LANES, -1, -LANES):
+        end = min(top + LANES, rank)
+        for i in range(top, end):  # The solved tiles first, which is most of the work.
+            halfway[i] -= dot(factor[i * width + end :], out[end:], rank - end)
+        for i in range(end - 1, top - 1, -1):
+            out[i] = solved = halfway[i] * inverse_pivots[i]
+            for above in range(top, i):
+                halfway[above] -= factor[above * width + i] * solved
 
 
 @subroutine
-def quadratic_form(matrix: Any, vector: Any, rank: int, width: int) -> Any:
+def quadratic_form(matrix: Any, vector: Any, width: int) -> Any:
     total = simd.fill(float32(0), 1, LANES)
     for at in range(0, width, LANES):
-        above = within = simd.fill(float32(0), 1, LANES)
-        for i in range(at):
-            above += vector[i] * simd.load(matrix, i * width + at, LANES)
-        for i in range(at, min(at + LANES, rank)):
-            within += vector[i] * simd.load(matrix, i * width + at, LANES)
+        above = combine_rows(matrix[at:], vector, at, width)
+        within = combine_rows(matrix[at * width + at :], vector[at:], LANES, width)
         total += (above + above + within) * simd.load(vector, at, LANES)
     return simd.total(total)

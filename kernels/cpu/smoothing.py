@@ -55,8 +55,8 @@ def filter_series(
 def smooth_series(starts: Any, record: Any) -> None:
     """Finish what `filter_series` recorded, by de Jong's backward recursion.
 
-    With α = K⁻¹ y, an entry's row becomes the three sums Σ α_i exp(−r_j |t − t_i|) over entries up
-    to it, the three over entries from it on, α, and its leave-one-out error.
+    With alpha = K⁻¹ y, an entry's row becomes the three sums Σ alpha_i exp(−r_j |t − t_i|) over entries up
+    to it, the three over entries from it on, alpha, and its leave-one-out error.
     """
     for series in range(len(starts) - 1):
         r0 = r1 = r2 = n00 = n01 = n02 = n11 = n12 = n22 = 0.0
@@ -85,13 +85,13 @@ def smooth_series(starts: Any, record: Any) -> None:
 def condition_fibres(
     rows: Any, values: Any, starts: Any, covariance: Any, work: Any, alpha: Any, errors: Any
 ) -> None:
-    """For each fibre, α = K⁻¹ y and the leave-one-out errors, K being its rows' covariance."""
+    """For each fibre, alpha = K⁻¹ y and the leave-one-out errors, K being its rows' covariance."""
     for fibre in range(len(starts) - 1):
         first, count = starts[fibre], starts[fibre + 1] - starts[fibre]
         for i in range(count):
             for j in range(count):
                 work[i, j] = covariance[rows[first + i], rows[first + j]]
-        for pivot in range(count):  # Gauss–Jordan in place; K is positive definite.
+        for pivot in range(count):  # Gauss-Jordan in place; K is positive definite.
             scale = 1 / work[pivot, pivot]
             work[pivot, pivot] = 1.0
             for j in range(count):
