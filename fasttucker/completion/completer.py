@@ -70,7 +70,9 @@ class Completer:
         def keep(pipeline: Pipeline) -> None:
             self._result = Fitted(pipeline, observed.axes, observed.summary())
 
-        entries = Observations(observed.indices, observed.values, observed.shape, assume_unique=True)
+        entries = Observations(
+            observed.indices, observed.values, observed.shape, assume_unique=True
+        )
         try:
             keep(fit_pipeline(entries, with_hints(self.options, observed), self.progress))
         except Interrupted as interrupted:

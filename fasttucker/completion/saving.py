@@ -131,7 +131,7 @@ def _axis(meta: dict[str, Any], array: np.ndarray) -> Axis:
         start, size = array.tolist()
         labels = pd.RangeIndex(start, start + min(size, MAX_MODE_SIZE))
     else:
-        labels = pd.Index(array)
+        labels = pd.Index(array, np.float64 if array.dtype.kind == "f" else np.int64)
     names = [meta["name"], *columns, *(labels if kind == "text" else ())]
     if not labels.is_unique or not all(isinstance(name, str) for name in names):
         raise ValueError("a mode's labels are repeated or malformed")

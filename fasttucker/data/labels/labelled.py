@@ -8,6 +8,8 @@ import numpy as np
 from fasttucker.data.labels.axes import Axis, time_rank
 from fasttucker.data.observations import Observations
 
+_CHUNK = 1 << 20
+
 
 class Labelled(Observations):
     """What `read` returns. Its parts, from `split` or `take`, keep the labels.
@@ -82,5 +84,6 @@ def _count_distinct(rows: np.ndarray, size: int) -> int:
     if size > 8 * len(rows):
         return len(np.unique(rows))
     seen = np.zeros(size, bool)
-    seen[rows] = True
+    for start in range(0, len(rows), _CHUNK):  # Indexing copies its indices.
+        seen[rows[start : start + _CHUNK]] = True
     return int(seen.sum())

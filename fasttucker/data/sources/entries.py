@@ -19,7 +19,13 @@ from fasttucker.data.sources.arrays import counting_axes
 from fasttucker.data.sources.base import Fill, round_into
 from fasttucker.data.text.cells import cell_error
 from fasttucker.data.text.delimited import Dialect, line_end, not_text, write_delimited
-from fasttucker.data.text.numbers import decimal_places, is_marker, parse_numbers, spell_numbers
+from fasttucker.data.text.numbers import (
+    decimal_places,
+    is_marker,
+    parse_numbers,
+    spell_numbers,
+    without_markers,
+)
 from fasttucker.data.writers import TEXT, check_format, format_of
 
 _TWO_NUMBERS = r'"?-?[\d.]+(?:e[+-]\d+)?"?(\s*[,;]\s*|\s+)"?-?[\d.]+(?:e[+-]\d+)?"?[,;\s]'
@@ -101,9 +107,7 @@ class EntrySource:
         cls, indices: Any, values: Any, shape: Any, layout: Layout, **details: Any
     ) -> "EntrySource":
         """Entries as they stand in a file, where some may be repeated or marked as missing."""
-        numbers = to_numpy(values)
-        if numbers.dtype.kind in "biuf" and (marked := is_marker(numbers, layout.missing)).any():
-            numbers = np.where(marked, np.nan, numbers)
+        numbers = without_markers(to_numpy(values), layout.missing)
         source = cls(
             Observations(indices, numbers, shape), replace(layout, missing=None), **details
         )

@@ -1,5 +1,6 @@
 """Columns of cells. A column's index holds the row numbers that messages give."""
 
+import contextlib
 import unicodedata
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -9,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_MANY_CELLS = 100_000
 FORMULA_START = r"\s*[=+\-@]"
 
 
@@ -42,6 +44,33 @@ def encode(text: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     return np.concatenate([chunk.indices for chunk in chunks]), chunks[-1].dictionary
 
 
+def iso_moments(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
+    """Timestamps if every cell is an ISO date, all with a zone or all without."""
+    for zone in (None, "UTC"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            text[:1].cast(pa.timestamp("us", zone))  # Arrow is slow to fail on many cells.
+            return text.cast(pa.timestamp("us", zone))
+    return None
+
+
+def _encode_steps(text: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array] | None:
+    """`encode` for times on a grid, by arithmetic: a hash table of millions misses the cache."""
+    start = text[:_MANY_CELLS]
+    if text.null_count or len(start.unique()) < len(start) // 2:
+        return None
+    if (moments := iso_moments(text)) is None:
+        return None
+    ticks = moments.cast(pa.int64()).to_numpy()
+    ticks = ticks - ticks.min()
+    step = max(np.gcd.reduce(ticks[:_MANY_CELLS]), 1)
+    slots = ticks // step
+    if slots.max() > 2 * len(text) or not np.array_equal(slots * step, ticks):
+        return None
+    rows = first_rows(slots, slots.max() + 1)
+    codes = (np.cumsum(rows >= 0, dtype=np.int32) - 1)[slots]
+    return codes, text.take(rows[rows >= 0]).combine_chunks()
+
+
 def tidy(text: pa.Array) -> pa.Array:
     """Drop what does not tell labels apart: outer spaces, Unicode form, our own formula guard."""
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
@@ -60,7 +89,8 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     if pd.api.types.infer_dtype(column) in ("date", "datetime") and column.dtype == object:
         column = column.map(lambda moment: moment.isoformat(), na_action="ignore")
     if is_text(column):
-        codes, text = encode(as_text(column))
+        text = as_text(column)
+        codes, text = (len(text) > _MANY_CELLS and _encode_steps(text)) or encode(text)
         return codes, text_column(tidy(text)).rename(column.name)
     codes, cells = pd.factorize(column, use_na_sentinel=False)
     plain = pa.array(cells.array).to_pandas(date_as_object=False, integer_object_nulls=True)

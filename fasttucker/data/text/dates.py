@@ -1,6 +1,5 @@
 """Dates as people write them: reading them, and spelling new ones the same way."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -11,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fasttucker.data.text.cells import as_text, is_text, matches, tidy
+from fasttucker.data.text.cells import as_text, is_text, iso_moments, matches, tidy
 
 # Builds the error for the first of the marked cells.
 Complaint = Callable[[np.ndarray, str], ValueError]
@@ -53,10 +52,8 @@ def parse_dates(
     formats = _likely_formats(text, is_time, day_first)
     if not formats:
         return None
-    for zone in (None, "UTC") if "%Y-%m-%d" in formats else ():
-        with contextlib.suppress(pa.ArrowInvalid):
-            text[:1].cast(pa.timestamp("us", zone))  # Arrow is slow to fail on many cells.
-            return pd.DatetimeIndex(text.cast(pa.timestamp("us", zone)).to_pandas()), day_first
+    if "%Y-%m-%d" in formats and (iso := iso_moments(text)) is not None:
+        return pd.DatetimeIndex(iso.to_pandas()), day_first
     parts = _split(text)
     readings = {form: _read_days(parts["day"], form) for form in formats}
     form = min(readings, key=lambda form: readings[form].isna().sum())

@@ -61,6 +61,12 @@ def is_marker(values: np.ndarray, markers: Any) -> np.ndarray:
     return found
 
 
+def without_markers(values: np.ndarray, markers: Any) -> np.ndarray:
+    if markers is None or values.dtype.kind not in "biuf":
+        return values
+    return np.where(is_marker(values, markers), np.nan, values)
+
+
 def parse_numbers(
     frame: pd.DataFrame, layout: Layout, separator: str = ","
 ) -> tuple[np.ndarray, str]:
@@ -71,14 +77,13 @@ def parse_numbers(
     decimal = layout.decimal or "."
     if texts:
         parsed, decimal = _parse_text([columns[k] for k in texts], layout, separator)
-        parsed = np.where(is_marker(parsed, layout.missing), np.nan, parsed)
-        values[:, texts] = parsed.reshape(len(texts), -1).T
+        values[:, texts] = without_markers(parsed, layout.missing).reshape(len(texts), -1).T
     for k in sorted(set(range(len(columns))) - set(texts)):
         if columns[k].dtype.kind not in "biuf":
             raise TypeError(f"column {columns[k].name!r} holds {columns[k].dtype}, not numbers")
         precision = np.float32 if str(columns[k].dtype).lower() == "float32" else np.float64
         typed = columns[k].to_numpy(precision, na_value=np.nan)
-        values[:, k] = np.where(is_marker(typed, layout.missing), np.nan, typed)
+        values[:, k] = without_markers(typed, layout.missing)
     if np.isinf(values).any():
         row, k = np.argwhere(np.isinf(values))[0]
         raise cell_error(columns[k], row, "is infinite; leave a missing value empty")

@@ -170,3 +170,18 @@ def test_labels_that_differ_in_case_are_one_unless_both_have_a_row():
     with pytest.raises(ValueError, match="'Co' and 'CO' differ only in case"):
         ft.read(frame, **columns)
     assert ft.read(frame, case_sensitive=True, **columns).shape == (3, 2)
+
+
+@pytest.mark.parametrize("last", ["2024-04-01T00:00:00", "2024-04-01T00:00:07", "1 April"])
+def test_a_long_column_of_distinct_times_reads_like_a_short_one(last):
+    minutes = np.random.default_rng(0).permutation(120_000)[:110_000]
+    moments = np.datetime64("2024-01-01", "s") + 60 * minutes
+    frame = table([*moments.astype(str), last])
+    if last == "1 April":
+        with pytest.raises(ValueError, match="row 110000, column 'when': '1 April' is not a date"):
+            ft.read(frame, modes="when")
+        return
+    data = ft.read(frame, modes="when")
+    np.testing.assert_array_equal(
+        data.axes[0].labels[data.indices[:, 0]], np.append(moments, np.datetime64(last))
+    )
