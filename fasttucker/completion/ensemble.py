@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from fasttucker.completion.holdout import GapPattern
 from fasttucker.completion.members import Forecast, Member
@@ -55,8 +56,8 @@ class Ensemble:
 
     def bounded(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Clip the values in place."""
-        low, high = (self.variables.spread(end, queries) for end in (self.low, self.high))
-        return values.clip(low, high, out=values)
+        ends = (np.asarray(self.variables.spread(end, queries)) for end in (self.low, self.high))
+        return torch.from_numpy(values).clamp_(*map(torch.from_numpy, ends)).numpy()
 
 
 def with_stand_in(interpolated: np.ndarray, stand_in: np.ndarray) -> np.ndarray:

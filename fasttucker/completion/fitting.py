@@ -110,7 +110,7 @@ class Fitting:
     def _weigh(
         self, interpolated: np.ndarray
     ) -> tuple[list[Candidate], np.ndarray, list[np.ndarray]]:
-        """The candidates that earn a weight, the weights, and the held-out columns they apply to."""
+        """The candidates that earn a weight, the weights, and their held-out predictions."""
         bench, candidates, variables = (
             self.bench,
             self.selection.candidates,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba.core.errors import NumbaError
 from torch import nn
 
 from fasttucker.completion.ensemble import Ensemble
@@ -21,7 +22,17 @@ __all__ = ["Interrupted", "Options", "Pipeline", "fit_pipeline"]
 
 # Queries are taken in chunks, so that temporaries stay small and Ctrl-C gets through.
 _CHUNK = 1 << 17
+_TORCH_INDICES = np.int32, np.int64
 _KEPT_HELD_OUT = 5000
+_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    NumbaError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 _PARTS = ("shape", "ensemble", "calibration", "history", "held_out")
 
 
@@ -45,6 +56,8 @@ class Pipeline:
     def predict(self, indices: Any) -> np.ndarray:
         """float64 (n,) predictions for (n, order) coordinates."""
         indices = as_indices(indices, len(self.shape))
+        if indices.dtype in _TORCH_INDICES and self._is_bare_cpu_model():
+            return self.ensemble.predict(indices)  # The model checks the range itself.
         predicted = np.empty(len(indices))
         for part, queries in self._chunks(indices):
             predicted[part] = self.ensemble.predict(queries)
@@ -64,15 +77,15 @@ class Pipeline:
             high[part] = ensemble.bounded(queries, predicted + half)
         return low, high
 
+    def _is_bare_cpu_model(self) -> bool:
+        model = self.model
+        return model is not None and self.ensemble.known is None and next(model.parameters()).is_cpu
+
     def _chunks(self, indices: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         check_range(indices, self.shape)
         for start in range(0, len(indices), _CHUNK):
-            queries = indices[start : start + _CHUNK]
             part = slice(start, start + _CHUNK)
-            yield (
-                part,
-                queries if queries.dtype == np.int64 else queries.astype(np.int32, copy=False),
-            )
+            yield part, indices[part].astype(np.int32, copy=False)
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """JSON-able metadata and the arrays that it names."""
@@ -90,14 +103,7 @@ class Pipeline:
             parts = {name: decode(meta[name], arrays, device) for name in _PARTS}
             pipeline = cls(**parts, report=dict(meta["report"]))
             pipeline._check()
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except _DAMAGE as error:
             raise ValueError(f"the saved model is damaged: {error!r}") from error
         return pipeline
 

@@ -35,7 +35,7 @@ def describe_ensemble(ensemble: Ensemble, structure: Structure, bench: Bench) ->
 def describe_errors(
     bench: Bench, predicted: np.ndarray, interpolated: np.ndarray
 ) -> dict[str, Any]:
-    """Held-out errors, overall and by variable. Interpolation fills an empty series with the mean."""
+    """Errors overall and by variable. Interpolation gives an empty series the mean."""
     truth, variables = bench.truth, bench.structure.variables
     train = bench.folds[0].known.data
     means = variables.spread(variables.means(train.indices, train.values), truth.indices)

@@ -1,4 +1,4 @@
-"""A fitted pipeline's parts as JSON and arrays, and back. Loading builds only the listed classes."""
+"""A pipeline's parts as JSON and arrays, and back. Loading builds only the listed classes."""
 
 import dataclasses
 from collections.abc import Mapping

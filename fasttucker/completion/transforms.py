@@ -1,22 +1,36 @@
 """Mapping values to the scale that a model works on, and back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fasttucker.completion.variables import Variables
 from fasttucker.data.observations import Observations
 
 Scaling = Literal["standard", "range", "magnitude"]
-# For each name: the function, its inverse, and the value that the data must exceed or, for the
-# root, reach.
-_FUNCTIONS: dict[str, tuple[Any, Any, float]] = {
-    "none": (np.positive, np.positive, -np.inf),
-    "sqrt": (np.sqrt, lambda x, out: np.square(np.maximum(x, 0, out=out), out=out), 0.0),
-    "log": (np.log, np.exp, 0.0),
-    "log1p": (np.log1p, np.expm1, -1.0),
+
+
+class _Function(NamedTuple):
+    """`edge` is the value that the data must exceed or, for the root, reach.
+
+    The inverse works in place, on torch's threads: it is most of a prediction's overhead.
+    """
+
+    apply: np.ufunc
+    invert: Callable[[Tensor], Tensor]
+    edge: float
+
+
+_FUNCTIONS = {
+    "none": _Function(np.positive, lambda values: values, -np.inf),
+    "sqrt": _Function(np.sqrt, Tensor.square_, 0.0),
+    "log": _Function(np.log, Tensor.exp_, 0.0),
+    "log1p": _Function(np.log1p, Tensor.expm1_, -1.0),
 }
 
 
@@ -37,19 +51,24 @@ class Transform:
     high: np.ndarray
 
     def forward(self, data: Observations) -> Observations:
-        low, high, centre, scale = self._spread(
-            data.indices, *self._domain, self.centre, self.scale
+        bent, low, high, centre, scale = self._spread(
+            data.indices, self.bent, *self._domain, self.centre, self.scale
         )
-        values = self._bend(0, data.indices, np.clip(data.values, low, high, dtype=np.float64))
+        values = np.clip(data.values, low, high, dtype=np.float64)
+        _FUNCTIONS[self.name].apply(values, out=values, where=self.bent.all() or bent)
         values -= centre
         values /= scale
         return data.with_values(values)
 
     def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
-        centre, scale, low, high = self._spread(indices, self.centre, self.scale, *self._range)
-        values = np.multiply(working, scale, dtype=np.float64)
-        values += centre
-        return self._bend(1, indices, values.clip(low, high, out=values))
+        tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
+        bent, centre, scale, low, high = (torch.from_numpy(np.asarray(x)) for x in tables)
+        values = torch.from_numpy(working).to(torch.float64, copy=True)
+        values.mul_(scale).add_(centre).clamp_(low, high)
+        invert = _FUNCTIONS[self.name].invert
+        return (
+            invert(values) if self.bent.all() else invert(values.clone()).where(bent, values)
+        ).numpy()
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""
@@ -59,26 +78,17 @@ class Transform:
 
     @cached_property
     def _domain(self) -> tuple[np.ndarray, np.ndarray]:
-        edge = _FUNCTIONS[self.name][2]
+        edge = _FUNCTIONS[self.name].edge
         edge = edge if self.name in ("none", "sqrt") else np.nextafter(edge, 1)
         return np.where(self.bent, self.low.clip(edge), self.low), self.high
 
     @cached_property
     def _range(self) -> list[np.ndarray]:
-        function = _FUNCTIONS[self.name][0]
+        function = _FUNCTIONS[self.name].apply
         return [function(end, out=end.copy(), where=self.bent) for end in self._domain]
 
     def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
         return [self.variables.spread(table, indices) for table in tables]
-
-    def _bend(self, direction: int, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
-        function = _FUNCTIONS[self.name][direction]
-        if self.bent.all():
-            return function(values, out=values)
-        bent = self.bent[self.variables.of(indices)]
-        part = values[bent]
-        values[bent] = function(part, out=part)
-        return values
 
 
 def extremes(data: Observations, variables: Variables) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +115,7 @@ def check_domain(name: str, data: Observations) -> None:
 
 
 def _allows(name: str, least: Any) -> Any:
-    edge = _FUNCTIONS[name][2]
+    edge = _FUNCTIONS[name].edge
     return least >= edge if name == "sqrt" else least > edge
 
 
@@ -114,7 +124,7 @@ def fit_transform(
 ) -> Transform:
     """Scale to zero mean and unit deviation, to [0, 1], or to non-negative and unit magnitude.
 
-    A variable that the function cannot take is only scaled, and so is one with a negative value.
+    A variable that the function cannot take is only scaled.
     """
     least, greatest = extremes(data, variables)
     bent = _allows(name, least) & (name != "none")

@@ -24,7 +24,7 @@ class Variables:
 
     def spread(self, table: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Each entry's item of a per-variable table, as something that broadcasts."""
-        return table[0] if len(table) == 1 else table[self.of(indices)]
+        return table[0] if self.mode is None else table[self.of(indices)]
 
     def means(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Each variable's mean, or 0 if it has no entry."""

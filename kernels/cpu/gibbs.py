@@ -156,7 +156,7 @@ def _accumulate(
 def _prior_terms(
     prior: Any, rows: Any, count: int, row: int, rank: int, fresh: bool, terms: Any, innovation: Any
 ) -> None:
-    """Sum the curvature, if `fresh`, and after it the slope, of the innovations that hold the row."""
+    """Sum the prior's curvature at the row, if `fresh`, and after it the slope."""
     lags, mean, filters, precisions = prior
     width = mean.size
     slope = terms[width * width :]

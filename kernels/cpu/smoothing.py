@@ -55,8 +55,8 @@ def filter_series(
 def smooth_series(starts: Any, record: Any) -> None:
     """Finish what `filter_series` recorded, by de Jong's backward recursion.
 
-    With alpha = K⁻¹ y, an entry's row becomes the three sums Σ alpha_i exp(−r_j |t − t_i|) over entries up
-    to it, the three over entries from it on, alpha, and its leave-one-out error.
+    With alpha = K⁻¹ y, an entry's row becomes the three sums Σ alpha_i exp(−r_j |t − t_i|) over
+    entries up to it, the three over entries from it on, alpha, and its leave-one-out error.
     """
     for series in range(len(starts) - 1):
         r0 = r1 = r2 = n00 = n01 = n02 = n11 = n12 = n22 = 0.0

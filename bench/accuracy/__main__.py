@@ -1,0 +1,20 @@
+"""Regenerate the tables of docs/accuracy.md: `python -m bench.accuracy paper`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from bench.accuracy.tables import tables
+
+from bench.accuracy.defaults import tensors, wild
+from bench.accuracy.paper import paper, ranks
+
+REPORTS = {report.__name__: report for report in (paper, ranks, tensors, wild, tables)}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("reports", nargs="+", choices=REPORTS)
+parser.add_argument("--keep", type=Path, help="keep each result here, and reuse those it has")
+arguments = parser.parse_args()
+with tempfile.TemporaryDirectory() as scratch:
+    for name in arguments.reports:
+        REPORTS[name](arguments.keep or Path(scratch))

@@ -1,0 +1,92 @@
+"""The Gibbs sampler and `auto`: a sweep, a whole fit, and ten times the entries."""
+
+import functools
+import os
+
+import numpy as np
+import torch
+from scipy.linalg import lapack
+
+import fasttucker as ft
+from bench.accuracy import cases
+from bench.contest import OURS, Case, Entry, contest
+from bench.jobs import short, training_step
+from bench.workloads import TAXI, generated
+from fasttucker.completion.options import Options
+from fasttucker.completion.pipeline import fit_pipeline
+from fasttucker.data import synthetic
+from fasttucker.data.splits import hide
+from fasttucker.training.gibbs import Sampler
+
+RANK = 30
+REAL = "FASTTUCKER_DATA" in os.environ
+LABEL = "nyc_taxi 10%" if REAL else "generated traffic 10%"
+
+
+@functools.cache
+def observed():
+    if REAL:
+        return cases.split("nyc_taxi", 0.1)[0]
+    return hide(ft.read(synthetic.traffic(zones=30, days=61)), 0.1)[0]
+
+
+def numpy_sweep(sampler, rng):
+    """One BLAS Gram matrix and one Cholesky solve a row, and none of the sampler's prior work."""
+    table, prior = sampler.table[:, :RANK].copy(), np.eye(RANK, dtype=np.float32)
+    for first_row, starts, others, values in sampler.entries:
+        products = table.take(others[:, 0], axis=0) * table.take(others[:, 1], axis=0)
+        normals = rng.standard_normal((len(starts) - 1, RANK), np.float32)
+        for row, normal in enumerate(normals):
+            part = slice(starts[row], starts[row + 1])
+            design = products[part]
+            lower = np.linalg.cholesky(sampler.precision * (design.T @ design) + prior)
+            target = sampler.precision * (values[part] @ design) + lower @ normal
+            table[first_row + row] = lapack.spotrs(lower, target, lower=True)[0]
+
+
+def sweep(contender):
+    roots = np.sqrt(observed().values)
+    data = observed().with_values((roots - roots.mean()) / roots.std())
+    sampler = Sampler(data, RANK, 0, {2: (1, 2, 24, 168)})
+    for _ in range(5):
+        sampler.sweep()
+    numpy = functools.partial(numpy_sweep, sampler, np.random.default_rng(0))
+    return Entry(sampler.sweep if contender == OURS else numpy, len(data))
+
+
+@functools.cache
+def kabin_epochs():
+    """The fused `fit` follows the naive model, so it says how long that would need."""
+    return len(fit_pipeline(observed(), Options("kabin", seed=42), False).history.train_loss)
+
+
+def whole_fit(contender):
+    """Naive KaBiN is timed over one epoch, without validation, and counted for all its epochs."""
+    data = observed()
+    if contender == OURS:
+        return Entry(lambda: fit_pipeline(data, Options(), False), len(data))
+    train, _ = data.split(0.9, 0.1)
+    targets = torch.tensor(np.log1p(train.values) / np.log1p(train.values.max())).float()
+    batches = list(zip(torch.tensor(train.indices).split(1024), targets.split(1024), strict=True))
+    step = training_step(ft.reference.KaBiN(data.shape, seed=0), contender)
+    return Entry(lambda: [step(*batch) for batch in batches], len(data) / kabin_epochs())
+
+
+def scaling(contender):
+    data = generated(TAXI, 1_000_000 if contender == OURS else 100_000)
+    return Entry(lambda: fit_pipeline(data, Options("bayes", rank=16), False), len(data))
+
+
+test_speed = contest(
+    [
+        Case(f"Gibbs sweep, rank {RANK}, {LABEL}", sweep, ("NumPy",), 10, thread_counts=[1]),
+        Case(f"auto against KaBiN to convergence, {LABEL}", whole_fit, ("naive",), 10),
+        Case(
+            f"bayes, rank 16, {short(1_000_000)} entries",
+            scaling,
+            ("ours at 100k entries",),
+            round(10 / 12, 2),
+            thread_counts=[torch.get_num_threads()],
+        ),
+    ]
+)
