@@ -77,7 +77,8 @@ def series(
     cells = np.insert(np.tile(rows, (gaps.sum(), 1)), along, window[gaps], axis=1)
     fill = completer.fill(known, cells, level, False)
     values, low, high = np.tile(observed, (3, 1))
-    values[gaps], (low[gaps], high[gaps]) = fill.values, fill.interval or ()
+    assert fill.interval is not None
+    values[gaps], (low[gaps], high[gaps]) = fill.values, fill.interval
 
     axis = known.axes[along]
     x = window if axis.kind == "text" else axis.labels[window]

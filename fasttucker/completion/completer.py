@@ -167,6 +167,8 @@ def complete(
 
     The settings are those of `read`, of `Extent` and of `Completer`.
     """
+    if isinstance(data, pd.Series):
+        return complete(data.to_frame("value"), **settings)["value"].rename(data.name)
     extent, marks = _extent_and_marks(data, settings, interval, marks)
     layout = take_settings(Layout, settings)
     completer, source = Completer(**settings), open_source(data, layout)

@@ -99,7 +99,7 @@ def _digest(text: str, arrays: Arrays) -> str:
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.reshape(-1).view(np.uint8))
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -131,7 +131,7 @@ def _axis(meta: dict[str, Any], array: np.ndarray) -> Axis:
         start, size = array.tolist()
         labels = pd.RangeIndex(start, start + min(size, MAX_MODE_SIZE))
     else:
-        labels = pd.Index(array, np.float64 if array.dtype.kind == "f" else np.int64)
+        labels = pd.Index(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
     names = [meta["name"], *columns, *(labels if kind == "text" else ())]
     if not labels.is_unique or not all(isinstance(name, str) for name in names):
         raise ValueError("a mode's labels are repeated or malformed")

@@ -28,7 +28,8 @@ def readings(days: int = 14, seed: int = 0) -> pd.DataFrame:
     hours = np.arange(len(times))
     weather = np.interp(hours, hours[::12], rng.normal(0, 0.35, 2 * days))
     rush = np.exp(-0.5 * ((hours % 24 - [[8], [18]]) / 2) ** 2).sum(axis=0)
-    level, traffic_share = rng.uniform([[8], [0.4]], [[20], [1.2]], (2, len(stations)))[..., None]
+    level = rng.uniform(8, 20, (len(stations), 1))
+    traffic_share = rng.uniform(0.4, 1.2, (len(stations), 1))
     pm25 = level * np.exp(weather) * (1 + traffic_share * rush)
     pm25 *= rng.lognormal(0, 0.05, pm25.shape)
     pm25[rng.random(pm25.shape) < 0.05] = np.nan

@@ -126,6 +126,10 @@ def test_a_frame_keeps_its_shape_unless_its_columns_are_named(readings, fitted):
     same = ft.complete(readings, model="interpolate")
     pd.testing.assert_frame_equal(same[readings.notna()], readings)
     assert same.notna().all(axis=None)
+    series = readings.query("station == 'north'").set_index("time")["pm25"]
+    pd.testing.assert_series_equal(
+        ft.complete(series, model="interpolate")[series.notna()], series.dropna()
+    )
     whole = ft.complete(readings, model="interpolate", interval=0.9, **COLUMNS)
     assert len(whole) == 5 * 96
     new = whole[whole["pm25_filled"]]

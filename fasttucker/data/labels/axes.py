@@ -180,7 +180,8 @@ def _distinct_lines(
     def complain(bad: np.ndarray, problem: str) -> ValueError:
         row = int(np.argmax(bad[codes]))
         line = " ".join(str(column.iloc[row]) for _, column in frame.items())
-        return cell_error(pd.Series([line], frame.index[[row]], name="+".join(frame)), 0, problem)
+        cell = pd.Series(line, index=frame.index[[row]], name="+".join(frame.columns))
+        return cell_error(cell, 0, problem)
 
     return codes, cells, complain
 

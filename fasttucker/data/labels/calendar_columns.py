@@ -55,7 +55,7 @@ def combine(frame: pd.DataFrame, day_first: bool | None) -> tuple[pd.DatetimeInd
     moments: Any = None
     for role, (_, column) in zip(_roles(frame), frame.items(), strict=True):
         if role in ("date", "time"):
-            dates, day_first = _dates(column, day_first)
+            dates, day_first = _dates(_with_colons(column) if role == "time" else column, day_first)
             part = dates.to_numpy("M8[us]")
             moments = part if role == "date" else moments + (part - np.datetime64("1900-01-01"))
             continue
@@ -82,13 +82,22 @@ def separate(
     moments = moments - pd.Timedelta(hours=late)
     cells: dict[str, Any] = {}
     for role, name in columns.items():
-        if role in ("date", "time"):
-            shown = moments.normalize() if role == "date" else moments
-            cells[name] = spell_dates(shown, like[name], frame[name], day_first)
+        if role == "date":
+            cells[name] = spell_dates(moments.normalize(), like[name], frame[name], day_first)
+        elif role == "time":
+            clocks = spell_dates(moments, _with_colons(like[name]), _with_colons(frame[name]), None)
+            dotted = ":" not in str(like[name].iloc[0])
+            cells[name] = [clock.replace(":", ".") if dotted else clock for clock in clocks]
         else:
             numbers = getattr(moments, role).to_numpy() + late * (role == "hour")
             cells[name] = _spell_part(numbers, distinct(frame[name])[1])
     return cells
+
+
+def _with_colons(clocks: pd.Series) -> pd.Series:
+    """18.00.00 as 18:00:00."""
+    text = clocks.astype(str)
+    return text if ":" in text.iloc[0] else text.str.replace(".", ":", regex=False)
 
 
 def _spell_part(numbers: np.ndarray, seen: pd.Series) -> Any:

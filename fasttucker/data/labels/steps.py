@@ -62,7 +62,7 @@ def missing_moments(labels: pd.DatetimeIndex, wall: pd.DatetimeIndex | None) -> 
 
 def spans_days(labels: pd.DatetimeIndex) -> bool:
     """Whether the moments are days apart, give or take a change of clocks."""
-    return bool(np.all(np.diff(labels.to_numpy("M8[us]").astype(np.int64)) > 0.9 * _DAY))
+    return bool(np.all(np.diff(labels.to_numpy("M8[us]").astype(np.int64)) > _DAY * 9 // 10))
 
 
 def _moments(ticks: np.ndarray) -> pd.DatetimeIndex:

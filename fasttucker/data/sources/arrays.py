@@ -70,7 +70,7 @@ class ArraySource:
             return result
         result = np.asanyarray(original).copy()
         if np.ma.isMaskedArray(result):
-            result.soften_mask()  # type: ignore[attr-defined]
+            result.soften_mask()
         result[self._cells(fill)] = round_into(fill.values, result.dtype)
         return original.copy(data=result) if hasattr(original, "dims") else result
 

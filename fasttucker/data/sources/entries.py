@@ -76,8 +76,8 @@ def read_entries(
     if not valid.all():
         row, mode = np.argwhere(~valid)[0]
         problem = f"is not an index of mode {mode}, which counts from {start} in such a file"
-        error = cell_error(frame.iloc[:, mode], row, problem)
-        raise IndexError(*error.args) if coordinates[row, mode] % 1 == 0 else error
+        fault = cell_error(frame.iloc[:, mode], row, problem)
+        raise IndexError(*fault.args) if coordinates[row, mode] % 1 == 0 else fault
     values = parse_numbers(frame.iloc[:, order:], layout)[0]
     return coordinates.astype(np.int32) - start, values.reshape(-1)
 

@@ -36,6 +36,11 @@ def number_groups(
     return groups, len(keys)
 
 
+def is_determined(cells: np.ndarray, groups: np.ndarray, count: int) -> bool:
+    """Whether rows of the same group always have the same cell."""
+    return bool(np.array_equal(cells[first_rows(groups, count)][groups], cells))
+
+
 class Grid:
     """Every step along the modes `along`, for each series that `indices` has in the other modes."""
 

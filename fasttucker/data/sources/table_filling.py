@@ -5,14 +5,25 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api.types import is_string_dtype
 
 from fasttucker.data.groups import flat_keys
 from fasttucker.data.layout import Extent, Layout
 from fasttucker.data.sources import gaps
 from fasttucker.data.sources.base import Fill, round_into
-from fasttucker.data.sources.roles import is_determined
 from fasttucker.data.sources.tables import Table
-from fasttucker.data.text.cells import distinct, first_rows, fresh_name, index_as_columns, is_text
+from fasttucker.data.text.cells import (
+    as_text,
+    distinct,
+    first_rows,
+    fresh_name,
+    index_as_columns,
+    is_text,
+    name_key,
+    text_column,
+)
 from fasttucker.data.text.numbers import decimal_places, spell_numbers
 from fasttucker.data.writers import PARQUET, TEXT, check_format, format_of, write_table
 
@@ -69,9 +80,19 @@ class TableSource(Table):
         ):
             why = "the times are irregular, and the series do not share them"
         else:
-            return grid.absent()
+            return self._plausible(grid.absent(), time)
         data.notes.append(f"added no rows: {why} (see --add-rows all)")
         return self.codes[:0]
+
+    def _plausible(self, added: np.ndarray, time: list[int]) -> np.ndarray:
+        """With time in several modes, stay between the first and last steps, and out of week 53."""
+        if len(time) == 1:
+            return added
+        seen, steps = (flat_keys(rows, self.data.shape, time) for rows in (self.codes, added))
+        wanted = (seen.min() <= steps) & (steps <= seen.max())
+        for mode in (mode for mode in time if name_key(self.data.axes[mode].name) == "week"):
+            wanted &= (self.data.axes[mode].labels[added[:, mode]] != 53) | np.isin(steps, seen)
+        return added[wanted]
 
     def _filled(self, fill: Fill, numbers_as_text: bool) -> pd.DataFrame:
         count, width = self.codes.shape
@@ -88,14 +109,16 @@ class TableSource(Table):
         def spread(numbers: np.ndarray) -> np.ndarray:
             by_group = np.full((total + 1, self.data.shape[-1] if self._is_wide else 1), np.nan)
             by_group[groups[count:], fill.indices[:, -1] if self._is_wide else 0] = numbers
-            by_row = by_group[np.ix_(row_groups, self.column_rows if self._is_wide else [0])]
+            by_row = by_group[row_groups[:, None], self.column_rows if self._is_wide else 0]
             return np.where(np.isnan(known), by_row, np.nan)
 
         estimates, ends = spread(fill.values), [spread(end) for end in fill.interval or ()]
-        columns, extra = self._with_added_rows(added), {}
+        columns = self._with_added_rows(added)
+        extra: dict[str, pd.Series] = {}
         for k, name in enumerate(self.value_columns):
             places, is_new = decimal_places(self.values[:, k]), ~np.isnan(estimates[:, k])
-            spelled = numbers_as_text or (self.dialect is None and is_text(self.frame[name]))
+            column = self.frame[name]
+            spelled = numbers_as_text or (self.dialect is None and is_string_dtype(column.dropna()))
             places = places if spelled or places == 0 else None
             numbers = {name: _rounded(estimates[:, k], places, np.round)}
             for suffix, end, rounding in zip(
@@ -106,7 +129,6 @@ class TableSource(Table):
                 key: spell_numbers(part, places, self.decimal) if spelled else pd.Series(part)
                 for key, part in numbers.items()
             }
-            column = self.frame[name]
             if is_text(column) and not spelled:
                 column = pd.Series(known[: len(column), k])
             columns[name] = _merged(column, cells.pop(name), is_new)
@@ -151,7 +173,7 @@ class TableSource(Table):
             cells, sources = _cell_codes(data_rows[name]), np.full(len(added), -1)
             for groups, total in keys:
                 # With one row a group, anything is "determined".
-                if total < count and is_determined(cells, groups[:count], total):
+                if total < count and gaps.is_determined(cells, groups[:count], total):
                     donors = first_rows(groups[:count], total)[groups[count:]]
                     sources = np.where(donors < 0, -1, self.rows[donors])
                     break
@@ -232,9 +254,12 @@ def _extended(column: pd.Series, cells: Any) -> pd.Series:
 
 def _merged(column: pd.Series, estimates: pd.Series, is_new: np.ndarray) -> pd.Series:
     """The column, grown to the length of `estimates`, with those where `is_new`."""
+    if column.dtype == estimates.dtype and is_text(column):
+        old = [*as_text(column).chunks, pa.nulls(len(is_new) - len(column), pa.string())]
+        return text_column(pc.if_else(is_new, as_text(estimates), pa.chunked_array(old)))
     new = estimates[is_new]
     if not is_text(column):
-        plain = getattr(column.dtype, "numpy_dtype", column.dtype)
+        plain: Any = getattr(column.dtype, "numpy_dtype", column.dtype)
         new = pd.Series(round_into(new.to_numpy(), np.dtype(plain)))
     rows = np.where(np.arange(len(is_new)) < len(column), np.arange(len(is_new)), -1)
     rows[is_new] = len(column) + np.arange(len(new))

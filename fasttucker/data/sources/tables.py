@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fasttucker.data.labels.axes import Axis, build_axis
+from fasttucker.data.labels.axes import Axis, build_axis, time_rank
 from fasttucker.data.labels.labelled import Labelled
 from fasttucker.data.layout import Layout
 from fasttucker.data.observations import MAX_MODES
-from fasttucker.data.sources.gaps import number_groups
-from fasttucker.data.sources.roles import assign_roles, is_determined, mode_columns
+from fasttucker.data.sources.gaps import is_determined, number_groups
+from fasttucker.data.sources.roles import assign_roles
 from fasttucker.data.text.cells import (
     as_text,
     cell_error,
@@ -30,7 +30,7 @@ from fasttucker.data.text.cells import (
 )
 from fasttucker.data.text.dates import looks_like_dates
 from fasttucker.data.text.delimited import Dialect
-from fasttucker.data.text.numbers import ANY_NUMBER, holds_numbers, parse_numbers
+from fasttucker.data.text.numbers import ANY_NUMBER, parse_numbers
 
 VARIABLE = "variable"
 _SUMMARY = r"\s*((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean|合计|合計):?\s*"
@@ -76,20 +76,32 @@ class Table:
         separator = dialect.separator if dialect else ","
         self.values, self.decimal = parse_numbers(frame[roles.values], layout, separator)
 
-        time = None if layout.time is None else mode_columns(layout.time, list(frame.columns))
-        if time and not set(time) <= set(roles.modes):
-            raise ValueError(f"time must be among the modes, and {layout.time!r} is not")
+        time = roles.time
         built = [
-            build_axis(frame[list(group)], layout, time and group in time, encoded[group[0]])
+            build_axis(
+                frame[list(group)], layout, group in time if time else None, encoded[group[0]]
+            )
             for group in roles.modes
         ] or [(replace(Axis.counting(0, len(frame)), name="row", time=True), self.rows)]
-        axes = _prefer_dates([axis for axis, _ in built]) if time is None else [b[0] for b in built]
+        axes = _prefer_dates([axis for axis, _ in built]) if not time else [b[0] for b in built]
         self.codes = np.stack([codes for _, codes in built], axis=1, dtype=np.int32)
         self.data = self._observations(axes, layout, frame)
         self._check_spellings(encoded)
-        if layout.modes is None and self.data.duplicates > _MANY_REPEATS * len(self.data):
-            names = listing(axis.name for axis in axes)
+        if layout.modes is None:
+            self._check_guessed_modes(axes)
+        for axis in axes:
+            if axis.kind == "text" and not axis.time and time_rank(axis.name) is not None:
+                self.notes.append(f"{axis.name!r} holds no dates that are known, so it is not time")
+
+    def _check_guessed_modes(self, axes: list[Axis]) -> None:
+        names = listing(axis.name for axis in axes)
+        if self.data.duplicates > _MANY_REPEATS * len(self.data):
             raise ValueError(f"many rows share their labels in {names}; name the --modes")
+        if all(axis.time and not axis.regular for axis in axes):
+            # Series that each keep their own clock never share a time, and so look like one.
+            for name in self.frame.columns.difference([*self.value_columns, *axes[0].columns]):
+                if 1 < len(distinct(self.frame[name])[1]) <= len(self.frame) / 3:
+                    raise ValueError(f"cannot tell whether {name!r} names series; name the --modes")
 
     def _observations(self, axes: list[Axis], layout: Layout, frame: pd.DataFrame) -> Labelled:
         names = self.value_columns
@@ -138,7 +150,11 @@ class Table:
                 rows, others = summary[codes], cells[~summary]
                 last_alone = rows[-1] and rows.sum() == 1 and len(frame) > 3
                 if last_alone or (
-                    len(others) and (looks_like_dates(others) or holds_numbers(others))
+                    len(others)
+                    and (
+                        looks_like_dates(others)
+                        or matches(as_text(others), ANY_NUMBER).mean() >= 0.5
+                    )
                 ):
                     totals |= rows
         doubtful = np.flatnonzero(unlabelled & ~totals)

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_TEXT = pd.ArrowDtype(pa.string())
 _MANY_CELLS = 100_000
 FORMULA_START = r"\s*[=+\-@]"
 
@@ -20,7 +21,7 @@ def is_text(column: pd.Series) -> bool:
 
 def as_text(column: pd.Series | pd.Index) -> pa.ChunkedArray:
     """The cells as Arrow strings, without a copy if they are stored so."""
-    if column.dtype != pd.ArrowDtype(pa.string()):
+    if column.dtype != _TEXT:
         column = column.astype("string[pyarrow]")
     text = pa.array(column.array)
     return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
@@ -91,10 +92,10 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     if is_text(column):
         text = as_text(column)
         codes, text = (len(text) > _MANY_CELLS and _encode_steps(text)) or encode(text)
-        return codes, text_column(tidy(text)).rename(column.name)
+        return codes, pd.Series(text_column(tidy(text)), name=column.name)
     codes, cells = pd.factorize(column, use_na_sentinel=False)
     plain = pa.array(cells.array).to_pandas(date_as_object=False, integer_object_nulls=True)
-    return codes, plain.rename(column.name)
+    return codes, pd.Series(plain, name=column.name)
 
 
 def is_blank(cells: pd.Series) -> np.ndarray:

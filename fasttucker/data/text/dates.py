@@ -26,6 +26,7 @@ _MONTH_FIRST = tuple(f"%m{mark}%d{mark}{year}" for mark in "/-" for year in ("%Y
 _PLAIN = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%Y年%m月%d日"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%d%b%Y"),
+    *("%a, %d %b %Y", "%a %d %b %Y", "%a %b %d %Y", "%A, %B %d, %Y", "%A, %d %B %Y"),
     *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
     *("%Y-%m", "%Y/%m", "%YM%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%Y-%b", "%G-W%V", "%GW%V"),
 )
@@ -56,9 +57,9 @@ def parse_dates(
         return pd.DatetimeIndex(iso.to_pandas()), day_first
     parts = _split(text)
     readings = {form: _read_days(parts["day"], form) for form in formats}
-    form = min(readings, key=lambda form: readings[form].isna().sum())
+    form = min(readings, key=lambda form: np.count_nonzero(readings[form].isna()))
     clock = _clock(parts)
-    if (wrong := readings[form].isna() | clock.isna()).any():
+    if (wrong := np.logical_or(readings[form].isna(), clock.isna())).any():
         if wrong.mean() > 0.5 or form in _COMPACT.values():
             return None
         raise complain(wrong, "is not a date, or is not spelled like the column's other dates")
@@ -96,7 +97,7 @@ def spell_dates(
 ) -> Any:
     """Each moment in the type or spelling of `column`, and in the zone of its cell in `like`."""
     if isinstance(like.dtype, pd.PeriodDtype):
-        return moments.to_period(like.dtype.freq)
+        return moments.to_period(like.dt.freq)
     if like.dtype.kind == "M":
         return moments.date if "date" in str(like.dtype).replace("datetime", "") else moments
     if pd.api.types.infer_dtype(like) in ("date", "datetime"):
@@ -105,13 +106,13 @@ def spell_dates(
     text = tidy(as_text(column).unique())
     seen = _split(text)
     forms = _likely_formats(text, True, day_first)
-    form = min(forms, key=lambda form: _read_days(seen["day"], form).isna().sum())
+    form = min(forms, key=lambda form: np.count_nonzero(_read_days(seen["day"], form).isna()))
     local = moments.tz_localize(None) + _offsets(parts)
     # Cells such as 12/25 do not show whether the column pads with zeros, so ask all of them.
-    short_day = matches(pa.array(seen["day"]), r"(.*\D)?\d(\D.*)?").any()
-    short_hour = (seen["hour"].str.len() == 1).any()
+    short_day = bool(matches(pa.array(seen["day"]), r"(.*\D)?\d(\D.*)?").any())
+    short_hour = bool((seen["hour"].str.len() == 1).any())
     return [
-        _spell_day(moment, form, part.day, short_day) + _spell_clock(moment, part, short_hour)
+        _spell_day(moment, form, str(part.day), short_day) + _spell_clock(moment, part, short_hour)
         for moment, part in zip(local, parts.itertuples(), strict=True)
     ]
 
@@ -179,7 +180,9 @@ def _clock(parts: pd.DataFrame) -> pd.TimedeltaIndex:
     valid = (hour <= 24) & (minute < 60) & (second < 61)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "PM"))
     microseconds = np.round((hour * 3600 + minute * 60 + second) * 1e6)
-    return pd.TimedeltaIndex(microseconds.astype("m8[us]")).where(valid)
+    return pd.TimedeltaIndex(
+        np.where(valid, microseconds.astype("m8[us]"), np.timedelta64("NaT", "us"))
+    )
 
 
 def _offsets(parts: pd.DataFrame) -> pd.TimedeltaIndex:

@@ -42,15 +42,6 @@ def is_missing_text(text: pa.Array, markers: Any = None) -> np.ndarray:
     return matches(text, _NOT_AVAILABLE) | np.asarray(pc.is_in(text, named))
 
 
-def holds_numbers(column: pd.Series, markers: Any = None) -> bool:
-    """Whether most of a sample of the cells that are not missing are numbers."""
-    if not is_text(column):
-        return column.dtype.kind in "iuf"
-    text = tidy(as_text(column.iloc[:: len(column) // _SAMPLE + 1]).drop_null().combine_chunks())
-    known = ~is_missing_text(text, markers)
-    return not known.any() or bool(matches(text, ANY_NUMBER)[known].mean() >= 0.5)
-
-
 def is_marker(values: np.ndarray, markers: Any) -> np.ndarray:
     """Where the values equal a number that the user named as missing."""
     found = np.zeros(values.shape, bool)

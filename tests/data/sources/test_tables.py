@@ -144,6 +144,7 @@ def test_repeated_rows_are_averaged_for_the_fit_and_kept_in_the_output(tmp_path)
         (["site", "year", "count"], ["site", "year"], "count"),
         (["number", "year", "count", "temp"], ["number", "year", "variable"], "value"),
         (["No", "site", "lat", "remark", "year", "temp"], ["site", "year"], "temp"),
+        (["step no", "site", "year", "temp"], ["site", "year"], "temp"),
         (["i", "j", "temp"], ["i", "j"], "temp"),
     ],
 )
@@ -151,6 +152,7 @@ def test_columns_get_their_roles_unasked(columns, modes, value):
     frame = readings().eval("temp = count / 7").assign(No=range(18))
     frame["number"] = frame["i"] = frame["No"] // 6
     frame["j"], frame["lat"] = frame["No"] % 6, frame["number"] + 0.5
+    frame["step no"] = frame["j"]
     frame["remark"] = [f"visit {k}" for k in frame["No"]]
     data = ft.read(frame[columns])
     assert ([axis.name for axis in data.axes], data.value) == (modes, value)
@@ -211,3 +213,34 @@ def test_text_becomes_numbers_in_parquet(tmp_path):
 def test_a_second_run_overwrites_no_column(tmp_path):
     again = rewritten(tmp_path, rewritten(tmp_path, CLEAN), value="level")
     assert again.startswith("station,city,date,level,level_filled,level_filled_new\n")
+
+
+def test_series_on_their_own_clocks_are_not_taken_for_one():
+    times = pd.to_datetime([0, 7, 18, 31, 48, 67], unit="s")
+    frame = pd.DataFrame({"site": list("ababab"), "time": times, "v": 1.5})
+    assert ft.read(frame).shape == (2, 6)
+    with pytest.raises(ValueError, match="whether 'town' names series"):
+        ft.read(frame.rename(columns={"site": "town"}))
+
+
+def test_years_and_weeks_get_no_steps_beyond_the_data_or_the_calendar():
+    weeks = [(2020, 52), (2020, 53), (2021, 1), (2021, 2), (2022, 2)]
+    result = filled(pd.DataFrame(weeks, columns=["year", "week"]).assign(v=1.5))
+    expected = [*weeks[:2], *((2021, week) for week in range(1, 53)), (2022, 1), (2022, 2)]
+    assert list(zip(result["year"], result["week"], strict=True)) == expected
+
+
+def test_beside_dated_columns_a_latitude_is_not_a_value(tmp_path):
+    text = "site,lat,2020-01-22,2020-01-23,2020-01-24\na,1.5,1,,3\nb,2.5,2,3,4\n"
+    data = ft.read(saved(tmp_path, text))
+    assert (data.shape, data.time_modes) == ((2, 3), [1])
+
+
+def test_unknown_dates_are_pointed_out(tmp_path):
+    data = ft.read(saved(tmp_path, "date,v\n1. Jänner,1\n2. Jänner,2\n"))
+    assert data.notes == ["'date' holds no dates that are known, so it is not time"]
+
+
+def test_numbers_held_as_objects_come_back_as_numbers():
+    frame = readings().astype(object).drop(3)
+    assert filled(frame)["count"][2:5].tolist() == [6, 7, 12]
