@@ -120,7 +120,7 @@ def op(device, kind, rank, shape, target, count=10**6):
         return Entry(run, count, [grad[:1000] / grad.abs().max() for grad in run()])
 
     fits = kind == "cp" or count * rank ** len(shape) <= NAIVE_ELEMENTS
-    peers = _peers(kind) if fits else _peers(kind)[1:]
+    peers = (*(_peers(kind) if fits else _peers(kind)[1:]), f"{OURS} graphed")
     return Case(f"forward + backward, {_describe(kind, rank, shape)}", build, peers, target)
 
 

@@ -35,7 +35,7 @@ def locate(
     """Return `rows` and `live` for int64 `entries`."""
     exists = entries < count
     live = exists
-    rows = ()
+    rows: tl.tuple = ()
     for mode in tl.static_range(len(PLAN.ranks)):
         if indices is None:
             row = entries
@@ -110,7 +110,7 @@ def _contract_unrolled(
     INNER: tl.constexpr = OTHERS.inner
     RANK: tl.constexpr = PLAN.ranks[INNER]
     starts = model.factors[INNER] + rows[INNER] * RANK
-    inner = ()
+    inner: tl.tuple = ()
     for column in tl.static_range(RANK):
         inner = inner + (load_widened(starts + column, live),)  # noqa: RUF005
     total = zeros_for(model.core, PLAN.block, PLAN.tiles[MODE])
@@ -140,6 +140,8 @@ def _contract_by_dot(
     INNER: tl.constexpr = OTHERS.inner
     zeros = zeros_for(model.core, PLAN.block, PLAN.tiles[MODE])
     total = zeros
+    # No grid has a third axis. A count known to the compiler is unrolled, which spills registers.
+    positions = OTHERS.size * tl.num_programs(2)
     for start in range(0, PLAN.ranks[INNER], OTHERS.summed_tile):
         summed = start + tl.arange(0, OTHERS.summed_tile)
         inner = gather(model, rows, live, summed[None, :], INNER, PLAN)
@@ -147,7 +149,7 @@ def _contract_by_dot(
         slab += columns * PLAN.core_strides[MODE]
         in_core = (summed[:, None] < PLAN.ranks[INNER]) & (columns < PLAN.ranks[MODE])
         # Scaling the result, not the operand, lets `inner` stay in place for the whole loop.
-        for position in range(OTHERS.size):
+        for position in range(positions):
             weights = load_widened(slab + outer_offsets(position, OTHERS, PLAN), in_core)
             term = add_product(zeros, inner, weights, PLAN.precision)
             total += outer_products(term, model, rows, live, position, OTHERS, PLAN)

@@ -174,10 +174,11 @@ def _aggregate(
     out_width = width if weight is None else weight.shape[1]
     result = features.new_empty((n, out_width))
     if weight is None:
-        sums, products, strides = result, None, ()
+        sums, products = result, None
     else:
         sums = features.new_empty((n, width)) if keep_sums else None
-        products, strides = result, weight.stride()
+        products = result
+    strides = () if weight is None else weight.stride()
     launch(
         _rows_kernel, (tile_count(n, ROWS.value), across), features,
         sums, products, weight, strides, span_sums, source, n,

@@ -131,6 +131,9 @@ class Batch:
         precision = exact_precision(self.first.dtype)
         return roles_for(self.plan, tuple(needs), heights, deterministic, precision)
 
+    def options_for(self, roles: Roles) -> dict[str, Any]:
+        return {"ROLES": roles, "maxnreg": self.plan.register_limit}
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *leading: Any, **options: Any) -> None:
         launch(kernel, grid, self.first, *leading, *self.arguments, PLAN=self.plan, **options)
 
@@ -156,7 +159,7 @@ class Batch:
             shares = min(self.blocks, tile_count(MOST_PROGRAMS, roles.programs))
             with self.destinations(gradients, roles, shares) as buffers:
                 grid = (roles.programs, shares)
-                self.launch(_backward_kernel, grid, buffers, slopes, ROLES=roles)
+                self.launch(_backward_kernel, grid, buffers, slopes, **self.options_for(roles))
 
     @contextmanager
     def destinations(

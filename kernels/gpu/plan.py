@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fasttucker.kernels.gpu.launch import NARROWEST_TILE, tile_count, tile_for
 
-# The sizes below come from an offline sweep: the largest that spill no register at ranks 5 to 32.
+# Offline compilation shows that these sizes spill no register at ranks 5 to 32. None is timed.
 BLOCK = 64  # entries a program handles at once; one warp group's matrix product on Hopper
 WIDEST_TILE = 32
 CORE_TILE_HEIGHT = 64
@@ -48,6 +48,7 @@ class Plan:
     others: tuple[Others, ...]
     precision: tl.constexpr
     nonnegative: bool
+    register_limit: int | None
     block: int = BLOCK
 
 
@@ -99,19 +100,23 @@ def _others(mode: int, ranks: tuple[int, ...]) -> Others:
     # At these ranks, padding and staging a matrix product cost more than plain multiply-adds.
     unrolled = ranks[inner] <= NARROWEST_TILE and ranks[mode] <= 2 * NARROWEST_TILE
     summed_tile = tile_for(ranks[inner], WIDEST_TILE)
-    places = _places(outer_ranks)
-    return Others(inner, unrolled, summed_tile, tuple(outer), places, size, outer_tile)
+    return Others(
+        inner, unrolled, summed_tile, tuple(outer), _places(outer_ranks), size, outer_tile
+    )
 
 
 @cache
 def plan_for(ranks: tuple[int, ...], tucker: bool, precision: str, nonnegative: bool) -> Plan:
+    others = tuple(_others(mode, ranks) for mode in range(len(ranks)) if tucker)
     return Plan(
         ranks=ranks,
         tiles=tuple(map(_columns_tile, ranks)),
         core_strides=_places(list(ranks)) if tucker else (),
-        others=tuple(_others(mode, ranks) for mode in range(len(ranks)) if tucker),
+        others=others,
         precision=tl.constexpr(precision),
         nonnegative=nonnegative,
+        # Unless it is given a limit, ptxas spills a few registers to fit one more program.
+        register_limit=None if all(other.unrolled for other in others) else 255,
     )
 
 

@@ -138,7 +138,15 @@ def add_loss_gradients(
     if 0 < roles.programs * batch.blocks <= ONE_WAVE:
         with batch.destinations(gradients, roles, batch.blocks) as buffers:
             grid = (roles.programs, batch.blocks)
-            batch.launch(_step_kernel, grid, buffers, targets, objective, LOSS=loss, ROLES=roles)
+            batch.launch(
+                _step_kernel,
+                grid,
+                buffers,
+                targets,
+                objective,
+                LOSS=loss,
+                **batch.options_for(roles),
+            )
     else:
         batch.launch(_slopes_kernel, (batch.blocks,), slopes, targets, objective, LOSS=loss)
         batch.add_gradients(gradients, slopes, roles)

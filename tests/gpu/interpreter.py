@@ -80,6 +80,8 @@ def audit_launches(monkeypatch):
         """The interpreter patches `triton.language` anew at each call, which is slow."""
         if function.__module__ not in patches:
             patches[function.__module__] = patch_language(function)
+            # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
+            interpreter.tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
         return patches[function.__module__]
 
     def audited_run(executor, *args, **kwargs):

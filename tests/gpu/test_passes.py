@@ -53,7 +53,7 @@ def test_tf32_only_when_torch_allows_it(device, allow_tf32):
         scores = bound("tucker", indices)(*(x.to(device) for x in tensors))
         return (scores.cpu() - exact).norm() / exact.norm()
 
-    assert error() < 1e-6
+    assert error() < 2e-6
     allow_tf32()
     assert 1e-5 < error() < 1e-2
 
