@@ -4,10 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench.accuracy.tables import tables
-
 from bench.accuracy.defaults import tensors, wild
 from bench.accuracy.paper import paper, ranks
+from bench.accuracy.tables import tables
 
 REPORTS = {report.__name__: report for report in (paper, ranks, tensors, wild, tables)}
 

@@ -17,10 +17,10 @@ from fasttucker.training.history import History
 from fasttucker.training.loop import fit, predict, prefers_sparse
 from fasttucker.training.progress import Report
 
-# The papers count in epochs of large data. Small data gets smaller batches and more patience, or
-# its few steps would end before the model has left its starting plateau.
+# An epoch of small data has few steps. Without these floors a model stops on its starting plateau,
+# or later on the noise in its validation loss.
 _BATCH_SIZE, _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 1024, 32, 8
-_PATIENCE, _MIN_PATIENT_STEPS = 20, 1700
+_PATIENCE, _MIN_PATIENT_STEPS = 20, 5000
 
 
 class _Recipe(NamedTuple):

@@ -63,7 +63,7 @@ class AcrossFibres:
         if size > MAX_ACROSS_ROWS:
             raise ValueError(f"mode {self.mode} is too long for a covariance matrix")
         rows, ranked = known.data.indices[series.order, self.mode], residuals[series.order]
-        covariance = _row_covariance(rows, ranked, series.starts, size)
+        covariance = row_covariance(rows, ranked, series.starts, size)
         work, (alpha, errors) = np.empty((size + 1, size)), np.empty((2, len(rows)))
         kernels.condition_fibres(rows, ranked, series.starts, covariance, work, alpha, errors)
 
@@ -82,7 +82,7 @@ def _unsorted(ranked: np.ndarray, series: Series) -> np.ndarray:
     return values
 
 
-def _row_covariance(
+def row_covariance(
     rows: np.ndarray, values: np.ndarray, starts: np.ndarray, size: int
 ) -> np.ndarray:
     """Pairwise correlations, shrunk towards their mean as far as they look like noise."""

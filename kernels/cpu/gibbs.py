@@ -27,8 +27,8 @@ from fasttucker.kernels.cpu.gibbs_algebra import (
 )
 from fasttucker.kernels.cpu.jit import Plan, helper, kernel, subroutine
 from fasttucker.kernels.cpu.memory import aligned_zeros, carve, span
+from fasttucker.kernels.cpu.tasks import FIRST, MOST_TASKS, next_task
 
-_TASKS = 32
 # A row's factorisation and solves take about as long as gathering this many entries.
 _ROW_COST = 100
 
@@ -68,7 +68,7 @@ def plan_tasks(starts: np.ndarray, reach: int) -> np.ndarray:
     rows = len(starts) - 1
     cost = starts + _ROW_COST * np.arange(rows + 1)
     cuts = [0]
-    for cut in np.searchsorted(cost, np.linspace(0, cost[-1], _TASKS + 1)[1:-1]):
+    for cut in np.searchsorted(cost, np.linspace(0, cost[-1], MOST_TASKS + 1)[1:-1]):
         if cuts[-1] + max(reach, 1) <= cut < rows:
             cuts.append(cut)
     tasks = np.column_stack([cuts, [*cuts[1:], rows], np.zeros(len(cuts), np.int64)])
@@ -181,7 +181,7 @@ def _prior_terms(
 
 
 @subroutine
-def _draw_tasks(plan: Any, job: Any, member: int, counters: Any, memory: Any) -> None:
+def _draw_tasks(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     # Each row takes a Newton step from where it is, plus noise. That is an exact draw, and
     # float32 then only has to resolve the residuals, not the values.
     stacked, rank, row_weights, entries, given, precision, normals, overshoot, tasks, errors = job
@@ -204,11 +204,15 @@ def _draw_tasks(plan: Any, job: Any, member: int, counters: Any, memory: Any) ->
     rows, reach, square = table[first_row * width :], lags[lags.size - 1], width * width
     mix = float32(1 + overshoot), float32(math.sqrt(1 - overshoot * overshoot))
 
+    early = 0
+    while early < len(tasks) and tasks[early, 2] == 0:
+        early += 1
+    ticket = FIRST
     while True:
-        task = team.claim(counters)
-        if task >= len(tasks):
+        ticket = next_task(seat, (early, len(tasks) - early, 0, 0), 1, ticket)
+        if ticket[0] < 0:
             return
-        team.await_finished(counters, tasks[task, 2])
+        task = ticket[1] * early + ticket[2]
         for row in range(tasks[task, 0], tasks[task, 1]):
             current = rows[row * width :]
             squares = _accumulate(
@@ -229,7 +233,6 @@ def _draw_tasks(plan: Any, job: Any, member: int, counters: Any, memory: Any) ->
             add_scaled(current, step, float32(1), width)
             change = quadratic_form(gram, step, width) - 2 * dot(gram[square:], step, width)
             errors[row] = max(squares + change, 0.0)
-        team.finish(counters)
 
 
 _PLAN = Plan(work=_draw_tasks)

@@ -1,0 +1,121 @@
+"""What `auto` finds in the entries, and that the user can override it."""
+
+import numpy as np
+import pytest
+
+from fasttucker.completion.blend import fit_weights
+from fasttucker.completion.holdout import gap_pattern, make_folds
+from fasttucker.completion.lags import choose_lags
+from fasttucker.completion.options import Options
+from fasttucker.completion.series import Known
+from fasttucker.completion.structure import survey
+from fasttucker.completion.variables import Variables
+from fasttucker.data import synthetic
+from fasttucker.data.splits import hide
+from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
+
+
+def test_only_the_ordered_mode_is_found():
+    array = seasonal()
+    shuffled = np.random.default_rng(0).permutation(array, axis=2)
+    for values, ordered in ((array, (2,)), (array.T, (0,)), (shuffled, ())):
+        structure = survey(hide(entries(values), 0.5)[0], Options())
+        assert (structure.ordered, structure.units.mode) == (ordered, None)
+
+
+def test_time_may_span_two_modes():
+    days_by_hours = walks((8, 30 * 12)).reshape(8, 30, 12).transpose(2, 0, 1)
+    assert survey(hide(entries(days_by_hours), 0.5)[0], Options()).axes[0] == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x * [[1], [1], [500], [1], [1]], lambda x: x + [[0], [0], [0], [0], [100]]]
+)
+def test_a_mode_of_mixed_units_is_found(change):
+    assert survey(entries(change(seasonal())), Options()).units.mode == 1
+
+
+def test_growth_over_time_is_not_mixed_units():
+    assert survey(entries(seasonal() * 1.1 ** np.arange(96)), Options()).units.mode is None
+
+
+def test_the_day_and_the_week_are_found():
+    data = hide(entries(synthetic.traffic(zones=12, days=42)), 0.3)[0]
+    assert choose_lags(Known(data, {}), 2) == (1, 2, 24, 168)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "mode"), [("random", 0), ("fibres", 1), ("fibres", 2), ("blocks", 2)]
+)
+@pytest.mark.parametrize("observed", [0.2, 0.8])
+def test_validation_has_the_datas_kind_of_gap(gaps, mode, observed):
+    data, test = hide(entries(seasonal((12, 10, 120))), observed, gaps, mode=mode, length=10)
+    pattern = gap_pattern(data, "auto")
+    assert (pattern.kind, pattern.mode) == (gaps, mode)
+    assert pattern.is_long(Known(data, {}), test.indices).mean() == pytest.approx(
+        gaps != "random", abs=0.35
+    )
+    for known, valid, long in make_folds(data, pattern, {}, 0, repeat=True):
+        assert len(known.data) + len(valid) == len(data)
+        assert not set(known.data.values) & set(valid.values)
+        assert 0.3 < long.mean() < 0.9 or gaps == "random"
+
+
+def test_weights_follow_each_variables_errors_whatever_their_units():
+    rng = np.random.default_rng(0)
+    indices = np.repeat([[0], [1]], 2000, axis=0)
+    errors = rng.normal(size=(4000, 2)) * np.repeat([[1, 2], [3e-9, 1e-9]], 2000, axis=0)
+    weights = fit_weights(errors, indices, np.ones(4000, bool), Variables(0, 2))
+    np.testing.assert_allclose(weights, [[0.8, 0.2], [0.1, 0.9]], atol=0.04)
+
+
+def test_multiplicative_noise_gets_a_log_whose_bias_is_undone():
+    logs = low_rank((25, 20, 15), 1) / 2
+    noisy = np.exp(logs + np.random.default_rng(1).normal(0, 0.5, logs.shape))
+    data, test = hide(entries(noisy), 0.6)
+    pipeline = fitted(data, "bayes", transform="log", rank=2)
+    assert pipeline.predict(test.indices).mean() == pytest.approx(test.values.mean(), rel=0.04)
+    wide = hide(entries(np.exp(low_rank((25, 20, 15), 3, noise=0.05).clip(-3, 3))), 0.5)[0]
+    assert fitted(wide, "bayes").report["transform"] == "log"
+
+
+def test_the_rank_grows_when_the_data_needs_it():
+    data, test = hide(entries(low_rank((30, 30, 30), 22, noise=0.1)), 0.8)
+    pipeline = fitted(data, "bayes")
+    assert pipeline.report["rank"] >= 32 and rmse(pipeline, test) < 0.12
+
+
+def test_every_choice_can_be_overridden():
+    choices = {
+        "rank": 21,
+        "transform": "sqrt",
+        "variable_mode": 1,
+        "scale_slices": True,
+        "gaps": "blocks",
+    }
+    data = hide(entries(seasonal((4, 3, 60))), 0.7)[0]
+    report = fitted(data, "bayes", lags={0: [2, 1]}, unordered=[2], sweeps=5, **choices).report
+    assert {key: report[key] for key in choices} == choices
+    assert (report["lags"], report["ordered_modes"]) == ({"0": [1, 2]}, [0])
+    assert [errors["row"] for errors in report["validation"]["variables"]] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "svd"}, "model must be one of"),
+        ({"epochs": 3}, "epochs does not apply"),
+        ({"model": "kabin", "sweeps": 3}, "sweeps does not apply"),
+        ({"rank": 0}, "rank must be from 1"),
+        ({"bounds": (2, 1)}, "bounds must be"),
+        ({"ordered": [3]}, "mode in ordered"),
+        ({"ordered": [1], "unordered": [1]}, "mode 1 is given as ordered"),
+        ({"positions": {0: [3, 2, 1]}}, "3 rising numbers"),
+        ({"lags": {0: [3]}}, "lag of mode 0"),
+        ({"transform": "log"}, r"cannot take the value 0 at \(0, 0\)"),
+        ({"device": "abacus"}, "not available"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(entries(np.arange(12.0).reshape(3, 4)), **options)
