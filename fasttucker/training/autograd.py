@@ -60,19 +60,18 @@ class AutogradTrainer:
             self._state |= {f"{name}.{number}": tensor for name, tensor in state.items()}
         self._device = trained[0].device
         dtype = torch.promote_types(trained[0].dtype, torch.float32)
-        seed = settings.seed if settings.shuffle else None
-        self._shuffler = Shuffler(indices, values, dtype, settings.batch_size, seed)
+        self._shuffler = Shuffler(indices, values, dtype, settings)
 
     def state(self) -> dict[str, Tensor]:
         return self._state
 
     def run_epoch(self, epoch: int) -> float:
-        model, size = self._model, self._settings.batch_size
+        model, size, windows = self._model, self._settings.batch_size, self._shuffler.windows
         self._set_step_count(epoch * -(-self._count // size))
         total, step = torch.zeros((), dtype=torch.float64, device=self._device), 0
         with self._own_randomness(epoch), self._table_gradients(), torch.enable_grad():
-            for window in range(self._shuffler.windows):
-                indices, values = (x.to(self._device) for x in self._shuffler.take(epoch, window))
+            for window in range(epoch * windows, (epoch + 1) * windows):
+                indices, values = (x.to(self._device) for x in self._shuffler.fill(window))
                 for batch in zip(indices.split(size), values.split(size), strict=True):
                     if isinstance(model, TGL) and step % (model.rebuild_every or self._count) == 0:
                         model.rebuild_graphs()

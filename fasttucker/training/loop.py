@@ -186,12 +186,9 @@ def _record(history: History, train_loss: float, valid_loss: float | None) -> bo
 
 
 def _copy(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
-    for name, target in targets.items():
-        target.copy_(sources[name])
+    torch._foreach_copy_(list(targets.values()), list(sources.values()))
 
 
 def _all_finite(tensors: dict[str, Tensor]) -> bool:
     floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
-    return math.isfinite(
-        sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in floats)
-    )
+    return all(math.isfinite(x.mean() if x.itemsize < 4 else x.sum()) for x in floats)

@@ -1,7 +1,7 @@
 """Adam on whole tables or on the rows that a batch touched, and the penalties' gradients.
 
-`tables` is (parameters, every share's gradients, first moments, second moments). An update sums
-the shares' gradients and leaves them zero for the next step.
+`tables` is (parameters, every share's gradients, first moments, second moments, owner). An update
+sums the shares' gradients and leaves them zero. The owner is the table that all shares have in common.
 """
 
 import math
@@ -28,13 +28,13 @@ def step_rule(lr: float, l2: float, nonnegative: bool, step: int, sparse: bool) 
 
 @helper
 def _update_vector(plan: Any, tables: Any, table: int, at: int, count: int, rule: Any) -> None:
-    params, grads, means, squares = tables
+    params, grads, means, squares, owner = tables
     rate, epsilon, decay, nonnegative = rule
     value = simd.load_first(params[table], at, count, plan.lanes)
     zero = simd.fill(plan.real(0), 1, plan.lanes)
     grad = value * decay + simd.load_first(grads[table], at, count, plan.lanes)
     simd.store_first(grads[table], at, count, zero)
-    for other in range(table + params.size, grads.size, params.size):
+    for other in range(table + params.size, 0 if table == owner else grads.size, params.size):
         grad += simd.load_first(grads[other], at, count, plan.lanes)
         simd.store_first(grads[other], at, count, zero)
     mean = simd.load_first(means[table], at, count, plan.lanes) * _BETA1 + grad * (1 - _BETA1)
@@ -95,9 +95,9 @@ def update_rows(
 
 
 @subroutine
-def add_smoothness(factor: Any, grad: Any, rank: int, weight: Any) -> None:
-    """Add the gradient of weight × Σ ‖row[i + 1] − row[i]‖²."""
-    for at in range(grad.size - rank):
+def add_smoothness(factor: Any, grad: Any, rank: int, weight: Any, top: int, bottom: int) -> None:
+    """Add the gradient of weight × Σ ‖row[i + 1] − row[i]‖² for the rows from `top` to `bottom`."""
+    for at in range(top * rank, min(bottom * rank, grad.size - rank)):
         grad[at] += (weight + weight) * (factor[at] - factor[at + rank])
-    for at in range(grad.size - rank):
-        grad[at + rank] += (weight + weight) * (factor[at + rank] - factor[at])
+    for at in range(max(top, 1) * rank, min(bottom * rank, grad.size)):
+        grad[at] += (weight + weight) * (factor[at] - factor[at - rank])

@@ -9,7 +9,6 @@ from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.entries import BACKWARD, PREDICT, TRAIN, row_of
 from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
 from fasttucker.kernels.cpu.losses import differentiate_loss
-from fasttucker.kernels.cpu.matmul import add_to
 from fasttucker.kernels.cpu.memory import CACHE_LINE, carve
 
 
@@ -18,6 +17,7 @@ def cp_plan(order: int, rank: int, real: Any) -> Plan:
     panel = 4 * lanes  # Longer rows are taken in pieces, so that they stay in registers.
     return Plan(
         score=cp_score,
+        grouped=False,
         real=real,
         lanes=lanes,
         order=order,
@@ -50,10 +50,10 @@ def _score_piece(plan: Any, params: Any, place: Any, width: int) -> Any:
 
 
 @helper
-def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any, width: int) -> None:
+def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any) -> None:
     entries, entry, at = place
     if mode < plan.order and grads[mode].size:
-        add_to(grads[mode], row_of(entries, entry, mode) * plan.rank + at, piece, width)
+        simd.add_to(grads[mode], row_of(entries, entry, mode) * plan.rank + at, piece)
 
 
 @helper
@@ -66,12 +66,12 @@ def _differentiate_piece(
     e, f = _row(plan, params, place, 4, width), _row(plan, params, place, 5, width)
     without_ab, without_cd = c * d * (e * f) * slope, a * b * (e * f) * slope
     without_ef = a * b * (c * d) * slope
-    _add_gradient(plan, grads, place, 0, without_ab * b, width)
-    _add_gradient(plan, grads, place, 1, without_ab * a, width)
-    _add_gradient(plan, grads, place, 2, without_cd * d, width)
-    _add_gradient(plan, grads, place, 3, without_cd * c, width)
-    _add_gradient(plan, grads, place, 4, without_ef * f, width)
-    _add_gradient(plan, grads, place, 5, without_ef * e, width)
+    _add_gradient(plan, grads, place, 0, without_ab * b)
+    _add_gradient(plan, grads, place, 1, without_ab * a)
+    _add_gradient(plan, grads, place, 2, without_cd * d)
+    _add_gradient(plan, grads, place, 3, without_cd * c)
+    _add_gradient(plan, grads, place, 4, without_ef * f)
+    _add_gradient(plan, grads, place, 5, without_ef * e)
 
 
 @subroutine

@@ -8,7 +8,7 @@ from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu import memory
-from fasttucker.kernels.cpu.jit import Plan, helper, kernel
+from fasttucker.kernels.cpu.jit import Plan, helper
 from fasttucker.kernels.cpu.layout import REALS
 from fasttucker.kernels.cpu.matmul import add_transposed_product, matrix_plan, multiply
 from fasttucker.kernels.cpu.memory import carve, span, spans
@@ -18,18 +18,13 @@ from fasttucker.kernels.cpu.sparse_rows import (
     gather_edges,
     row_plan,
 )
-from fasttucker.kernels.cpu.threads import (
-    await_finished,
-    claim,
-    finish,
-    new_counters,
-    run_together,
-)
+from fasttucker.kernels.cpu.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.team import run_team
 
 _BLOCK = 64  # Rows that are aggregated and then multiplied while in the cache.
 _SEGMENT = 4096  # Edges. A hub's whole segments are summed beforehand, by any thread.
 _WIDEST_FUSED = 64  # Beyond this the product dominates, and BLAS has nothing to lose.
-_TASK_EDGES = 30_000
+_TASK_EDGES = 10_000
 
 
 @helper
@@ -58,34 +53,33 @@ def _aggregate(plan: Any, target: Any, source: Any, graph: Any, row: int, hubs: 
                 target[at] += part[at]
 
 
-@kernel
-def convolve(
-    plan: Any, arrays: Any, structure: Any, tasks: int, relu: bool, counters: Any, scratch: Any
-) -> None:
+@helper
+def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
     """With T = R source: out = act(T weight), and each task's share of partnerᵀ T.
 
     Empty arrays are skipped. With a `gate`, the source is first masked by it into `masked`.
     """
+    arrays, structure, tasks, relu = job
     given = spans(arrays, plan.real)
     source, gate, masked, weight, out = given[1], given[2], given[3], given[4], given[5]
     partner, products, segments = given[6], given[7], given[8]
     graph = span(structure[0], types.int64), span(structure[1], types.int32), given[0]
     starts, width, out_width = graph[0], plan.rows.width, plan.weight.columns
-    summed, free = carve(span(scratch, types.uint8), _BLOCK * width, plan.real)
+    summed, free = carve(free, _BLOCK * width, plan.real)
     multiplied, free = carve(free, _BLOCK * out_width, plan.real)
     rest, free = carve(free, width, plan.real)
     rows = masked if gate.size else source
+    phases, ticket = (tasks if gate.size else 0, min(tasks, segments.size), tasks), FIRST
     while True:
-        number = claim(counters)
-        phase, task = number // tasks, number % tasks
-        if phase > 2:
+        ticket = next_task(seat, phases, 1, ticket)
+        if ticket[0] < 0:
             return
-        await_finished(counters, number - task)
+        _, phase, task, _ = ticket
         if phase == 0:
             begin, end = task * gate.size // tasks, (task + 1) * gate.size // tasks
-            copy_where_active(masked[begin:], source[begin:], gate[begin:], end - begin)
+            copy_where_active(plan.rows, masked[begin:], source[begin:], gate[begin:], end - begin)
         elif phase == 1:
-            for segment in range(task, graph[1].size // _SEGMENT, tasks):
+            for segment in range(task, graph[1].size // _SEGMENT, phases[1]):
                 begin, end = segment * _SEGMENT, (segment + 1) * _SEGMENT
                 if starts[_first_row_after(starts, begin + 1, 0)] >= end:
                     gather_edges(plan.rows, segments[segment * width :], rows, graph, begin, end)
@@ -105,13 +99,15 @@ def convolve(
                     if weight.size:
                         multiply(plan.weight, multiplied, summed, weight, count)
                         result = multiplied
-                    copy_through_relu(out[top * out_width :], result, count * out_width, relu)
-        finish(counters)
+                    copy_through_relu(
+                        plan.rows, out[top * out_width :], result, count * out_width, relu
+                    )
 
 
 @functools.cache
 def _plan(width: int, out_width: int, real: Any) -> Plan:
     return Plan(
+        work=convolve,
         real=real,
         rows=row_plan(width, real),
         weight=matrix_plan(width, out_width, real),
@@ -131,22 +127,20 @@ def _convolve(
     row_starts, columns, edge_weights = graph
     (count, width), edges = source.shape, columns.shape[0]
     out_width = width if weight is None else weight.shape[1]
-    tasks = max(1, min(64, (edges + 8 * count) * -(-width // 16) // _TASK_EDGES))
+    tasks = max(1, min(MOST_TASKS, (edges + 8 * count) * -(-width // 16) // _TASK_EDGES))
     out = source.new_empty(count, out_width) if wants_out else None
     masked = None if gate is None else torch.empty_like(source)
     products = None if partner is None else source.new_zeros(tasks, out_width, width)
     segments = source.new_empty(edges // _SEGMENT, width)
     arrays = edge_weights, source, gate, masked, weight, out, partner, products, segments
-    arguments = (
-        _plan(width, out_width, REALS[source.dtype]),
+    job = (
         memory.directory(arrays),
         (memory.address(row_starts), memory.address(columns)),
         tasks,
         bool(relu),
-        new_counters(),
     )
     size = (_BLOCK + 1) * (width + out_width) * source.element_size() + 3 * memory.CACHE_LINE
-    run_together(lambda: convolve(*arguments, memory.scratch(size)), tasks // 4)
+    run_team(_plan(width, out_width, REALS[source.dtype]), job, tasks, size)
     return out, None if products is None else products.sum(0)
 
 

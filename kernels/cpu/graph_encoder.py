@@ -2,6 +2,9 @@
 
 The last layer is needed at the batch's rows, and each layer before it at the neighbours of the rows
 of the one after. All other rows have no gradient, so the step equals one over the whole graph.
+
+The first layer has by far the most rows, so it is cut into shares with gradients of their own. In
+the other phases a task is a mode.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from torch import Tensor
 
 from fasttucker.kernels.cpu import memory
 from fasttucker.kernels.cpu.adam import touched_rows
-from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
+from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled, subroutine
 from fasttucker.kernels.cpu.matmul import TILE_HEIGHT, add_transposed_product, matrix_plan, multiply
 from fasttucker.kernels.cpu.memory import carve, spans
 from fasttucker.kernels.cpu.sparse_rows import (
@@ -24,6 +27,7 @@ from fasttucker.kernels.cpu.sparse_rows import (
     row_plan,
     scatter_edges,
 )
+from fasttucker.kernels.cpu.steps import FIRST_LAYER, FIRST_LAYER_BACK, LIST_ROWS, SCORE
 
 _BLOCK = 64
 # A mode's slots in the directory: these, then for each layer `_LAYER_SLOTS` more.
@@ -63,8 +67,10 @@ def _list_neighbors(graph: Any, rows: Any, count: int, marks: Any, out: Any) -> 
     """In ascending order, so that the graph is then read in the order of its memory."""
     starts, columns, _ = graph
     for at in range(count):
-        for edge in range(starts[rows[at]], starts[rows[at] + 1]):
+        edge, end = starts[rows[at]], starts[rows[at] + 1]
+        while edge < end:
             marks[columns[edge]] = 1
+            edge = next_rolled(edge)
     found = 0
     for row in range(marks.size):
         out[found] = row
@@ -75,22 +81,24 @@ def _list_neighbors(graph: Any, rows: Any, count: int, marks: Any, out: Any) -> 
 
 @helper
 def _forward_layer(plan: Any, graph: Any, layer: Any, source: Any, relu: bool, free: Any) -> None:
-    rows, count, weight, inputs, outputs, _ = layer
+    rows, (first, count), weight, inputs, outputs, _ = layer
     rank, starts = plan.rows.width, graph[0]
     product, _ = carve(free, _BLOCK * rank, plan.real)
-    for top in range(0, count, _BLOCK):
+    for top in range(first, count, _BLOCK):
         size = min(_BLOCK, count - top)
         for at in range(top, top + size):
             begin, end = starts[rows[at]], starts[rows[at] + 1]
             gather_edges(plan.rows, inputs[at * rank :], source, graph, begin, end)
         multiply(plan.weight, product, inputs[top * rank :], weight, size)
         for at in range(size):
-            copy_through_relu(outputs[rows[top + at] * rank :], product[at * rank :], rank, relu)
+            copy_through_relu(
+                plan.rows, outputs[rows[top + at] * rank :], product[at * rank :], rank, relu
+            )
 
 
 @helper
 def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, free: Any) -> None:
-    rows, count, weight, inputs, outputs, output_grad = layer
+    rows, (first, count), weight, inputs, outputs, output_grad = layer
     (source_grad, weight_grad), rank = grads, plan.rows.width
     slopes, free = carve(free, _BLOCK * rank, plan.real)
     product, free = carve(free, _BLOCK * rank, plan.real)
@@ -98,14 +106,14 @@ def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, f
     for row in range(rank):
         for column in range(rank):
             transposed[column * rank + row] = weight[row * rank + column]
-    for top in range(0, count, _BLOCK):
+    for top in range(first, count, _BLOCK):
         size = min(_BLOCK, count - top)
         for at in range(size):
             grad, output = output_grad[rows[top + at] * rank :], outputs[rows[top + at] * rank :]
             if relu:
-                copy_where_active(slopes[at * rank :], grad, output, rank)
+                copy_where_active(plan.rows, slopes[at * rank :], grad, output, rank)
             else:
-                copy_through_relu(slopes[at * rank :], grad, rank, False)
+                copy_through_relu(plan.rows, slopes[at * rank :], grad, rank, False)
             for column in range(rank):
                 grad[column] = 0
         if weight_grad.size > 0:
@@ -116,27 +124,38 @@ def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, f
                 scatter_edges(plan.rows, source_grad, product[at * rank :], graph, rows[top + at])
 
 
-@subroutine
-def encode(plan: Any, state: Any, tables: Any, mode: int, batch: Any, forward: bool) -> None:
-    """Propagate one mode's factor for a batch, or its gradient back. Weights follow the factors."""
-    params, grads, order = tables[0], tables[1], tables[0].size // 2
+@helper
+def _encode_mode(
+    plan: Any, state: Any, tables: Any, batch: Any, phase: int, mode: int, share: int
+) -> None:
+    """The weights follow the factors among the parameters."""
+    params, order = tables[0], tables[0].size // 2
+    grads, shares = tables[1][share * params.size :], tables[1].size // params.size
     first = mode * (state.size // 2 // order)
     reals, integers = spans(state, plan.real)[first:], spans(state, types.int32)[first:]
     graph = spans(state, types.int64)[first + _STARTS], integers[_COLUMNS], reals[_WEIGHTS]
     marks, counts = spans(state, types.uint8)[first + _MARKS], integers[_COUNTS]
     entries, count, free = batch
     last, area = counts.size - 1, plan.rows.width * plan.rows.width
-    if forward:
+    if phase == LIST_ROWS:
         rows = integers[_LAYERS + last * _LAYER_SLOTS + _ROWS]
         counts[last] = touched_rows(entries, count, mode, marks, rows)
         for depth in range(last - 1, -1, -1):
             after, rows = rows, integers[_LAYERS + depth * _LAYER_SLOTS + _ROWS]
             counts[depth] = _list_neighbors(graph, after, counts[depth + 1], marks, rows)
-    for turn in range(last + 1):
-        depth = turn if forward else last - turn
+        return
+    is_first, forward = phase in (FIRST_LAYER, FIRST_LAYER_BACK), phase < SCORE
+    for turn in range(1 if is_first else last):
+        depth = 0 if is_first else turn + 1 if forward else last - turn
+        piece = -(-counts[depth] // (_BLOCK * (shares if is_first else 1))) * _BLOCK
+        bounds = share * piece, min(counts[depth], (share + 1) * piece)
         at, weight = _LAYERS + depth * _LAYER_SLOTS, params[order + mode][depth * area :]
-        buffers = reals[at + _INPUT], reals[at + _OUTPUT], reals[at + _OUTPUT_GRAD]
-        layer = (integers[at + _ROWS], counts[depth], weight, *buffers)
+        inputs, outputs, output_grad = (
+            reals[at + _INPUT],
+            reals[at + _OUTPUT],
+            reals[at + _OUTPUT_GRAD],
+        )
+        layer = integers[at + _ROWS], bounds, weight, inputs, outputs, output_grad
         if forward:
             source = reals[at - _LAYER_SLOTS + _OUTPUT] if depth else params[mode]
             _forward_layer(plan, graph, layer, source, depth < last, free)
@@ -144,3 +163,11 @@ def encode(plan: Any, state: Any, tables: Any, mode: int, batch: Any, forward: b
             source_grad = reals[at - _LAYER_SLOTS + _OUTPUT_GRAD] if depth else grads[mode]
             targets = source_grad, grads[order + mode][depth * area :]
             _backward_layer(plan, graph, layer, targets, depth < last, free)
+
+
+@subroutine
+def encode(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> None:
+    """One task of a phase other than scoring and updating."""
+    is_share = phase in (FIRST_LAYER, FIRST_LAYER_BACK)
+    for mode in range(0, tables[0].size // 2) if is_share else range(task, task + 1):
+        _encode_mode(plan, state, tables, batch, phase, mode, task if is_share else 0)

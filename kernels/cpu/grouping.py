@@ -1,62 +1,115 @@
-"""Sorting a chunk's entries so that those which share a row of mode 0 lie together."""
+"""Sorting entries so that those which share a row of mode 0 lie together."""
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.entries import row_of
 from fasttucker.kernels.cpu.jit import helper
-from fasttucker.kernels.cpu.memory import carve
+from fasttucker.kernels.cpu.memory import carve, element_pointer, prefetch
+from fasttucker.kernels.cpu.simd.tile import shuffle
 
-
-def grouping_bytes(order: int, chunk: int) -> int:
-    return 4 * (chunk * (order + 4) + 1)
+_SCAN = 32  # Records compared at once.
 
 
 @helper
-def group_entries(
-    plan: Any, entries: Any, count: int, rows: int, per_entry: Any, carried: Any, memory: Any
-) -> Any:
-    """Counting-sort the entries by the low bits of their first index, `per_entry` into `carried`.
+def _key(first: int, owner: int, mask: int, scale: int) -> int:
+    return (first & mask) + (owner * scale >> 32) * (mask + 1)
 
-    Returns the sorted records (the entry's position, then its other indices), each group's start
-    and row, the number of groups, and the unused memory. Rows that collide only make shorter groups.
+
+@helper
+def sort_entries(
+    order: int, entries: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
+) -> None:
+    """Counting-sort the entries into contiguous `records`, with 16 bytes of `memory` for each.
+
+    `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
+    their owner's row × scale / 2³² falls in, and then by the low bits of their first index; rows
+    that collide there only make shorter groups. `carry` is (source, target, positions) for one
+    value per entry; with an empty source, `positions` gets where each entry came from.
     """
+    (source, target, positions), (rows, owner, ranges, scale) = carry, key
     buckets = 1
-    while buckets < min(rows, count):
+    while buckets < rows and buckets * ranges < count:
         buckets *= 2
-    records, memory = carve(memory, count * plan.order, types.int32)
-    starts, memory = carve(memory, count + 1, types.int32)
-    group_rows, memory = carve(memory, count + 1, types.int32)
-    cursors, memory = carve(memory, buckets, types.int32)
-    for bucket in range(buckets):
-        cursors[bucket] = 0
+    (words, stride, columns), mask = entries, buckets - 1
+    firsts, owners = words[columns[0] :], words[columns[owner] :]
+    starts, memory = carve(memory, buckets * ranges, types.int32)
+    keys, memory = carve(memory, count, types.int32)
+    turns, memory = carve(memory, count, types.int32)
+    for bucket in range(starts.size):
+        starts[bucket] = 0
+    # Separate passes, so that no store's address waits for a count that was only just raised.
+    if stride == order:  # A constant stride lets LLVM vectorise.
+        for entry in range(count):
+            keys[entry] = _key(firsts[entry * order], owners[entry * order], mask, scale)
+    else:
+        for entry in range(count):
+            keys[entry] = _key(firsts[entry * stride], owners[entry * stride], mask, scale)
     for entry in range(count):
-        cursors[row_of(entries, entry, 0) & (buckets - 1)] += 1
-
-    groups = taken = 0
-    for bucket in range(buckets):
-        size = cursors[bucket]
-        cursors[bucket] = starts[groups] = taken
-        group_rows[groups] = bucket
-        groups += size > 0
-        taken += size
-
+        prefetch(records, entry * order)  # The scatter below is too random for the hardware to see.
+        prefetch(target, entry)
+        bucket = keys[entry]
+        turns[entry] = turn = starts[bucket]
+        starts[bucket] = turn + 1
+    taken = 0
+    for bucket in range(starts.size):
+        starts[bucket], taken = taken, taken + starts[bucket]
     for entry in range(count):
-        bucket = row_of(entries, entry, 0) & (buckets - 1)
-        place = cursors[bucket]
-        cursors[bucket] = place + 1
-        records[place * plan.order] = entry
-        for mode in range(1, plan.order):
-            records[place * plan.order + mode] = row_of(entries, entry, mode)
-        carried[place] = per_entry[entry]
+        place = starts[keys[entry]] + turns[entry]
+        for mode in range(order):
+            records[place * order + mode] = row_of(entries, entry, mode)
+        if source.size:
+            target[place] = source[entry]
+        else:
+            positions[place] = entry
 
-    if rows > buckets:
-        groups, previous = 0, -1
-        for place in range(count):
-            row = row_of(entries, records[place * plan.order], 0)
-            starts[groups], group_rows[groups] = place, row
-            groups += row != previous
-            previous = row
+
+@helper
+def first_at_least(entries: Any, count: int, mode: int, row: int) -> int:
+    """In sorted entries, where the range that starts at `row` of the owner mode begins."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if row_of(entries, middle, mode) < row else (low, middle)
+    return low
+
+
+@intrinsic(prefer_literal=True)
+def _changes(_: Any, records: Any, top: Any, order: Any) -> Any:
+    """Bit i is set if record top + i starts with another index than the record before it."""
+    stride = order.literal_value
+    words = ir.VectorType(ir.IntType(32), (_SCAN - 1) * stride + 1)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        loaded, word = [], arguments[1].type
+        for record in (arguments[1], builder.sub(arguments[1], word(1))):
+            at = builder.mul(record, word(stride))
+            pointer = element_pointer(context, builder, records, arguments[0], at, words.count)
+            vector = builder.load(builder.bitcast(pointer, words.as_pointer()), align=4)
+            loaded.append(shuffle(builder, vector, vector, range(0, words.count, stride)))
+        bits = builder.bitcast(builder.icmp_signed("!=", *loaded), ir.IntType(_SCAN))
+        return builder.zext(bits, word)
+
+    return types.int64(records, types.int64, order), emit
+
+
+@helper
+def find_groups(order: int, records: Any, count: int, starts: Any) -> int:
+    """Write where each run of one first index starts, then `count`, and return the runs."""
+    groups, top = 1, 1
+    starts[0] = 0
+    while top + _SCAN <= count:
+        changes = _changes(records, top, order)
+        while changes:
+            starts[groups] = top + trailing_zeros(changes)
+            groups, changes = groups + 1, changes & (changes - 1)
+        top += _SCAN
+    for place in range(top, count):
+        starts[groups] = place
+        groups += records[place * order] != records[(place - 1) * order]
     starts[groups] = count
-    return records, starts, group_rows, groups, memory
+    return groups

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.core import caching, cgutils
 from numba.core.imputils import lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import NativeValue, models, register_model, unbox
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 # Everything but the flags that would let LLVM drop NaN and infinity handling.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
@@ -74,6 +75,21 @@ def _callee(function: Callable[..., Any], forceinline: bool) -> Any:
     return numba.njit(
         forceinline=forceinline, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
     )(function)
+
+
+@intrinsic
+def next_rolled(_: Any, counter: Any) -> Any:
+    """counter + 1, hidden from LLVM so that it does not unroll the loop.
+
+    Unrolling a short loop of varying length turns one mispredicted branch into three.
+    """
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        word = arguments[0].type
+        following = builder.add(arguments[0], word(1))
+        return builder.asm(ir.FunctionType(word, [word]), "", "=r,0", [following], False)
+
+    return types.int64(types.int64), emit
 
 
 class Plan:

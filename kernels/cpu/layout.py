@@ -6,6 +6,7 @@ follow from sizes alone, so the thread count cannot change a result.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,8 @@ from fasttucker.kernels.cpu.tucker_score import tucker_plan, tucker_scratch_byte
 REALS = {torch.float32: types.float32, torch.float64: types.float64}
 _WIDEST_ROW = 1024  # A longer last mode would take minutes to compile.
 _MOST_SHARES = 16
+_UPDATE_COST = 0.5  # For each element.
+_HANDOVER_COST = 1500  # For a thread to pass through a step's phases.
 _MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
 _tucker_plan, _cp_plan = functools.cache(tucker_plan), functools.cache(cp_plan)
 
@@ -33,6 +36,7 @@ class Layout:
     scratch_bytes: int
     entry_cost: float
     least_share: int = 1
+    group_cost: float = 0
 
     @functools.cached_property
     def is_natural(self) -> bool:
@@ -50,11 +54,49 @@ class Layout:
         shares = min(shares, max(2, _MOST_PRIVATE_SIZE / max(private_size, 1)))
         return min(_MOST_SHARES, 1 << int(math.log2(max(shares, 1))))
 
+    def step_shares(self, shape: tuple[int, ...], count: int, sparse: bool) -> tuple[int, int]:
+        """How many shares a training step has, and the place of the mode whose rows they own.
+
+        Each share repeats slices that another has too, and has a private gradient for every table
+        but the owner's, which crosses between cores.
+        """
+        rows, ranks = [shape[mode] for mode in self.modes], self.plan.ranks
+        sizes = [n * rank for n, rank in zip(rows, ranks, strict=True)]
+        moved = (
+            [min(size, 4 * count * r) for size, r in zip(sizes, ranks, strict=True)]
+            if sparse
+            else sizes
+        )
+        core = math.prod(ranks) if self.plan.grouped else 0
+        work = count * self.entry_cost + _UPDATE_COST * (sum(moved) + core)
+
+        def overhead(shares: int, owner: int) -> float:
+            if shares > rows[owner] or (
+                shares > 2 and shares * (sum(sizes) - sizes[owner]) > _MOST_PRIVATE_SIZE
+            ):
+                return math.inf
+            repeats = shares * _distinct(rows[0], count / shares) - _distinct(rows[0], count)
+            private = sum(moved) - moved[owner] + core
+            return shares * (_HANDOVER_COST + private) + (repeats * self.group_cost if owner else 0)
+
+        for shares, tolerated in ((16, 0.05), (8, 0.1), (4, 0.1), (2, 0.4)):
+            owner = min(range(len(rows)), key=functools.partial(overhead, shares))
+            if overhead(shares, owner) < tolerated * work:
+                return shares, owner
+        return 1, 0
+
+
+def _distinct(rows: int, draws: float) -> float:
+    return rows * -math.expm1(-draws / max(rows, 1))
+
+
+def _group_cost(ranks: Sequence[int], lanes: int) -> float:
+    return 40 + 2 * math.prod(ranks) / lanes
+
 
 def _tucker_entry_cost(rows: int, ranks: list[int], count: int, lanes: int) -> float:
-    groups = rows * -math.expm1(-count / max(rows, 1))
     vectors = math.prod(ranks[1:-1]) * -(-ranks[-1] // lanes)
-    return 15 + 3 * vectors + groups / count * (40 + 2 * math.prod(ranks) / lanes)
+    return 15 + 3 * vectors + _distinct(rows, count) / count * _group_cost(ranks, lanes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,7 +127,15 @@ def tucker_layout(
     chunk = min(count, max(1024, min(amortised, 16384)))
     least_share = amortised // 4 if amortised < 4 * count else 1
     scratch = tucker_scratch_bytes(plan, chunk)
-    return Layout(plan, modes, chunk, scratch, cost(modes, count), max(1, least_share))
+    return Layout(
+        plan,
+        modes,
+        chunk,
+        scratch,
+        cost(modes, count),
+        max(1, least_share),
+        _group_cost(ranks, lanes),
+    )
 
 
 @functools.lru_cache(maxsize=256)

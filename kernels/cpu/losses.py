@@ -34,11 +34,19 @@ def _loss_and_slope(kind: int, scale: float, prediction: Any, target: Any) -> An
     return simd.absolute(prediction) - target * log_rate, _sign(prediction) - target / rate
 
 
+@helper
+def sum_of(values: Any, count: int) -> float:
+    summed = simd.load_first(values, 0, count, _WIDTH)
+    for at in range(_WIDTH, count, _WIDTH):
+        summed += simd.load_first(values, at, count - at, _WIDTH)
+    return simd.total(summed)
+
+
 @subroutine
 def differentiate_loss(
     objective: Any, sigmoid: bool, scores: Any, targets: Any, slopes: Any, count: int
 ) -> float:
-    """Return the summed loss, and write d(mean loss)/d(score) to `slopes`, which may be `targets`.
+    """Return the summed loss, and write d(mean loss)/d(score) to `slopes`.
 
     `scores` is overwritten. `objective` is (loss number, loss scale, 1 / batch size).
     """
@@ -53,7 +61,4 @@ def differentiate_loss(
             slope *= prediction * (1 - prediction)
         simd.store_first(slopes, at, count - at, slope * weight)
         simd.store_first(scores, at, count - at, loss)
-    summed = 0.0
-    for at in range(count):
-        summed += scores[at]
-    return summed
+    return sum_of(scores, count)

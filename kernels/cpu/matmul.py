@@ -104,8 +104,3 @@ def dot_four_rows(plan: Any, left: Any, right: Any, columns: int, height: int) -
         simd.sum_each_row(third),
         simd.sum_each_row(fourth),
     )
-
-
-@helper
-def add_to(target: Any, offset: int, vector: Any, width: int) -> None:
-    simd.store(target, offset, simd.load(target, offset, width) + vector)

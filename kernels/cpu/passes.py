@@ -1,5 +1,6 @@
 """One forward or backward pass of a score over a batch, shared by the Tucker and CP ops."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,44 +10,63 @@ from torch import Tensor
 
 from fasttucker.kernels.cpu import memory
 from fasttucker.kernels.cpu.entries import BACKWARD, PREDICT, all_in_range, describe, open_entries
-from fasttucker.kernels.cpu.jit import kernel
+from fasttucker.kernels.cpu.grouping import sort_entries
+from fasttucker.kernels.cpu.jit import Plan, helper
 from fasttucker.kernels.cpu.layout import Layout
-from fasttucker.kernels.cpu.memory import span, spans
-from fasttucker.kernels.cpu.threads import (
-    await_finished,
-    claim,
-    finish,
-    new_counters,
-    run_together,
-)
+from fasttucker.kernels.cpu.memory import carve, span, spans
+from fasttucker.kernels.cpu.tasks import FIRST, next_task, raise_flag
+from fasttucker.kernels.cpu.team import run_team
 from fasttucker.kernels.spec import refuse_out_of_range
 
-_LEAST_SHARE_COST = 150_000  # Waking a thread from Python takes about as many cycles.
-_FAILED = 1  # A free slot among the counters.
+_LEAST_SHARE_COST = 60_000  # Cycles; a team whose threads have gone to sleep takes about as long.
 
 
-@kernel
-def score_shares(
-    plan: Any,
-    param_directory: Any,
-    grad_directory: Any,
-    described: Any,
-    per_entry_address: Any,
-    job: Any,
-    counters: Any,
-    scratch: Any,
+@helper
+def _score_chunk(
+    plan: Any, task: int, tables: Any, entries: Any, count: int, per_entry: Any, free: Any
 ) -> None:
-    """Score each share that this thread can claim, then sum their gradients into the first's.
+    params, grads = tables
+    items, positions = per_entry, carve(free, 0, types.int32)[0]
+    if plan.grouped:
+        records, free = carve(free, count * plan.order, types.int32)
+        positions, free = carve(free, count, types.int32)
+        items, free = carve(free, count, plan.real)
+        carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, positions
+        rows = params[0].size // plan.ranks[0]
+        sort_entries(plan.order, entries, count, (rows, 0, 1, 0), records, carry, free)
+        entries = records, entries[1], entries[2]
+    plan.score(plan, task, params, grads, entries, count, items, (0, 0.0, 0.0), free)
+    if plan.grouped and task == PREDICT:
+        for place in range(count):
+            per_entry[positions[place]] = items[place]
+
+
+@helper
+def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
+    """Score the shares, then sum their gradients into the first's.
 
     The first `common` gradients are zeroed already, and all shares write to the same ones.
     """
-    task, shares, chunk, common = job
-    params, all_grads = spans(param_directory, plan.real), spans(grad_directory, plan.real)
-    per_entry = span(per_entry_address, plan.real)
-    number = claim(counters)
-    while number < shares:
-        grads = all_grads[number * params.size :]
-        for table in range(common, params.size if task == BACKWARD else 0):
+    plan = outer.scoring
+    directories, described, per_entry_address, (task, shares, chunk, common) = job
+    params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
+    per_entry, tables = span(per_entry_address, plan.real), params.size
+    phases = shares, tables - common if task == BACKWARD and shares > 1 else 0
+    ticket = FIRST
+    while True:
+        ticket = next_task(seat, phases, 1, ticket)
+        if ticket[0] < 0:
+            return
+        number = ticket[2]
+        if ticket[1]:
+            summed = all_grads[common + number]
+            for share in range(1, shares):
+                part = all_grads[share * tables + common + number]
+                for at in range(summed.size):
+                    summed[at] += part[at]
+            continue
+        grads = all_grads[number * tables :]
+        for table in range(common, tables if task == BACKWARD else 0):
             grad = grads[table]
             for at in range(grad.size):
                 grad[at] = 0
@@ -54,22 +74,15 @@ def score_shares(
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
             if not all_in_range(plan, described, first, count, params):
-                counters[_FAILED] = 1
+                raise_flag(seat)
                 break
-            entries, free = open_entries(described, first), span(scratch, types.uint8)
-            unused = 0, 0.0, 0.0
-            plan.score(plan, task, params, grads, entries, count, per_entry[first:], unused, free)
-        finish(counters)
-        number = claim(counters)
-    while task == BACKWARD and number < shares + params.size - common:
-        await_finished(counters, shares)
-        table = common + number - shares
-        summed = all_grads[table]
-        for share in range(1, shares):
-            part = all_grads[share * params.size + table]
-            for at in range(summed.size):
-                summed[at] += part[at]
-        number = claim(counters)
+            entries = open_entries(described, first)
+            _score_chunk(plan, task, (params, grads), entries, count, per_entry[first:], free)
+
+
+@functools.cache
+def _plan(scoring: Plan) -> Plan:
+    return Plan(work=score_shares, scoring=scoring)
 
 
 def _run(
@@ -82,18 +95,14 @@ def _run(
     shares: int,
     common: int = 0,
 ) -> None:
-    counters = new_counters()
-    arguments = (
-        layout.plan,
-        memory.directory(params),
-        memory.directory(grads),
+    job = (
+        (memory.directory(params), memory.directory(grads)),
         describe(indices, layout.modes),
         memory.address(per_entry),
         (task, shares, layout.chunk, common),
-        counters,
     )
-    run_together(lambda: score_shares(*arguments, memory.scratch(layout.scratch_bytes)), shares)
-    if counters[_FAILED]:
+    sorting = layout.chunk * 4 * (len(layout.modes) + 7) + 6 * memory.CACHE_LINE
+    if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
         refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
 
 
@@ -109,7 +118,7 @@ def forward_pass(layout: Layout, params: Sequence[Any], indices: Tensor | None) 
     count = indices.shape[0]
     scores = params[0].new_empty(count)
     if count:
-        shares = layout.shares(count, 3 * _LEAST_SHARE_COST)
+        shares = layout.shares(count, 2 * _LEAST_SHARE_COST)
         _run(layout, PREDICT, params, (), indices, scores, shares)
     return scores
 

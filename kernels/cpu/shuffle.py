@@ -6,21 +6,29 @@ memory-mapped file is never copied whole. Data that fits one window gets a plain
 """
 
 import functools
-import hashlib
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import types
 from torch import Tensor
 
-from fasttucker.kernels.cpu.jit import Plan, helper, kernel
+from fasttucker.kernels.cpu.grouping import sort_entries
+from fasttucker.kernels.cpu.jit import Plan, helper, kernel, subroutine
 from fasttucker.kernels.cpu.layout import REALS
-from fasttucker.kernels.cpu.memory import address, carve, prefetch, scratch, span
+from fasttucker.kernels.cpu.memory import (
+    CACHE_LINE,
+    address,
+    aligned_zeros,
+    carve,
+    prefetch,
+    scratch,
+    span,
+)
+from fasttucker.kernels.spec import StepSettings
 
 _WINDOW = 2**18  # Entries: 4 MB for three modes.
-_RUN_BITS = 4  # Sixteen float32 values fill a cache line.
+_RUN = 16  # Sixteen float32 values fill a cache line.
 _BLOCK = 512
 _AHEAD = 48  # Entries to prefetch ahead: enough to cover a trip to memory.
 _u32 = types.uint32
@@ -45,56 +53,141 @@ def _feistel(x: int, bits: int, highs: int, keys: Any) -> int:
     return _u32(_u32(high << bits) | low)
 
 
-@kernel
-def copy_permuted(
-    plan: Any, source: Any, target: Any, first: int, run_bits: int, keys: Any, memory: Any
-) -> None:
-    """Fill `target` with entries `first` onwards of `source`, once its whole runs are permuted."""
-    indices, values = span(source[0], types.int32), span(source[1], plan.source)
-    new_indices, new_values = span(target[0], types.int32), span(target[1], plan.real)
-    picks, _ = carve(span(memory, types.uint8), _BLOCK + _AHEAD + 1, _u32)
-    runs, bits = values.size >> run_bits, _u32(0)
-    while 1 << 2 * bits < runs:
+@helper
+def _keys(seed: int, epoch: int, window: int) -> Any:
+    """Four round keys, from SplitMix64's finaliser."""
+    state = previous = types.uint64(0)
+    for part in (seed, epoch, window, 0):
+        previous, state = state, state + types.uint64(part) + types.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ state >> types.uint64(30)) * types.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ state >> types.uint64(27)) * types.uint64(0x94D049BB133111EB)
+        state ^= state >> types.uint64(31)
+    half = types.uint64(32)
+    return _u32(state), _u32(state >> half), _u32(previous), _u32(previous >> half)
+
+
+@subroutine
+def _pick(picks: Any, first: int, count: int, size: int, keys: Any) -> None:
+    """Items `first` onwards of a permutation of range(size), and past its end the identity."""
+    bits = _u32(0)
+    while 1 << 2 * bits < size:
         bits = _u32(bits + 1)
-    highs = _u32(-(-runs >> bits))
-    end = first + new_values.size
-    for start in range(first >> run_bits, -(-end >> run_bits), _BLOCK):
-        count = min(_BLOCK, -(-end >> run_bits) - start)
-        known = min(count + _AHEAD, runs - start)
-        for at in range(known):
-            picks[at] = _feistel(_u32(start + at), bits, highs, keys)
-        for at in range(known):
-            while picks[at] >= runs:  # The bijection's range is slightly too large.
-                picks[at] = _feistel(picks[at], bits, highs, keys)
-        for at in range(known, count + _AHEAD):
-            picks[at] = start + at  # A last, short run stays in place.
-        if not run_bits:
-            for at in range(count):
-                prefetch(indices, picks[at + _AHEAD] * plan.order)
-                prefetch(values, picks[at + _AHEAD])
-                place, pick = start + at - first, types.int64(picks[at])
-                new_values[place] = values[pick]
-                for mode in range(plan.order):
-                    new_indices[place * plan.order + mode] = indices[pick * plan.order + mode]
-            continue
+    highs, known, largest = _u32(-(-size >> bits)), max(0, min(count, size - first)), _u32(0)
+    for at in range(known):
+        picks[at] = _feistel(_u32(first + at), bits, highs, keys)
+        largest = max(largest, picks[at])
+    for at in range(known if largest >= size else 0):
+        while picks[at] >= size:  # The bijection's range is slightly too large.
+            picks[at] = _feistel(picks[at], bits, highs, keys)
+    for at in range(known, count):
+        picks[at] = first + at
+
+
+@helper
+def _copy_entries(plan: Any, source: Any, pick: int, target: Any, place: int, count: int) -> None:
+    """The source's values are (as float32, as float64), of which one is empty."""
+    indices, (singles, doubles) = source
+    for entry in range(count):
+        target[1][place + entry] = singles[pick + entry] if singles.size else doubles[pick + entry]
+    for word in range(count * plan.order):
+        target[0][place * plan.order + word] = indices[pick * plan.order + word]
+
+
+@helper
+def _prefetch_entry(plan: Any, source: Any, entry: int) -> None:
+    indices, (singles, doubles) = source
+    prefetch(indices, entry * plan.order)
+    if singles.size:
+        prefetch(singles, entry)
+    else:
+        prefetch(doubles, entry)
+
+
+@helper
+def _gather_runs(
+    plan: Any, source: Any, target: Any, first: int, end: int, keys: Any, picks: Any
+) -> None:
+    """Entries `first` to `end` once the whole runs are permuted. A last, short run stays put."""
+    runs, last = source[0].size // plan.order // _RUN, -(-end // _RUN)
+    for start in range(first // _RUN, last, _BLOCK):
+        count = min(_BLOCK, last - start)
+        _pick(picks, start, count + _AHEAD, runs, keys)
         for at in range(count):
-            ahead = types.int64(picks[at + _AHEAD // 4]) << run_bits
-            for word in range(0, (plan.order << run_bits) + 1, 16):
-                prefetch(indices, ahead * plan.order + word)
-            prefetch(values, ahead)
-            prefetch(values, ahead + (1 << run_bits) - 1)
-            begin = max(first, start + at << run_bits)
-            size = min(end, start + at + 1 << run_bits) - begin
-            pick = (types.int64(picks[at]) << run_bits) + begin - (start + at << run_bits)
-            for entry in range(size):
-                new_values[begin - first + entry] = values[pick + entry]
-            for word in range(size * plan.order):
-                new_indices[(begin - first) * plan.order + word] = indices[pick * plan.order + word]
+            for entry in range(0, _RUN, 16 // plan.order):
+                _prefetch_entry(plan, source, picks[at + _AHEAD // 4] * _RUN + entry)
+            _prefetch_entry(plan, source, picks[at + _AHEAD // 4] * _RUN + _RUN - 1)
+            begin = max(first, (start + at) * _RUN)
+            size, pick = min(end, (start + at + 1) * _RUN) - begin, picks[at] * _RUN + begin % _RUN
+            if size == _RUN:
+                _copy_entries(plan, source, pick, target, begin - first, _RUN)
+            else:
+                _copy_entries(plan, source, pick, target, begin - first, size)
+
+
+@helper
+def _gather_entries(
+    plan: Any, source: Any, target: Any, bounds: Any, keys: Any, picks: Any
+) -> None:
+    first, end, size = bounds
+    for start in range(first, end, _BLOCK):
+        count = min(_BLOCK, end - start)
+        _pick(picks, start, count + _AHEAD, size, keys)
+        for at in range(count):
+            _prefetch_entry(plan, source, picks[at + _AHEAD])
+            _copy_entries(plan, source, picks[at], target, start - first + at, 1)
+
+
+@helper
+def _open(plan: Any, addresses: Any) -> Any:
+    return span(addresses[0], types.int32), span(addresses[1], plan.real)
+
+
+@helper
+def _open_source(addresses: Any) -> Any:
+    values = span(addresses[1], types.float32), span(addresses[2], types.float64)
+    return span(addresses[0], types.int32), values
+
+
+@subroutine
+def fill_window(plan: Any, job: Any, memory: Any) -> None:
+    """With a sort key, each batch is also sorted, and its columns put in `modes`' order."""
+    (data, staging, staged, unsorted, modes, numbers), target, (epoch, window, first, size) = job
+    seed, batch_size, sort_key = numbers
+    sorting = sort_key[0] > 0
+    source, (indices, values) = _open_source(data), _open(plan, target)
+    picks, memory = carve(memory, _BLOCK + _AHEAD, _u32)
+    if seed >= 0 and 0 < size < source[0].size // plan.order:
+        keys = _keys(seed, epoch, -1)
+        _gather_runs(plan, source, _open(plan, staging), first, first + size, keys, picks)
+        source = _open_source(staged)
+    keys, piece = _keys(seed, epoch, window), unsorted[1][1]
+    for start in range(0, size, piece):
+        count, out = min(piece, size - start), (indices[start * plan.order :], values[start:])
+        into = _open(plan, unsorted) if sorting else out
+        if seed >= 0:
+            _gather_entries(plan, source, into, (start, start + count, size), keys, picks)
+        else:
+            _copy_entries(plan, source, first + start, into, 0, count)
+        for at in range(0, count if sorting else 0, batch_size):
+            entries = into[0][at * plan.order :], plan.order, modes
+            carry, records = (into[1][at:], out[1][at:], indices), out[0][at * plan.order :]
+            sort_entries(
+                plan.order, entries, min(batch_size, count - at), sort_key, records, carry, memory
+            )
+
+
+@kernel
+def _fill_window_alone(plan: Any, job: Any, memory: Any) -> None:
+    fill_window(plan, job, span(memory, types.uint8))
 
 
 @functools.cache
-def _plan(order: int, source: np.dtype, real: Any) -> Plan:
-    return Plan(order=order, source=numba.from_dtype(source), real=real)
+def _plan(order: int, real: Any) -> Plan:
+    return Plan(order=order, real=real)
+
+
+def _source(indices: Any, values: Any, itemsize: int) -> Any:
+    return (indices, values, (0, 0)) if itemsize == 4 else (indices, (0, 0), values)
 
 
 class Shuffler:
@@ -105,62 +198,49 @@ class Shuffler:
         indices: np.ndarray,
         values: np.ndarray,
         dtype: torch.dtype,
-        batch_size: int,
-        seed: int | None,
+        settings: StepSettings,
+        grouping: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
     ) -> None:
-        """A `seed` of None keeps the given order."""
-        self._indices, self._values = np.ascontiguousarray(indices), np.ascontiguousarray(values)
-        self._seed, (self._count, order) = seed, indices.shape
-        self.window_size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
-        self.windows = -(-self._count // self.window_size)
-        self._plans = [
-            _plan(order, source, REALS[dtype])
-            for source in (values.dtype, np.dtype(REALS[dtype].name))
+        """`grouping` is an order of modes and a key for `sort_entries`, to sort each batch by."""
+        self._data = np.ascontiguousarray(indices), np.ascontiguousarray(values)
+        self._count, self._order = indices.shape
+        batch_size = min(settings.batch_size, self._count)
+        self._size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
+        self.windows = -(-self._count // self._size)
+        self.plan = _plan(self._order, REALS[dtype])
+        self.scratch_bytes = 16 * (_BLOCK + batch_size) + 4 * CACHE_LINE
+        piece = max(1, 2 * _BLOCK // batch_size) * batch_size
+        self._buffers = [
+            (aligned_zeros((size, self._order), torch.int32), aligned_zeros((size,), dtype))
+            for size in (self._size, self._size, self._size, piece)
         ]
-        # One buffer is being trained on, one holds the next window, and one stages it.
-        self._current, self._next, self._staging = (
-            (
-                torch.empty(self.window_size, order, dtype=torch.int32, device="cpu"),
-                torch.empty(self.window_size, dtype=dtype, device="cpu"),
-            )
-            for _ in range(3)
-        )
-        self._prepared: tuple[int, int] | None = None
+        *self._targets, staging, unsorted = (tuple(map(address, pair)) for pair in self._buffers)
+        modes, sort_key = grouping or (tuple(range(self._order)), (0, 0, 0, 0))
+        data = _source(*((a.ctypes.data, a.size) for a in self._data), values.itemsize)
+        numbers = settings.seed % 2**63 if settings.shuffle else -1, batch_size, sort_key
+        self._fixed = data, staging, _source(*staging, dtype.itemsize), unsorted, modes, numbers
 
-    def take(self, epoch: int, window: int) -> tuple[Tensor, Tensor]:
-        """A window's indices and values, valid until the next `take`."""
-        if self._prepared != (epoch, window):
-            self._prepare(epoch, window)
-        self._current, self._next, self._prepared = self._next, self._current, None
-        size = self._size(window)
-        return self._current[0][:size], self._current[1][:size]
+    def size(self, number: int) -> int:
+        """Windows are numbered through all the epochs."""
+        return min(self._size, self._count - number % self.windows * self._size)
 
-    def prepare_after(self, epoch: int, window: int) -> None:
-        """Build the following window. This may run while another thread trains on the given one."""
-        self._prepare(*divmod(epoch * self.windows + window + 1, self.windows))
+    def job(self, number: int | None) -> Any:
+        """For `fill_window`. Neighbouring windows have different buffers; None does nothing."""
+        if number is None:
+            return self._fixed, self._targets[0], (0, 0, 0, 0)
+        epoch, window = divmod(number, self.windows)
+        place = epoch, window, window * self._size, self.size(number)
+        return self._fixed, self._targets[number % 2], place
 
-    def _size(self, window: int) -> int:
-        return min(self.window_size, self._count - window * self.window_size)
+    def addresses(self, number: int, first: int, count: int) -> Any:
+        """Of the indices and values of `count` entries in a filled window."""
+        (indices, _), (values, _) = self._targets[number % 2]
+        indices += first * self._order * 4
+        values += first * self.plan.real.bitwidth // 8
+        return (indices, count * self._order), (values, count)
 
-    def _prepare(self, epoch: int, window: int) -> None:
-        first, size = window * self.window_size, self._size(window)
-        if self._seed is None:
-            self._next[0].numpy()[:size] = self._indices[first : first + size]
-            self._next[1].numpy()[:size] = self._values[first : first + size]
-        else:
-            source = tuple((a.ctypes.data, a.size) for a in (self._indices, self._values))
-            plan = self._plans[0]
-            if self.windows > 1:
-                source = self._copy(plan, source, self._staging, first, size, _RUN_BITS, (epoch,))
-                plan = self._plans[1]
-            self._copy(plan, source, self._next, 0, size, 0, (epoch, window))
-        self._prepared = epoch, window
-
-    def _copy(
-        self, plan: Plan, source: Any, buffers: Any, first: int, size: int, bits: int, key: Any
-    ) -> Any:
-        digest = hashlib.blake2s(repr((self._seed, key)).encode(), digest_size=16).digest()
-        target = tuple(address(buffer[:size]) for buffer in buffers)
-        keys = tuple(memoryview(digest).cast("i"))
-        copy_permuted(plan, source, target, first, bits, keys, scratch(8 * _BLOCK))
-        return target
+    def fill(self, number: int) -> tuple[Tensor, Tensor]:
+        """Fill a window now, and return its indices and values."""
+        _fill_window_alone(self.plan, self.job(number), scratch(self.scratch_bytes))
+        (indices, values), size = self._buffers[number % 2], self.size(number)
+        return indices[:size], values[:size]

@@ -4,8 +4,7 @@ import functools
 from typing import Any
 
 from fasttucker.kernels.cpu import simd
-from fasttucker.kernels.cpu.jit import Plan, helper
-from fasttucker.kernels.cpu.matmul import add_to
+from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled
 from fasttucker.kernels.cpu.memory import prefetch
 
 _EDGES_AHEAD = 24
@@ -15,16 +14,24 @@ _EDGES_AHEAD = 24
 def row_plan(width: int, real: Any) -> Plan:
     panel = 8 * simd.lanes_of(real)  # Longer rows are taken in pieces that stay in registers.
     last = (width - 1) % panel + 1
-    return Plan(real=real, width=width, panel=panel if width > panel else last, last_panel=last)
+    return Plan(
+        real=real,
+        lanes=simd.lanes_of(real),
+        width=width,
+        panel=panel if width > panel else last,
+        last_panel=last,
+    )
 
 
 @helper
 def _gather_piece(plan: Any, source: Any, graph: Any, begin: int, end: int, width: int) -> Any:
     _, columns, weights = graph
     summed = simd.fill(plan.real(0), 1, width)
-    for edge in range(begin, end):
-        prefetch(source, columns[min(edge + _EDGES_AHEAD, columns.size - 1)] * plan.width)
+    edge, ahead = begin, min(_EDGES_AHEAD, columns.size - end)
+    while edge < end:
+        prefetch(source, columns[edge + ahead] * plan.width)
         summed += simd.load(source, columns[edge] * plan.width, width) * weights[edge]
+        edge = next_rolled(edge)
     return summed
 
 
@@ -41,8 +48,10 @@ def gather_edges(plan: Any, target: Any, source: Any, graph: Any, begin: int, en
 def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, node: int, width: int) -> None:
     starts, columns, weights = graph
     piece = simd.load(row, 0, width)
-    for edge in range(starts[node], starts[node + 1]):
-        add_to(target, columns[edge] * plan.width, piece * weights[edge], width)
+    edge, end = starts[node], starts[node + 1]
+    while edge < end:
+        simd.add_to(target, columns[edge] * plan.width, piece * weights[edge])
+        edge = next_rolled(edge)
 
 
 @helper
@@ -55,15 +64,19 @@ def scatter_edges(plan: Any, target: Any, row: Any, graph: Any, node: int) -> No
 
 
 @helper
-def copy_through_relu(target: Any, source: Any, count: int, relu: bool) -> None:
-    for at in range(count):
-        value = source[at]
-        target[at] = 0 if relu and value < 0 else value
+def copy_through_relu(plan: Any, target: Any, source: Any, count: int, relu: bool) -> None:
+    for at in range(0, count, plan.lanes):
+        value = simd.load_first(source, at, count - at, plan.lanes)
+        simd.store_first(
+            target, at, count - at, simd.if_less(value, 0, 0, value) if relu else value
+        )
 
 
 @helper
-def copy_where_active(target: Any, source: Any, output: Any, count: int) -> None:
+def copy_where_active(plan: Any, target: Any, source: Any, output: Any, count: int) -> None:
     """The gradient of a ReLU whose result was `output`."""
-    for at in range(count):
-        value = source[at]
-        target[at] = 0 if output[at] <= 0 else value
+    for at in range(0, count, plan.lanes):
+        value = simd.load_first(source, at, count - at, plan.lanes)
+        result = simd.load_first(output, at, count - at, plan.lanes)
+        # A result that is not positive is 0 or NaN, and so is its gradient.
+        simd.store_first(target, at, count - at, simd.if_less(0, result, value, result))

@@ -1,8 +1,8 @@
 """The kernel that runs many optimiser steps in one call.
 
-A step has four phases: encode each mode's rows (graph models only), score the batch's shares,
-differentiate the encoders, and update the parameters. Threads claim the tasks of all steps from one
-counter, and a task starts once every task of the phases before it has finished.
+A step scores the batch's shares and then updates the parameters; a graph model's encoder adds phases
+around the scoring. A share is the entries in one range of rows of the owner mode, so the shares can
+write to one gradient for that table, and its rows stay in one core's cache from step to step.
 """
 
 from typing import Any
@@ -11,13 +11,17 @@ from numba import types
 
 from fasttucker.kernels.cpu import adam
 from fasttucker.kernels.cpu.entries import TRAIN, open_entries
-from fasttucker.kernels.cpu.jit import helper, kernel, subroutine
+from fasttucker.kernels.cpu.grouping import first_at_least
+from fasttucker.kernels.cpu.jit import helper, subroutine
 from fasttucker.kernels.cpu.memory import carve, span, spans
-from fasttucker.kernels.cpu.threads import await_finished, claim, finish
+from fasttucker.kernels.cpu.shuffle import fill_window
+from fasttucker.kernels.cpu.tasks import FIRST, next_task, raise_flag
+
+LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
 
 
 @helper
-def no_encoder(plan: Any, state: Any, tables: Any, mode: int, batch: Any, forward: bool) -> None:
+def no_encoder(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> None:
     pass
 
 
@@ -42,51 +46,35 @@ def _update(
         adam.update_rows(plan.vectors, tables, table, rows, found, width, rule)
 
 
-@kernel
-def train_steps(
-    plan: Any,
-    directories: Any,
-    encoder: Any,
-    described: Any,
-    values_address: Any,
-    sizes: Any,
-    options: Any,
-    numbers: Any,
-    smoothness: Any,
-    losses: Any,
-    counters: Any,
-    scratch: Any,
-) -> None:
-    """Train on consecutive batches, writing each share's summed loss to `losses`."""
-    batch_size, first_step, chunk, encoders, shares, parts = sizes
-    loss_kind, nonnegative, sparse = options
-    lr, l2, loss_scale = numbers
+@helper
+def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+    fixed, encoder, window, first_step, losses, _ = job
+    directories, phases, options, (lr, l2, loss_scale), smoothness, cuts = fixed
+    batch_size, chunk, owner, loss_kind, nonnegative, sparse = options
     params, grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
-    tables = params, grads, spans(directories[2], plan.real), spans(directories[3], plan.real)
+    means, squares = spans(directories[2], plan.real), spans(directories[3], plan.real)
+    tables, shares = (params, grads, means, squares, owner), phases[SCORE]
     scored, score_grads = spans(directories[4], plan.real), spans(directories[5], plan.real)
-    marks = spans(directories[6], types.uint8)
-    values, memory = span(values_address, plan.real), span(scratch, types.uint8)
-    scoring_end = encoders + shares
-    tasks = scoring_end + encoders + parts
+    described, values = (window[0], plan.order, plan.columns), span(window[1], plan.real)
+    ticket, steps = FIRST, -(-values.size // batch_size)
     while True:
-        number = claim(counters)
-        step, task = number // tasks, number % tasks
-        start = step * batch_size
-        if start >= values.size:
+        ticket = next_task(seat, phases, steps, ticket)
+        if ticket[0] < 0:
             return
-        count = min(batch_size, values.size - start)
-        batch = open_entries(described, start), count, memory
-        if task >= tasks - parts:
-            part = task - (tasks - parts)
-            await_finished(counters, number - part)
+        step, phase, task, _ = ticket
+        start = step * batch_size
+        entries, count = open_entries(described, start), min(batch_size, values.size - start)
+        if phase == UPDATE:
             settings = lr, l2, nonnegative != 0, sparse != 0, first_step + step + 1
-            _update(plan, tables, marks, batch, part, parts, settings)
-        elif encoders <= task < scoring_end:
-            share = task - encoders
-            await_finished(counters, number - share)
-            own, objective = score_grads[share * scored.size :], (loss_kind, loss_scale, 1 / count)
-            loss, end = 0.0, start + (share + 1) * count // shares
-            for first in range(start + share * count // shares, end, chunk):
+            marks = spans(directories[6], types.uint8)
+            _update(plan, tables, marks, (entries, count, memory), task, phases[UPDATE], settings)
+        elif phase == SCORE:
+            own, objective = score_grads[task * scored.size :], (loss_kind, loss_scale, 1 / count)
+            begin, end, loss = start, start + count, 0.0
+            if shares > 1:
+                begin = start + first_at_least(entries, count, owner, cuts[task])
+                end = start + first_at_least(entries, count, owner, cuts[task + 1])
+            for first in range(begin, end, chunk):
                 entries, size = open_entries(described, first), min(chunk, end - first)
                 loss += plan.score(
                     plan.scoring,
@@ -99,13 +87,28 @@ def train_steps(
                     objective,
                     memory,
                 )
-            losses[step * shares + share] = loss
-            for mode in range(share, plan.order, shares):
-                if smoothness[mode]:
-                    grad, weight = grads[share * params.size + mode], plan.real(smoothness[mode])
-                    adam.add_smoothness(params[mode], grad, plan.ranks[mode], weight)
+            losses[task * steps + step] = loss
+            for mode in range(plan.order):
+                if smoothness[mode] and (mode == owner or task == 0):
+                    top, bottom = (cuts[task], cuts[task + 1]) if mode == owner else (0, 2**31)
+                    weight, rank = plan.real(smoothness[mode]), plan.ranks[mode]
+                    adam.add_smoothness(params[mode], grads[mode], rank, weight, top, bottom)
         else:
-            mode = task % scoring_end
-            await_finished(counters, number - mode)
-            plan.encode(plan.encoding, encoder, tables, mode, batch, task < encoders)
-        finish(counters)
+            batch = entries, count, memory
+            plan.encode(plan.encoding, encoder, tables, batch, phase, task)
+
+
+@helper
+def train_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+    """Train on consecutive batches, writing each share's summed loss, and fill the next window.
+
+    The second thread fills the window before it joins in, or the first does so afterwards.
+    """
+    counters, member, members = seat
+    stepping = min(members, max(job[0][1]))
+    for turn in range(int(member == 0), 3):  # A loop, so that each part is compiled once.
+        if turn != 1:
+            if raise_flag(seat):
+                fill_window(plan.windows, job[5], memory)
+        elif member < stepping:
+            _take_steps(plan, job, (counters, member, stepping), memory)

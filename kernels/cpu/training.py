@@ -1,26 +1,24 @@
 """Fused training on the CPU."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fasttucker.kernels.cpu import memory
-from fasttucker.kernels.cpu.entries import describe
 from fasttucker.kernels.cpu.graph_encoder import GraphEncoder, encode
 from fasttucker.kernels.cpu.jit import Plan
 from fasttucker.kernels.cpu.layout import cp_layout, tucker_layout
 from fasttucker.kernels.cpu.shuffle import Shuffler
-from fasttucker.kernels.cpu.steps import no_encoder, train_steps
-from fasttucker.kernels.cpu.threads import new_counters, run_tasks
+from fasttucker.kernels.cpu.steps import SCORE, no_encoder, train_steps
+from fasttucker.kernels.cpu.team import run_team
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 FAMILIES = ("tucker", "cp", "tgl")
-_LEAST_SHARE_COST = 25_000  # Cycles; handing a phase to another core costs a few thousand.
-_LEAST_PART_SIZE = 16_384
+_CP_RANGES = 64  # CP has no groups, so finer ranges let it read the owner's table in order.
+_LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
+_LEAST_SHARED_GRAPH = 10_000  # Parameters.
 _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 
@@ -34,7 +32,7 @@ class FusedTrainer:
     def __init__(
         self, score: Score, indices: np.ndarray, values: np.ndarray, settings: StepSettings
     ) -> None:
-        self._score, self._settings, self._count = score, settings, len(values)
+        self._score, self._count = score, len(values)
         self._batch_size = batch_size = min(settings.batch_size, self._count)
         first, shape = score.factors[0], tuple(len(factor) for factor in score.factors)
         if score.core is None:
@@ -47,18 +45,51 @@ class FusedTrainer:
         size = sum(param.numel() for param in trained if param is not None)
 
         encoder = GraphEncoder(score.factors, len(score.layers[0]), real) if score.layers else None
-        shares = 1 if encoder else layout.shares(batch_size, _LEAST_SHARE_COST, size)
-        parts = min(16, max(shares, size // _LEAST_PART_SIZE))
-        self._phases = len(score.layers), shares, len(shape) + 1 if settings.sparse else parts
-        grads = _zeros_like_all(trained * shares)
+        shares, owner = (
+            (1, 0) if encoder else layout.step_shares(shape, batch_size, settings.sparse)
+        )
+        encoders = len(score.layers)
+        layer_shares = 0 if not encoder else 2 if size > _LEAST_SHARED_GRAPH else 1
+        copies = max(shares, layer_shares)
+        # With several shares, part i of the owner's table is about the rows of share i.
+        parts = shares if shares > 1 else min(16, max(copies, size // _LEAST_PART_SIZE))
+        parts = len(shape) + 1 if settings.sparse else parts
+        self._phases = encoders, layer_shares, encoders, shares, encoders, layer_shares, parts
+        grads = _zeros_like_all(trained * copies)
+        if shares > 1:
+            grads[owner :: len(trained)] = [grads[owner]] * shares
         self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
         scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
         marks = [memory.aligned_zeros((shape[mode],), torch.uint8) for mode in layout.modes]
         self._tables = params, grads, *self._moments.values(), *scored, marks
-        self._directories = tuple(memory.directory(tensors) for tensors in self._tables)
         self._encoder, self._graphs = encoder, memory.directory(())
-        self._smoothness = np.array([settings.smoothness[mode] for mode in layout.modes], float)
+        rows = [shape[mode] for mode in layout.modes]
+        ranges = shares if layout.plan.grouped else _CP_RANGES
+        scale = (ranges << 32) // rows[owner] if shares > 1 else 0
+        cuts = [-(-(ranges // shares * share << 32) // scale) for share in range(1, shares)]
+        loss = LOSSES.index(settings.loss)
+        self._fixed = (
+            tuple(memory.directory(tensors) for tensors in self._tables),
+            self._phases,
+            (
+                batch_size,
+                layout.chunk,
+                owner if shares > 1 else -1,
+                loss,
+                int(score.nonnegative),
+                int(settings.sparse),
+            ),
+            (float(settings.lr), float(settings.l2), float(settings.loss_scale)),
+            np.array([settings.smoothness[mode] for mode in layout.modes], float),
+            np.array([0, *cuts, rows[owner]], np.int64),
+        )
+        sort_key = rows[0] if layout.plan.grouped else 1, owner, ranges, scale
+        grouping = (layout.modes, sort_key) if layout.plan.grouped or shares > 1 else None
+        self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping)
+        self._filled: int | None = None
         self._plan = Plan(
+            work=train_steps,
+            windows=self._shuffler.plan,
             score=layout.plan.score,
             scoring=layout.plan,
             encode=encode if encoder else no_encoder,
@@ -66,18 +97,15 @@ class FusedTrainer:
             vectors=Plan(real=real, lanes=layout.plan.lanes),
             real=real,
             order=len(shape),
+            columns=tuple(range(len(shape))),
             ranks=layout.plan.ranks,
             row_biases=score.family == "cp",
         )
-        self._scratch_bytes = max(
-            layout.scratch_bytes,
-            encoder.scratch_bytes if encoder else 4 * batch_size + 2 * memory.CACHE_LINE,
-        )
+        users = layout, self._shuffler, encoder  # The shuffler's also covers a list of rows.
+        self._scratch_bytes = max(user.scratch_bytes for user in users if user)
         upkeep = 0 if settings.sparse else size * (10 if encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + upkeep + 2000
         self._steps_per_call = max(1, int(_CALL_COST / step_cost))
-        seed = settings.seed if settings.shuffle else None
-        self._shuffler = Shuffler(indices, values, first.dtype, batch_size, seed)
 
     def _arranged_parameters(self) -> list[Tensor | None]:
         """In the layout's order of modes. The core is a copy if that is not the model's."""
@@ -106,46 +134,30 @@ class FusedTrainer:
             param.detach().abs_()
         steps, schedule = -(-self._count // self._batch_size), self._score.graphs
         period = (schedule and schedule.every) or steps
-        step, loss = 0, 0.0
-        for window in range(self._shuffler.windows):
-            indices, values = self._shuffler.take(epoch, window)
-            side_jobs = [functools.partial(self._shuffler.prepare_after, epoch, window)]
-            while len(values):
+        shuffler, step, loss = self._shuffler, 0, 0.0
+        for window in range(epoch * shuffler.windows, (epoch + 1) * shuffler.windows):
+            if self._filled != window:
+                self._run(window, 0, 0, 0, window)
+            first, size = 0, shuffler.size(window)
+            while first < size:
                 if schedule and self._encoder and step % period == 0:
                     self._graphs = self._encoder.use_graphs(schedule.rebuild())
-                end = min(self._steps_per_call, period - step % period) * self._batch_size
-                losses = self._run(indices[:end], values[:end], epoch * steps + step, side_jobs)
-                step, loss = step + len(losses), loss + float(losses.sum())
-                indices, values, side_jobs = indices[end:], values[end:], []
+                taken = min(self._steps_per_call, period - step % period)
+                count, ahead = (
+                    min(taken * self._batch_size, size - first),
+                    None if first else window + 1,
+                )
+                loss += self._run(window, first, count, epoch * steps + step, ahead)
+                first, step = first + count, step + -(-count // self._batch_size)
         if not self._layout.is_natural:
             self._core.copy_(self._arranged_core)
         return loss / self._count
 
-    def _run(
-        self, indices: Tensor, values: Tensor, step: int, side_jobs: Sequence[Callable[[], None]]
-    ) -> np.ndarray:
-        """Each step's and share's summed loss."""
-        settings, (_, shares, _) = self._settings, self._phases
-        losses = np.empty((-(-len(values) // self._batch_size), shares))
-        arguments = (
-            self._plan,
-            self._directories,
-            self._graphs,
-            describe(indices, self._layout.modes),
-            memory.address(values),
-            (self._batch_size, step, self._layout.chunk, *self._phases),
-            (LOSSES.index(settings.loss), int(self._score.nonnegative), int(settings.sparse)),
-            (float(settings.lr), float(settings.l2), float(settings.loss_scale)),
-            self._smoothness,
-            losses.reshape(-1),
-            new_counters(),
-        )
-
-        def train() -> None:
-            train_steps(*arguments, memory.scratch(self._scratch_bytes))
-
-        # This thread starts on the steps, and the others join it after shuffling the next window.
-        helpers = min(max(self._phases), torch.get_num_threads()) - 1
-        jobs = [train, *side_jobs, *itertools.repeat(train, helpers)]
-        run_tasks(lambda number: jobs[number](), len(jobs))
-        return losses
+    def _run(self, window: int, first: int, count: int, step: int, fill: int | None) -> float:
+        """Train on `count` entries of a window while filling another. Returns the summed loss."""
+        losses = np.empty(-(-count // self._batch_size) * self._phases[SCORE])
+        entries = self._shuffler.addresses(window, first, count)
+        job = self._fixed, self._graphs, entries, step, losses, self._shuffler.job(fill)
+        run_team(self._plan, job, max(2, *self._phases), self._scratch_bytes)
+        self._filled = self._filled if fill is None else fill
+        return float(losses.sum())

@@ -1,6 +1,6 @@
 """The Tucker score of a chunk of entries, and its gradients.
 
-Entries are grouped by their row of mode 0. A matrix product contracts a block of those rows with
+Entries come as contiguous records, grouped by their row of mode 0. A matrix product contracts a block of those rows with
 the core, giving one slice a group. A tile of the slice then stays in registers while the group's
 entries stream past, with the last mode along the vector lanes and the one before it, the middle
 mode, down the tile. Any outer modes between scale the tile. The backward pass overwrites each slice
@@ -12,14 +12,15 @@ with its gradient, and two more products fold that into the core and the rows.
 import math
 from typing import Any
 
+from numba import types
+
 from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.entries import BACKWARD, PREDICT, TRAIN
-from fasttucker.kernels.cpu.grouping import group_entries, grouping_bytes
-from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
-from fasttucker.kernels.cpu.losses import differentiate_loss
+from fasttucker.kernels.cpu.grouping import find_groups
+from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled, subroutine
+from fasttucker.kernels.cpu.losses import differentiate_loss, sum_of
 from fasttucker.kernels.cpu.matmul import (
     TILE_HEIGHT,
-    add_to,
     add_transposed_product,
     matrix_plan,
     dot_four_rows,
@@ -42,6 +43,8 @@ def tucker_plan(ranks: tuple[int, ...], real: Any) -> Plan:
     block = max(1, min(32, 2**17 // max(size, depth)) // TILE_HEIGHT) * TILE_HEIGHT
     return Plan(
         score=tucker_score,
+        grouped=True,
+        transposed_width=width if width <= min(8, lanes) and middle > 2 else 1,
         real=real,
         lanes=lanes,
         order=order,
@@ -65,7 +68,7 @@ def tucker_plan(ranks: tuple[int, ...], real: Any) -> Plan:
 
 def tucker_scratch_bytes(plan: Plan, chunk: int) -> int:
     reals = 2 * chunk + plan.block * (plan.depth + plan.slice_size)
-    return grouping_bytes(plan.order, chunk) + reals * plan.real.bitwidth // 8 + 10 * CACHE_LINE
+    return 4 * chunk + reals * plan.real.bitwidth // 8 + 7 * CACHE_LINE
 
 
 @helper
@@ -97,12 +100,14 @@ def _score_tile(plan: Any, params: Any, group: Any, outer: int, top: int, height
     corner = (outer * plan.middle + top) * plan.width
     tile = simd.load_rows(values, corner, plan.width, height, plan.width)
     last = plan.order - 1
-    for place in range(begin, end):
+    place = begin
+    while place < end:
         record = records[place * plan.order :]
         folded = simd.sum_rows(_middle_column(plan, params, record, top, height) * tile)
         score = simd.total(folded * simd.load(params[last], record[last] * plan.width, plan.width))
         score *= _outer_scale(plan, params, record, outer, 0)
         scores[place] = score if corner == 0 else scores[place] + score
+        place = next_rolled(place)
 
 
 @helper
@@ -114,8 +119,13 @@ def _differentiate_tile(
     tile = simd.load_rows(values, corner, plan.width, height, plan.width)
     tile_grad = simd.fill(plan.real(0), height, plan.width)
     middle, last = plan.order - 2, plan.order - 1
+    # For short rows, multiplying by the transpose is cheaper than summing across lanes.
+    transposed = simd.transpose(
+        simd.load_rows(values, corner, plan.width, height, plan.transposed_width)
+    )
     wants_tile = grads[0].size + grads[plan.order].size > 0
-    for place in range(begin, end):
+    place = begin
+    while place < end:
         record = records[place * plan.order :]
         at = record[last] * plan.width
         middle_at = record[middle] * plan.middle + top
@@ -123,17 +133,23 @@ def _differentiate_tile(
         scales = _middle_column(plan, params, record, top, height)
         slope = slopes[place] * _outer_scale(plan, params, record, outer, 0)
         folded = simd.sum_rows(scales * tile)
+        if plan.transposed_width == plan.width:
+            across = simd.column(params[last], at, 1, plan.transposed_width)
+            dots = simd.sum_rows(across * transposed)
+        else:
+            dots = simd.sum_each_row(tile * row)
         scaled_row = row * slope
         if wants_tile:
             tile_grad += scales * scaled_row
         if grads[last].size:
-            add_to(grads[last], at, folded * slope, plan.width)
+            simd.add_to(grads[last], at, folded * slope)
         if middle and grads[middle].size:
-            add_to(grads[middle], middle_at, simd.sum_each_row(tile * scaled_row), height)
+            simd.add_to(grads[middle], middle_at, dots * slope)
         for mode in range(1, middle):
             if grads[mode].size:
                 part = simd.total(folded * row) * _outer_scale(plan, params, record, outer, mode)
                 grads[mode][_outer_offset(plan, record, outer, mode)] += slopes[place] * part
+        place = next_rolled(place)
     simd.store_rows(values, corner, plan.width, tile_grad)
 
 
@@ -154,7 +170,7 @@ def _fold_into_rows(plan: Any, core: Any, target: Any, top: int, height: int) ->
         dots = dot_four_rows(plan, slices[first * size :], core[top * size :], size, height)
         for group in range(4):
             if first + group < groups:
-                add_to(grad, group_rows[first + group] * plan.depth + top, dots[group], height)
+                simd.add_to(grad, group_rows[first + group] * plan.depth + top, dots[group])
 
 
 @subroutine
@@ -170,11 +186,14 @@ def tucker_score(
     memory: Any,
 ) -> float:
     """Do `task` for `count` entries, adding to `grads`. Returns the summed loss when training."""
-    scores, memory = carve(memory, count, plan.real)
-    carried, memory = carve(memory, count, plan.real)
-    records, starts, group_rows, groups, memory = group_entries(
-        plan, entries, count, params[0].size // plan.depth, per_entry, carried, memory
-    )
+    records, scores = entries[0], per_entry
+    slopes = per_entry
+    if task == TRAIN:
+        scores, memory = carve(memory, count, plan.real)
+        slopes, memory = carve(memory, count, plan.real)
+    starts, memory = carve(memory, count + 1, types.int32)
+    groups = find_groups(plan.order, records, count, starts)
+    block_rows, memory = carve(memory, plan.block, types.int32)
     rows, memory = carve(memory, plan.block * plan.depth, plan.real)
     slices, memory = carve(memory, plan.block * plan.slice_size, plan.real)
     core, biases = params[plan.order], params[plan.order + 1]
@@ -182,8 +201,10 @@ def tucker_score(
     loss = 0.0
     for first in range(0, groups, plan.block):
         size = min(plan.block, groups - first)
-        bounds, block_rows = starts[first:], group_rows[first:]
+        bounds = starts[first:]
         begin, end = bounds[0], bounds[size]
+        for at in range(size):
+            block_rows[at] = records[bounds[at] * plan.order]
         _gather_rows(plan, rows, params[0], block_rows, size)
         multiply(plan.core, slices, rows, core, size)
 
@@ -195,21 +216,18 @@ def tucker_score(
                     for top in range(0, bottom, plan.forward_height):
                         _score_tile(plan, params, group, outer, top, plan.forward_height)
                     _score_tile(plan, params, group, outer, bottom, plan.last_forward_height)
-        if task == PREDICT:
-            for place in range(begin, end):
-                per_entry[records[place * plan.order]] = scores[place] + bias
-            continue
-        if task == TRAIN:
             for place in range(begin, end):
                 scores[place] += bias
-            targets = carried[begin:]
+        if task == PREDICT:
+            continue
+        if task == TRAIN:
             loss += differentiate_loss(
-                objective, True, scores[begin:], targets, targets, end - begin
+                objective, True, scores[begin:], per_entry[begin:], slopes[begin:], end - begin
             )
 
         bottom = plan.middle - plan.last_backward_height
         for at in range(size):
-            group = slices[at * plan.slice_size :], records, bounds[at], bounds[at + 1], carried
+            group = slices[at * plan.slice_size :], records, bounds[at], bounds[at + 1], slopes
             for outer in range(plan.outer_size):
                 for top in range(0, bottom, plan.backward_height):
                     _differentiate_tile(
@@ -226,8 +244,5 @@ def tucker_score(
             _fold_into_rows(plan, core, target, bottom, plan.last_dot_height)
 
     if task != PREDICT and grads[plan.order + 1].size:
-        summed = 0.0
-        for place in range(count):
-            summed += carried[place]
-        grads[plan.order + 1][0] += summed
+        grads[plan.order + 1][0] += sum_of(slopes, count)
     return loss

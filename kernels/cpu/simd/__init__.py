@@ -8,6 +8,7 @@ kernel, global ints, or attributes of a `Plan`.
 """
 
 from fasttucker.kernels.cpu.simd.access import (
+    add_to,
     column,
     fill,
     load,
@@ -19,13 +20,14 @@ from fasttucker.kernels.cpu.simd.access import (
     store_rows,
 )
 from fasttucker.kernels.cpu.simd.arithmetic import absolute, exp, if_less, log, any_greater, sqrt
-from fasttucker.kernels.cpu.simd.reductions import sum_each_row, sum_rows, total
+from fasttucker.kernels.cpu.simd.reductions import sum_each_row, sum_rows, total, transpose
 from fasttucker.kernels.cpu.simd.tile import REGISTERS, VECTOR_BYTES, lanes_of, registers_for
 
 __all__ = [
     "REGISTERS",
     "VECTOR_BYTES",
     "absolute",
+    "add_to",
     "column",
     "exp",
     "fill",
@@ -45,4 +47,5 @@ __all__ = [
     "sum_each_row",
     "sum_rows",
     "total",
+    "transpose",
 ]

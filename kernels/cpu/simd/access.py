@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.memory import element_pointer
 from fasttucker.kernels.cpu.simd.tile import (
+    FUSE,
     HAS_MASKS,
     INT32,
     Tile,
@@ -117,6 +118,38 @@ def store_rows(_: Any, target: Any, offset: Any, stride: Any, tile: Any) -> Any:
     if tile.dtype != target.dtype:
         return None
     return types.void(target, _INT, _INT, tile), _emit_store
+
+
+def _pieces(used: int) -> list[int]:
+    return [1 << bit for bit in reversed(range(used.bit_length())) if used >> bit & 1]
+
+
+@intrinsic
+def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
+    """Add a vector to memory.
+
+    A masked access counts as touching its whole register's width, so it stalls behind a recent
+    store to the next row. Exact pieces do not.
+    """
+    if vector.dtype != target.dtype or vector.height != 1:
+        return None
+
+    def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+        (row,) = _row_pointers(context, builder, call, arguments, vector)
+        for part, register in enumerate(vector.unpack(builder, arguments[2])[0]):
+            pieces, lane = _pieces(vector.used(part)), 0
+            if HAS_MASKS and len(pieces) > int(__import__("os").environ.get("PIECES", 3)):
+                summed = builder.fadd(_load_part(builder, vector, row, part), register, flags=FUSE)
+                _store_part(builder, vector, row, part, summed)
+                continue
+            for size in pieces:
+                piece = shuffle(builder, register, register, range(lane, lane + size))
+                pointer = builder.gep(row, [INT32(part * vector.lanes + lane)])
+                pointer, lane = builder.bitcast(pointer, piece.type.as_pointer()), lane + size
+                summed = builder.fadd(builder.load(pointer, align=4), piece, flags=FUSE)
+                builder.store(summed, pointer, align=4)
+
+    return types.void(target, _INT, vector), emit
 
 
 @intrinsic(prefer_literal=True)

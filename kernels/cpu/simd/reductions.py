@@ -1,4 +1,4 @@
-"""Sums over a tile's rows and lanes, in a fixed order."""
+"""Work across a tile's rows and lanes: sums, in a fixed order, and the transpose."""
 
 import functools
 from typing import Any
@@ -80,3 +80,20 @@ def total(_: Any, vector: Any) -> Any:
         return builder.extract_element(_transposed_sums(builder, [row], 1), INT32(0))
 
     return vector.dtype(vector), emit
+
+
+@intrinsic
+def transpose(_: Any, tile: Any) -> Any:
+    """Meant for small tiles: it costs a shuffle or so for each element."""
+    result = Tile(tile.dtype, tile.width, tile.height)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        out = [[result.register(None)] * result.parts for _ in range(result.height)]
+        for row, registers in enumerate(tile.unpack(builder, arguments[0])):
+            part, lane = divmod(row, result.lanes)
+            for at, target in enumerate(out):
+                value = builder.extract_element(registers[at // tile.lanes], INT32(at % tile.lanes))
+                target[part] = builder.insert_element(target[part], value, INT32(lane))
+        return result.pack(builder, out)
+
+    return result(tile), emit
