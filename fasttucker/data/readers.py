@@ -26,10 +26,9 @@ from fasttucker.data.text.cells import listing
 from fasttucker.data.text.delimited import Dialect, read_delimited, read_head
 from fasttucker.data.writers import PARQUET, format_of
 
-_LOADMAT = (
-    "import pickle, sys, scipy.io\n"
-    "pickle.dump(scipy.io.loadmat(sys.stdin.buffer), sys.stdout.buffer)"
-)
+# MATLAB stores whole doubles as small integers, and mat_dtype makes them doubles again.
+_LOADMAT = """import pickle, sys, scipy.io
+pickle.dump(scipy.io.loadmat(sys.stdin.buffer, mat_dtype=True), sys.stdout.buffer)"""
 ARRAYS = (".npy", ".npz", ".mat")
 _UNREAD = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".nc", ".h5", ".hdf5", ".zip", ".pkl", ".pt")
 
@@ -159,7 +158,10 @@ def _open_file(path: Path, layout: Layout, table_layout: Layout) -> Source:
 
 def _open_arrays(arrays: dict[str, Any], layout: Layout) -> Source:
     if layout.value is None and {"indices", "values"} <= set(arrays):
-        return EntrySource.listing(arrays["indices"], arrays["values"], arrays.get("shape"), layout)
+        indices, values, shape = (arrays.pop(name, None) for name in ("indices", "values", "shape"))
+        # An array with an item per entry would no longer line up.
+        others = {name: x for name, x in arrays.items() if np.shape(x)[:1] != np.shape(values)}
+        return EntrySource.listing(indices, values, shape, layout, others=others)
     dense = [
         name
         for name, array in arrays.items()

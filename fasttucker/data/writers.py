@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -27,6 +28,15 @@ def check_format(path: Path, formats: tuple[str, ...], what: str) -> None:
     if format_of(path) not in formats or compressed_binary:
         names = ", ".join(filter(None, formats))
         raise ValueError(f"cannot write {what} to {path.name}; use one of {names}")
+
+
+def write_npz(path: Path, arrays: dict[str, Any]) -> None:
+    """MATLAB's cells and structs are left out, because .npz would pickle them."""
+    plain: dict[str, Any] = {
+        name: x for name, x in arrays.items() if not np.asarray(x).dtype.hasobject
+    }
+    with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to ".NPZ".
+        np.savez(file, **plain)
 
 
 def write_table(

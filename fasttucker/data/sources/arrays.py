@@ -17,7 +17,7 @@ from fasttucker.data.sources import gaps
 from fasttucker.data.sources.base import Fill, round_into
 from fasttucker.data.text.cells import first_rows, fresh_name
 from fasttucker.data.text.numbers import is_marker
-from fasttucker.data.writers import check_format, format_of
+from fasttucker.data.writers import check_format, format_of, write_npz
 
 
 def counting_axes(shape: tuple[int, ...], layout: Layout, start: int = 0) -> list[Axis]:
@@ -86,13 +86,14 @@ class ArraySource:
             dense = np.full(self._values.shape, np.nan if suffix != "filled" else 0, values.dtype)
             dense[self._cells(fill)] = values
             arrays[fresh_name(f"{self._name}_{suffix}", arrays)] = dense
-        with atomic(path) as draft, draft.open("wb") as file:
-            if format_of(path) == ".npy":
-                np.save(file, arrays[self._name])
-            elif format_of(path) == ".npz":
-                np.savez_compressed(file, **arrays)
+        with atomic(path) as draft:
+            if format_of(path) == ".npz":
+                write_npz(draft, arrays)
+            elif format_of(path) == ".mat":
+                scipy.io.savemat(draft, arrays, False, do_compression=True, long_field_names=True)
             else:
-                scipy.io.savemat(file, arrays, do_compression=True, long_field_names=True)
+                with draft.open("wb") as file:
+                    np.save(file, arrays[self._name])
 
     def _axes(self, layout: Layout) -> tuple[list[Axis], list[np.ndarray]]:
         """The axes, and the row on each of the array's positions along it."""

@@ -26,7 +26,7 @@ from fasttucker.data.text.numbers import (
     spell_numbers,
     without_markers,
 )
-from fasttucker.data.writers import TEXT, check_format, format_of
+from fasttucker.data.writers import TEXT, check_format, format_of, write_npz
 
 _TWO_NUMBERS = r'"?-?[\d.]+(?:e[+-]\d+)?"?(\s*[,;]\s*|\s+)"?-?[\d.]+(?:e[+-]\d+)?"?[,;\s]'
 
@@ -83,7 +83,10 @@ def read_entries(
 
 
 class EntrySource:
-    """Entries that are absent are the gaps. `original` is a tensor whose type the result keeps."""
+    """Entries that are absent are the gaps.
+
+    `original` is a tensor whose type the result keeps, and `others` are a file's other arrays.
+    """
 
     def __init__(
         self,
@@ -92,8 +95,9 @@ class EntrySource:
         dialect: Dialect | None = None,
         start: int = 0,
         original: Any = None,
+        others: dict[str, Any] | None = None,
     ) -> None:
-        self._dialect, self._original = dialect, original
+        self._dialect, self._original, self._others = dialect, original, others or {}
         self._listed = data.indices
         if layout.missing is not None and (marked := is_marker(data.values, layout.missing)).any():
             duplicates, data = data.duplicates, data.take(~marked)
@@ -157,7 +161,7 @@ class EntrySource:
             extra[name] = np.concatenate([np.full(known, np.nan, end.dtype), end])
         whole = self._dialect is not None and decimal_places(self.data.values) == 0
         values = values.round() if whole else values
-        write_entries(path, indices, values, self.data.shape, self._dialect, extra)
+        write_entries(path, indices, values, self.data.shape, self._dialect, self._others | extra)
 
     def _entries(self, fill: Fill) -> tuple[np.ndarray, np.ndarray]:
         values = [self.data.values, fill.values.astype(self.data.values.dtype)]
@@ -182,8 +186,9 @@ def write_entries(
     """Only .npz holds the `extra` arrays. .tns counts from 1, and other text from `start`."""
     with atomic(path) as draft:
         if format_of(path) == ".npz":
-            with draft.open("wb") as file:
-                np.savez(file, indices=indices, values=values, shape=shape, **extra)
+            write_npz(
+                draft, extra | {"indices": indices, "values": values, "shape": np.array(shape)}
+            )
             return
         dialect = dialect or Dialect(" ")
         if format_of(path) == ".tns":

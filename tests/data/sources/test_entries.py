@@ -52,10 +52,11 @@ def test_the_output_counts_as_its_format_does(tmp_path):
 
 def test_npz_entries(tmp_path):
     entries = {"indices": np.int32([[0, 0], [1, 0]]), "values": np.float32([1.1, 2])}
-    np.savez(tmp_path / "in.npz", **entries, shape=[3, 2])
+    np.savez(tmp_path / "in.npz", **entries, shape=[3, 2], names=["a", "b", "c"])
     source, fill = guessed(tmp_path / "in.npz", time=1)
     source.write(tmp_path / "out.npz", fill)
     assert np.load(tmp_path / "out.npz")["filled"].tolist() == [False, False, True, True]
+    assert np.load(tmp_path / "out.npz")["names"].tolist() == ["a", "b", "c"]
     expected = np.float32([[1.1, GUESS], [2, GUESS], [np.nan, np.nan]])
     np.testing.assert_array_equal(dense(ft.read(tmp_path / "out.npz")), expected)
 
