@@ -53,8 +53,8 @@ def tensors(folder: Path) -> None:
         peers = cases.remembered(folder, key, functools.partial(baseline_errors, *split))
         auto = on_split(folder, *split, "auto-0")
         parts = {
-            model: on_split(folder, *split, label, model=model)["by_variable"]
-            for model, label in (("bayes", "M7-0"), ("interpolate", "interpolate"))
+            model: on_split(folder, *split, model, model=model)["by_variable"]
+            for model in ("bayes", "interpolate")
         }
         groups = peers, network_errors(folder, *split), parts
         print_row(

@@ -22,7 +22,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "M4": {**CP, "loss": "cauchy"},
     "M5": {"model": "ncf", **ON_AUTOGRAD},
     "M6": {"model": "neumf", **ON_AUTOGRAD},
-    "M7": {"model": "bayes"},
+    "M7": {"model": "bayes", "rank": 30},
     "M8": {"model": "neutucf"},
     "KaBiN": {"model": "kabin"},
     "auto": {},

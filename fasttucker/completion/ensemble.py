@@ -1,5 +1,6 @@
 """The fitted predictor: a weighted sum of members and linear interpolation, within bounds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,8 +17,8 @@ from fasttucker.completion.variables import Variables
 class Ensemble:
     """`weights[long, variable]` has one weight for each member and a last for interpolation.
 
-    Where a series along `axis` is empty, the last member stands in for interpolation. `known` is
-    None when no prediction looks at the observed entries.
+    Beyond the ends of a series along `axis`, a member that follows trends stands in for
+    interpolation. `known` is None when no prediction looks at the observed entries.
     """
 
     members: tuple[Member, ...]
@@ -43,7 +44,8 @@ class Ensemble:
         kinds = self.kinds(queries)
         columns = [forecast(queries, kinds) for forecast in self._forecasts]
         if self.known is not None and self.weights[..., -1].any():
-            columns.append(with_stand_in(self.known.interpolate(self.axis, queries), columns[-1]))
+            lines = self.known.interpolate(self.axis, queries)
+            columns.append(with_stand_in(lines, columns[stand_in_among(self.members)]))
         return self.combine(queries, kinds, columns)
 
     def combine(
@@ -58,6 +60,10 @@ class Ensemble:
         """Clip the values in place."""
         ends = (np.asarray(self.variables.spread(end, queries)) for end in (self.low, self.high))
         return torch.from_numpy(values).clamp_(*map(torch.from_numpy, ends)).numpy()
+
+
+def stand_in_among(members: Sequence[Member]) -> int:
+    return next((at for at, member in enumerate(members) if member.name == "local"), 0)
 
 
 def with_stand_in(interpolated: np.ndarray, stand_in: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fasttucker.completion import suspects
 from fasttucker.completion.bayes import PROGRESS_STEPS
 from fasttucker.completion.blend import fit_weights
-from fasttucker.completion.ensemble import Ensemble, with_stand_in
+from fasttucker.completion.ensemble import Ensemble, stand_in_among, with_stand_in
 from fasttucker.completion.holdout import GapPattern, gap_pattern, make_folds
 from fasttucker.completion.intervals import Calibration, calibrate, surroundings
 from fasttucker.completion.members import Bench, Candidate
@@ -25,6 +26,7 @@ from fasttucker.training.progress import Report, reporter
 
 # Above this, a paper's model is reported without interpolation's error, which costs a sort.
 _MAX_COMPARED_ENTRIES = 5_000_000
+_MIN_LONG_ENTRIES = 10
 
 
 class Fitted(NamedTuple):
@@ -53,6 +55,9 @@ class Fitting:
         trusted = data.take(~self.doubtful) if self.doubtful.any() else data
         on_paper = self.is_network and options.gaps == "auto" and not options.correction
         self.pattern = GapPattern() if on_paper else gap_pattern(data, options.gaps)
+        self.blends = options.model in ("auto", "interpolate")
+        if self.blends:
+            self.pattern = dataclasses.replace(self.pattern, axis=self.axis)
         folds = make_folds(
             trusted, self.pattern, structure.positions, options.seed, not self.is_network
         )
@@ -69,8 +74,7 @@ class Fitting:
 
     def _finish(self) -> Fitted:
         bench, variables = self.bench, self.structure.variables
-        interpolated = self._interpolated()
-        candidates, weights, columns = self._weigh(interpolated)
+        candidates, weights, columns = self._weigh(self._interpolated(flat_ends=False))
         members = tuple(candidate.member for candidate in candidates)
         trial = Ensemble(
             members, weights, variables, *extremes(self.data, variables), bench.folds[0].known,
@@ -78,9 +82,8 @@ class Fitting:
         )  # fmt: skip
         trial = self._with_bounds(trial, bench.folds[0].known.data)
         data, flagged = self._without_suspects(trial)
-        looks_around = weights[..., -1].any() or any(member.stages for member in members)
         known = None
-        if looks_around or self.pattern.kind != "random":
+        if self.pattern != GapPattern() or any(member.stages for member in members):
             known = Known(data, self.structure.positions)
         members = tuple(self.selection.refitted(candidate, data) for candidate in candidates)
         ensemble = self._with_bounds(dataclasses.replace(trial, members=members, known=known), data)
@@ -92,19 +95,19 @@ class Fitting:
             "model": self.options.model,
             **self.selection.choices,
             **describe_ensemble(ensemble, self.structure, bench),
-            "validation": describe_errors(bench, predicted, interpolated),
+            "validation": describe_errors(bench, predicted, self._interpolated(flat_ends=True)),
             **flagged,
         }
         calibration = self._calibrate(data, predicted, known is not None)
         return Fitted(ensemble, calibration, report, history, (bench.truth.values, predicted))
 
-    def _interpolated(self) -> np.ndarray:
+    def _interpolated(self, flat_ends: bool) -> np.ndarray:
         """Linear interpolation's held-out predictions, with NaN where it has none."""
         if not self.axis or (self.is_network and len(self.data) > _MAX_COMPARED_ENTRIES):
             return np.full(len(self.bench.truth), np.nan)
         folds = self.bench.folds
         return np.concatenate(
-            [known.interpolate(self.axis, valid.indices) for known, valid, _ in folds]
+            [known.interpolate(self.axis, valid.indices, flat_ends) for known, valid, _ in folds]
         )
 
     def _weigh(
@@ -117,23 +120,35 @@ class Fitting:
             self.structure.variables,
         )
         columns = [candidate.predicted.copy() for candidate in candidates]
-        blends_lines = self.options.model in ("auto", "interpolate") and bool(self.axis)
-        errors = np.column_stack([*columns, with_stand_in(interpolated, columns[-1])])
+        stand_in = stand_in_among([candidate.member for candidate in candidates])
+        errors = np.column_stack([*columns, with_stand_in(interpolated, columns[stand_in])])
         columns.append(errors[:, -1].copy())
         errors -= bench.truth.values[:, None]
         weights = np.zeros((2, variables.count, len(columns)))
         for kind in range(2):
             own = bench.kinds == kind
+            if kind and own.sum() < _MIN_LONG_ENTRIES:
+                # With nothing to judge by, trust the best model that needs no neighbours.
+                weights[kind, :, -2 if candidates[-1].member.name != "local" else 0] = 1
+                continue
             # Interpolation competes only in the kind of gap where it mostly has an answer.
-            lines = blends_lines and np.isnan(interpolated[own]).sum() < 0.8 * own.sum()
+            lines = self.blends and np.isnan(interpolated[own]).sum() < 0.8 * own.sum()
             width = len(candidates) + lines
+            runs = self.pattern.runs(bench.truth) if kind else np.arange(len(errors))
             weights[kind, :, :width] = fit_weights(
-                errors[:, :width], bench.truth.indices, own, variables
+                errors[:, :width], bench.truth.indices, own, variables, runs if lines else None
             )
+        if not bench.kinds.any() and not self._has_empty_series():
+            weights[1] = weights[0]
         used = weights.any(axis=(0, 1))
-        used[-2] |= used[-1]
+        used[stand_in] |= used[-1]
         columns = list(itertools.compress(columns, used))
         return list(itertools.compress(candidates, used)), weights[..., [*used[:-1], True]], columns
+
+    def _has_empty_series(self) -> bool:
+        others = [size for mode, size in enumerate(self.data.shape) if mode not in self.axis]
+        known = self.bench.folds[0].known
+        return bool(self.axis) and len(known.along(self.axis).lengths) < math.prod(others)
 
     def _with_bounds(self, ensemble: Ensemble, data: Observations) -> Ensemble:
         least, _ = extremes(data, ensemble.variables)
@@ -165,6 +180,7 @@ class Fitting:
             data,
             bench.truth,
             predicted,
+            self.selection.candidates[0].predicted,
             bench.kinds,
             local,
             variables,

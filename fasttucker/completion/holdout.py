@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.series import Known, Positions
+from fasttucker.completion.series import Axis, Known, Positions
 from fasttucker.data.groups import flat_keys, gap_groups, partition
 from fasttucker.data.observations import Observations
 
@@ -26,27 +26,33 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class GapPattern:
-    """Missing cells come singly, or in runs of about `length` rows along `mode`."""
+    """Missing cells come singly, or in runs of about `length` rows along `mode`.
+
+    A series along `axis` that has no entry at all counts as a long gap too.
+    """
 
     kind: str = "random"
     mode: int = 0
     length: int = 1
+    axis: Axis = ()
 
     def runs(self, data: Observations) -> np.ndarray:
         """Number the run of this length that each entry falls into."""
         return gap_groups(data.indices, data.shape, "blocks", self.mode, self.length)
 
     def is_long(self, known: Known, queries: np.ndarray) -> np.ndarray:
-        """Whether each query lies inside such a run."""
+        """Whether each query lies in a long gap."""
+        long = self._in_run(known, queries)
+        return long | (known.along(self.axis).find(queries) < 0) if self.axis else long
+
+    def _in_run(self, known: Known, queries: np.ndarray) -> np.ndarray:
         if self.kind == "random":
             return np.zeros(len(queries), bool)
         series = known.along((self.mode,))
         if self.kind == "fibres":
             return series.find(queries) < 0
-        around = series.neighbours(queries)
-        # At the end of a series the run's other edge is unknown.
-        width = around.since + around.until
-        return np.where(np.isinf(width), 2 * around.distance, width) > self.length / 2
+        # A run's edges are as easy to fill as a short gap.
+        return series.neighbours(queries).distance > max(1, self.length / 8)
 
 
 def gap_pattern(data: Observations, choice: str) -> GapPattern:

@@ -89,13 +89,17 @@ def calibrate(
     data: Observations,
     truth: Observations,
     predicted: np.ndarray,
+    plainest: np.ndarray,
     kinds: np.ndarray,
     local: list[np.ndarray],
     variables: Variables,
     fallback_unit: np.ndarray,
     runs: np.ndarray,
 ) -> Calibration:
-    """Learn error sizes and quantiles from held-out `truth`, for a model of all of `data`."""
+    """Learn error sizes and quantiles from held-out `truth`, for a model of all of `data`.
+
+    If too few entries lie in long gaps, those get the errors of the `plainest` predictions.
+    """
     errors = np.abs(predicted - truth.values)
     # A variable's typical error, with one entry's worth of the others' relative to their spread.
     relative = np.mean(errors / variables.spread(fallback_unit, truth.indices))
@@ -124,17 +128,18 @@ def calibrate(
         fitted[turn == part] = model.predict(columns[turn == part])
     ratios, band_edges = errors / unit / np.exp(fitted), _edges(predicted, bands)[:-1]
     band = np.searchsorted(band_edges, predicted)
+    plain = np.abs(plainest - truth.values) / unit / np.exp(fitted)
     scores = tuple(
-        _kept_scores(ratios, (kinds == kind) & (band == number), kinds == kind)
-        for kind in range(2)
+        _kept_scores(ratios[own & (band == number)], ratios[own], last_resort)
+        for own, last_resort in ((kinds == 0, ratios), (kinds == 1, plain))
         for number in range(len(band_edges) + 1)
     )
     log_size = backfit(columns.T, logs, shape)
     return Calibration(variables, units, row_counts, edges, log_size, band_edges, scores)
 
 
-def _kept_scores(ratios: np.ndarray, *choices: np.ndarray) -> np.ndarray:
-    """The ratios of the narrowest group that has enough of them, thinned evenly."""
-    group = next((ratios[mask] for mask in choices if mask.sum() >= _MIN_BAND_ENTRIES // 2), ratios)
+def _kept_scores(*groups: np.ndarray) -> np.ndarray:
+    """The first group that has enough ratios, or else the last, thinned evenly."""
+    group = next((x for x in groups if len(x) >= _MIN_BAND_ENTRIES // 2), groups[-1])
     places = np.linspace(0, len(group) - 1, min(len(group), _KEPT_SCORES))
     return np.sort(group)[np.rint(places).astype(int)]

@@ -66,13 +66,14 @@ class Series:
             before, after, since, np.where(has_after, self.times[after] - times, np.inf)
         )
 
-    def interpolate(self, values: np.ndarray, around: Neighbours) -> np.ndarray:
-        """Straight lines between entries, flat beyond the ends, and NaN in an empty series."""
+    def interpolate(self, values: np.ndarray, around: Neighbours, flat_ends: bool) -> np.ndarray:
+        """Straight lines between entries, and NaN in an empty series or beyond its ends."""
         left, right = values[self.order[around.before]], values[self.order[around.after]]
         left = np.where(np.isinf(around.since), right, left).astype(np.float64)
         width = around.since + around.until
         share = np.divide(around.since, width, out=np.zeros(len(width)), where=np.isfinite(width))
-        return np.where(np.isinf(around.distance), np.nan, left + share * (right - left))
+        unknown = np.isinf(around.distance if flat_ends else width)
+        return np.where(unknown, np.nan, left + share * (right - left))
 
     def _places(self, number: np.ndarray, indices: np.ndarray) -> np.ndarray:
         for mode in self.axis:
@@ -101,6 +102,6 @@ class Known:
             self._series[axis] = Series(self.data, axis, self.positions)
         return self._series[axis]
 
-    def interpolate(self, axis: Axis, queries: np.ndarray) -> np.ndarray:
+    def interpolate(self, axis: Axis, queries: np.ndarray, flat_ends: bool = False) -> np.ndarray:
         series = self.along(axis)
-        return series.interpolate(self.data.values, series.neighbours(queries))
+        return series.interpolate(self.data.values, series.neighbours(queries), flat_ends)

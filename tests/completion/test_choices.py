@@ -29,7 +29,7 @@ def test_time_may_span_two_modes():
 
 
 @pytest.mark.parametrize(
-    "change", [lambda x: x * [[1], [1], [500], [1], [1]], lambda x: x + [[0], [0], [0], [0], [100]]]
+    "change", [lambda x: x * [[1], [1], [500], [1], [1]], lambda x: x + 100 * np.eye(5, 1)]
 )
 def test_a_mode_of_mixed_units_is_found(change):
     assert survey(entries(change(seasonal())), Options()).units.mode == 1
@@ -53,7 +53,7 @@ def test_validation_has_the_datas_kind_of_gap(gaps, mode, observed):
     pattern = gap_pattern(data, "auto")
     assert (pattern.kind, pattern.mode) == (gaps, mode)
     assert pattern.is_long(Known(data, {}), test.indices).mean() == pytest.approx(
-        gaps != "random", abs=0.35
+        int(gaps != "random"), abs=0.35
     )
     for known, valid, long in make_folds(data, pattern, {}, 0, repeat=True):
         assert len(known.data) + len(valid) == len(data)
@@ -75,7 +75,7 @@ def test_multiplicative_noise_gets_a_log_whose_bias_is_undone():
     data, test = hide(entries(noisy), 0.6)
     pipeline = fitted(data, "bayes", transform="log", rank=2)
     assert pipeline.predict(test.indices).mean() == pytest.approx(test.values.mean(), rel=0.04)
-    wide = hide(entries(np.exp(low_rank((25, 20, 15), 3, noise=0.05).clip(-3, 3))), 0.5)[0]
+    wide = hide(entries(np.exp(low_rank((25, 20, 15), 3, noise=0.02) / 2)), 0.5)[0]
     assert fitted(wide, "bayes").report["transform"] == "log"
 
 

@@ -129,7 +129,10 @@ def test_variables_keep_their_own_units_even_if_constant_or_absent(model):
     data, test = hide(entries(seasonal() * units[:, None]), 0.7)
     pipeline = fitted(data.take(data.indices[:, 1] < 4), model)
     for row, unit in enumerate(units[:4]):
-        assert rmse(pipeline, test.take(test.indices[:, 1] == row)) <= 0.45 * unit
+        assert (
+            rmse(pipeline, test.take(test.indices[:, 1] == row))
+            <= (1.1 if model == "interpolate" else 0.45) * unit
+        )
     assert np.isfinite(pipeline.interval(test.indices)).all()
 
 

@@ -73,5 +73,5 @@ def test_linear_interpolation_is_numpys_even_where_flat_keys_overflow():
     size, steps, values = 2**30, [2, 3, 9], [1.0, -1, 5]
     data = Observations([[size - 1, 7, size - 2, t] for t in steps], values, (size, size, size, 12))
     queries = np.array([[size - 1, 7, size - 2, t] for t in range(12)] + [[size - 1, 8, 0, 3]])
-    found = Known(data, {}).interpolate((3,), queries)
+    found = Known(data, {}).interpolate((3,), queries, flat_ends=True)
     np.testing.assert_allclose(found, [*np.interp(range(12), steps, values), np.nan])
