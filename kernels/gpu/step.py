@@ -12,7 +12,7 @@ from fasttucker.kernels.gpu.gradients import accumulate, flush, own_copy
 from fasttucker.kernels.gpu.launch import zeros_for
 from fasttucker.kernels.gpu.losses import loss_and_slope
 from fasttucker.kernels.gpu.passes import BATCH_ARGUMENTS, Batch, block_entries
-from fasttucker.kernels.gpu.plan import Roles
+from fasttucker.kernels.gpu.plan import WIDEST_TILE, Roles
 
 # Up to this many programs run at once on a large GPU. Each can then work out its own block's
 # slopes at no cost in time, which saves a launch.
@@ -135,7 +135,9 @@ def add_loss_gradients(
     slopes: Tensor,
 ) -> None:
     """Add the gradients of the batch's mean loss. `slopes` is scratch space, a value per entry."""
-    if 0 < roles.programs * batch.blocks <= ONE_WAVE:
+    # Both passes over a core's widest tiles do not fit in one kernel's registers.
+    wide = batch.plan.others and WIDEST_TILE in batch.plan.tiles
+    if not wide and 0 < roles.programs * batch.blocks <= ONE_WAVE:
         with batch.destinations(gradients, roles, batch.blocks) as buffers:
             grid = (roles.programs, batch.blocks)
             batch.launch(

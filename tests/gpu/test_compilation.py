@@ -29,7 +29,7 @@ ON_BOTH = [
     "tucker-16",
     "tucker-32",
     "tucker-5-fit",
-    "tucker-20-fit-big-smooth",
+    "tucker-17-fit-smooth",
     "knn-16-10",
     "gcn-16-16",
 ]
