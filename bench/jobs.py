@@ -26,9 +26,10 @@ def maybe_compiled(function, contender):
 
 def training_step(model, contender, sparse=False):
     """Forward, loss, backward and fused Adam, on one batch."""
-    tables = list(model.factors) if sparse else []
+    tables = [p for name, p in model.named_parameters() if sparse and "factors" in name]
     dense = [p for p in model.parameters() if all(p is not table for table in tables)]
-    optimizers = [torch.optim.Adam(dense, fused=True)] if dense else []
+    capturable = "graphed" in contender
+    optimizers = [torch.optim.Adam(dense, fused=True, capturable=capturable)] if dense else []
     optimizers += [torch.optim.SparseAdam(tables)] if sparse else []
     loss = maybe_compiled(lambda batch, y: functional.mse_loss(model(batch), y), contender)
 

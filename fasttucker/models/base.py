@@ -15,6 +15,16 @@ from fasttucker.ops._checks import MAX_ROWS, check_indices, check_order
 Rank = int | Sequence[int]
 
 
+class _SparseEmbedding(nn.Embedding):
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self.sparse = True
+
+
+class _SparseTables(nn.ParameterList, _SparseEmbedding):
+    """`DistributedDataParallel` expects sparse gradients only from a sparse `nn.Embedding`."""
+
+
 class TensorModel(nn.Module):
     """A model with one table of `factors` for each mode. A subclass defines `predict`."""
 
@@ -78,7 +88,10 @@ class TensorModel(nn.Module):
         self, generator: torch.Generator | None, bounds: Sequence[tuple[float, float]]
     ) -> nn.ParameterList:
         sizes = zip(self.shape, self.ranks, bounds, strict=True)
-        return nn.ParameterList(uniform((n, rank), *b, generator) for n, rank, b in sizes)
+        return self._table_list(uniform((n, rank), *b, generator) for n, rank, b in sizes)
+
+    def _table_list(self, tables: Iterable[Tensor]) -> nn.ParameterList:
+        return (_SparseTables if self.sparse else nn.ParameterList)(tables)
 
     def _rows(self, tables: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
         """One row per entry from each mode's table, with sparse gradients if the model has them."""

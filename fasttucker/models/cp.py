@@ -42,7 +42,7 @@ class CP(TensorModel):
         bounds = cp_bounds(len(self.shape), self._single_rank())
         self.factors = self._tables(generator_for(seed), bounds)
         start = 0.01 if nonnegative else 0.0  # The absolute value has no gradient at 0.
-        self.row_biases = nn.ParameterList(torch.full((n, 1), start) for n in self.shape if biases)
+        self.row_biases = self._table_list(torch.full((n, 1), start) for n in self.shape if biases)
 
     def predict(self, indices: Tensor) -> Tensor:
         if self.sparse:

@@ -8,11 +8,10 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.entries import row_of
-from fasttucker.kernels.cpu.jit import helper
+from fasttucker.kernels.cpu.jit import helper, subroutine
 from fasttucker.kernels.cpu.memory import carve, element_pointer, prefetch
-from fasttucker.kernels.cpu.simd.tile import shuffle
 
-_SCAN = 32  # Records compared at once.
+_SCAN = 64  # Words compared at once.
 
 
 @helper
@@ -20,10 +19,8 @@ def _key(first: int, owner: int, mask: int, scale: int) -> int:
     return (first & mask) + (owner * scale >> 32) * (mask + 1)
 
 
-@helper
-def sort_entries(
-    order: int, entries: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
-) -> None:
+@subroutine
+def sort_entries(entries: Any, count: int, key: Any, records: Any, carry: Any, memory: Any) -> None:
     """Counting-sort the entries into contiguous `records`, with 16 bytes of `memory` for each.
 
     `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
@@ -32,7 +29,7 @@ def sort_entries(
     value per entry; with an empty source, `positions` gets where each entry came from.
     """
     (source, target, positions), (rows, owner, ranges, scale) = carry, key
-    buckets = 1
+    order, buckets = len(entries[2]), 1
     while buckets < rows and buckets * ranges < count:
         buckets *= 2
     (words, stride, columns), mask = entries, buckets - 1
@@ -80,19 +77,17 @@ def first_at_least(entries: Any, count: int, mode: int, row: int) -> int:
 
 @intrinsic(prefer_literal=True)
 def _changes(_: Any, records: Any, top: Any, order: Any) -> Any:
-    """Bit i is set if record top + i starts with another index than the record before it."""
-    stride = order.literal_value
-    words = ir.VectorType(ir.IntType(32), (_SCAN - 1) * stride + 1)
+    """Bit i × order is set if record top + i starts with another index than the one before it."""
+    stride, words = order.literal_value, ir.VectorType(ir.IntType(32), _SCAN)
+    firsts = sum(1 << record * stride for record in range((_SCAN - 1) // stride))
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         loaded, word = [], arguments[1].type
         for record in (arguments[1], builder.sub(arguments[1], word(1))):
             at = builder.mul(record, word(stride))
-            pointer = element_pointer(context, builder, records, arguments[0], at, words.count)
-            vector = builder.load(builder.bitcast(pointer, words.as_pointer()), align=4)
-            loaded.append(shuffle(builder, vector, vector, range(0, words.count, stride)))
-        bits = builder.bitcast(builder.icmp_signed("!=", *loaded), ir.IntType(_SCAN))
-        return builder.zext(bits, word)
+            pointer = element_pointer(context, builder, records, arguments[0], at, _SCAN)
+            loaded.append(builder.load(builder.bitcast(pointer, words.as_pointer()), align=4))
+        return builder.and_(builder.bitcast(builder.icmp_signed("!=", *loaded), word), word(firsts))
 
     return types.int64(records, types.int64, order), emit
 
@@ -102,12 +97,12 @@ def find_groups(order: int, records: Any, count: int, starts: Any) -> int:
     """Write where each run of one first index starts, then `count`, and return the runs."""
     groups, top = 1, 1
     starts[0] = 0
-    while top + _SCAN <= count:
+    while top * order + _SCAN <= count * order:
         changes = _changes(records, top, order)
         while changes:
-            starts[groups] = top + trailing_zeros(changes)
+            starts[groups] = top + trailing_zeros(changes) // order
             groups, changes = groups + 1, changes & (changes - 1)
-        top += _SCAN
+        top += (_SCAN - 1) // order
     for place in range(top, count):
         starts[groups] = place
         groups += records[place * order] != records[(place - 1) * order]

@@ -33,7 +33,7 @@ def _score_chunk(
         items, free = carve(free, count, plan.real)
         carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, positions
         rows = params[0].size // plan.ranks[0]
-        sort_entries(plan.order, entries, count, (rows, 0, 1, 0), records, carry, free)
+        sort_entries(entries, count, (rows, 0, 1, 0), records, carry, free)
         entries = records, entries[1], entries[2]
     plan.score(plan, task, params, grads, entries, count, items, (0, 0.0, 0.0), free)
     if plan.grouped and task == PREDICT:

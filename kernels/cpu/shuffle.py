@@ -171,9 +171,7 @@ def fill_window(plan: Any, job: Any, memory: Any) -> None:
         for at in range(0, count if sorting else 0, batch_size):
             entries = into[0][at * plan.order :], plan.order, modes
             carry, records = (into[1][at:], out[1][at:], indices), out[0][at * plan.order :]
-            sort_entries(
-                plan.order, entries, min(batch_size, count - at), sort_key, records, carry, memory
-            )
+            sort_entries(entries, min(batch_size, count - at), sort_key, records, carry, memory)
 
 
 @kernel

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.jit import Plan, kernel
+from fasttucker.kernels.cpu.jit import Plan, kernel, subroutine
 from fasttucker.kernels.cpu.memory import CACHE_LINE, scratch, span
 from fasttucker.kernels.cpu.tasks import COUNTERS, FLAG
 from fasttucker.kernels.cpu.threads import run_tasks
@@ -55,7 +55,7 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
     return bool(counters[FLAG])
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@subroutine
 def _serve(plan: Any, job: Any, shared: Any, member: int) -> None:
     counters, start, stride, members = shared
     if member < members:

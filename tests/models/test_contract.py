@@ -70,7 +70,8 @@ def test_fit_learns_a_pattern(kind):
     train, valid = ft.Observations(indices, values).split(0.5, 0.5)
     model = kind(SHAPE, 3, seed=0, **({"neighbors": 2} if kind is ft.TGL else {}))
     history = ft.fit(model, train, valid, epochs=25, batch_size=128, lr=0.02)
-    assert min(history.valid_loss) < 0.2 * values.var()
+    # TGL averages over neighbours, which blurs modes as small as these.
+    assert min(history.valid_loss) < (0.5 if kind is ft.TGL else 0.1) * values.var()
 
 
 def test_bad_indices(kind):
