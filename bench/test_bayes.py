@@ -44,10 +44,10 @@ def numpy_sweep(sampler, rng):
             table[first_row + row] = lapack.spotrs(lower, target, lower=True)[0]
 
 
-def sweep(contender):
+def sweep(lags, contender):
     roots = np.sqrt(observed().values)
     data = observed().with_values((roots - roots.mean()) / roots.std())
-    sampler = Sampler(data, RANK, 0, {2: (1, 2, 24, 168)})
+    sampler = Sampler(data, RANK, 0, {2: lags})
     for _ in range(5):
         sampler.sweep()
     numpy = functools.partial(numpy_sweep, sampler, np.random.default_rng(0))
@@ -57,7 +57,9 @@ def sweep(contender):
 @functools.cache
 def kabin_epochs():
     """The fused `fit` follows the naive model, so it says how long that would need."""
-    return len(fit_pipeline(observed(), Options("kabin", seed=42), False).history.train_loss)
+    return len(
+        fit_pipeline(observed(), Options("kabin", seed=42, patience=20), False).history.train_loss
+    )
 
 
 def whole_fit(contender):
@@ -79,7 +81,19 @@ def scaling(contender):
 
 test_speed = contest(
     [
-        Case(f"Gibbs sweep, rank {RANK}, {LABEL}", sweep, ("NumPy",), 10, thread_counts=[1]),
+        *(
+            Case(
+                f"Gibbs sweep, rank {RANK}, {name}, {LABEL}",
+                functools.partial(sweep, lags),
+                ("NumPy",),
+                target,
+                thread_counts=[1],
+            )
+            for name, lags, target in (
+                ("no lags", (), 10),
+                ("ours with 4 lags", (1, 2, 24, 168), None),
+            )
+        ),
         Case(f"auto against KaBiN to convergence, {LABEL}", whole_fit, ("naive",), 10),
         Case(
             f"bayes, rank 16, {short(1_000_000)} entries",

@@ -10,6 +10,7 @@ import torch
 from fasttucker.completion.holdout import GapPattern
 from fasttucker.completion.members import Forecast, Member
 from fasttucker.completion.series import Axis, Known
+from fasttucker.completion.transforms import torch_operand
 from fasttucker.completion.variables import Variables
 
 
@@ -58,8 +59,8 @@ class Ensemble:
 
     def bounded(self, queries: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Clip the values in place."""
-        ends = (np.asarray(self.variables.spread(end, queries)) for end in (self.low, self.high))
-        return torch.from_numpy(values).clamp_(*map(torch.from_numpy, ends)).numpy()
+        ends = (torch_operand(self.variables.spread(end, queries)) for end in (self.low, self.high))
+        return torch.from_numpy(values).clamp_(*ends).numpy()
 
 
 def stand_in_among(members: Sequence[Member]) -> int:

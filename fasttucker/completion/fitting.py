@@ -52,14 +52,14 @@ class Fitting:
         self.doubtful, self.expected = np.zeros(0, bool), np.zeros(0)
         if (not self.is_network) if options.robust is None else options.robust:
             self.doubtful, self.expected = suspects.doubtful_entries(data, structure)
-        trusted = data.take(~self.doubtful) if self.doubtful.any() else data
+        self.trusted = data.take(~self.doubtful) if self.doubtful.any() else data
         on_paper = self.is_network and options.gaps == "auto" and not options.correction
         self.pattern = GapPattern() if on_paper else gap_pattern(data, options.gaps)
         self.blends = options.model in ("auto", "interpolate")
         if self.blends:
             self.pattern = dataclasses.replace(self.pattern, axis=self.axis)
         folds = make_folds(
-            trusted, self.pattern, structure.positions, options.seed, not self.is_network
+            self.trusted, self.pattern, structure.positions, options.seed, not self.is_network
         )
         self.bench = Bench(folds, structure)
         self.selection = Selection(data, self.bench, options)
@@ -69,24 +69,23 @@ class Fitting:
             self.selection.add_network(progress)
             return self._finish()
         with reporter(progress, PROGRESS_STEPS) as report:
-            self.selection.add_statistical(report)
+            self.selection.add_statistical(self.trusted, report)
             return self._finish()
 
     def _finish(self) -> Fitted:
         bench, variables = self.bench, self.structure.variables
         candidates, weights, columns = self._weigh(self._interpolated(flat_ends=False))
         members = tuple(candidate.member for candidate in candidates)
-        trial = Ensemble(
-            members, weights, variables, *extremes(self.data, variables), bench.folds[0].known,
-            self.pattern, self.axis,
-        )  # fmt: skip
-        trial = self._with_bounds(trial, bench.folds[0].known.data)
+        first = bench.folds[0].known
+        bounds = self._bounds(first.data)
+        trial = Ensemble(members, weights, variables, *bounds, first, self.pattern, self.axis)
         data, flagged = self._without_suspects(trial)
         known = None
         if self.pattern != GapPattern() or any(member.stages for member in members):
             known = Known(data, self.structure.positions)
         members = tuple(self.selection.refitted(candidate, data) for candidate in candidates)
-        ensemble = self._with_bounds(dataclasses.replace(trial, members=members, known=known), data)
+        bounds = self._bounds(data)
+        ensemble = Ensemble(members, weights, variables, *bounds, known, self.pattern, self.axis)
         predicted = ensemble.combine(bench.truth.indices, bench.kinds, columns)
         history = self.selection.history
         if not self.is_network:
@@ -114,48 +113,47 @@ class Fitting:
         self, interpolated: np.ndarray
     ) -> tuple[list[Candidate], np.ndarray, list[np.ndarray]]:
         """The candidates that earn a weight, the weights, and their held-out predictions."""
-        bench, candidates, variables = (
-            self.bench,
-            self.selection.candidates,
-            self.structure.variables,
-        )
+        bench, candidates = self.bench, self.selection.candidates
         columns = [candidate.predicted.copy() for candidate in candidates]
         stand_in = stand_in_among([candidate.member for candidate in candidates])
-        errors = np.column_stack([*columns, with_stand_in(interpolated, columns[stand_in])])
-        columns.append(errors[:, -1].copy())
-        errors -= bench.truth.values[:, None]
-        weights = np.zeros((2, variables.count, len(columns)))
-        for kind in range(2):
-            own = bench.kinds == kind
-            if kind and own.sum() < _MIN_LONG_ENTRIES:
-                # With nothing to judge by, trust the best model that needs no neighbours.
-                weights[kind, :, -2 if candidates[-1].member.name != "local" else 0] = 1
-                continue
-            # Interpolation competes only in the kind of gap where it mostly has an answer.
-            lines = self.blends and np.isnan(interpolated[own]).sum() < 0.8 * own.sum()
-            width = len(candidates) + lines
-            runs = self.pattern.runs(bench.truth) if kind else np.arange(len(errors))
-            weights[kind, :, :width] = fit_weights(
-                errors[:, :width], bench.truth.indices, own, variables, runs if lines else None
-            )
+        columns.append(with_stand_in(interpolated, columns[stand_in]))
+        errors = np.column_stack(columns) - bench.truth.values[:, None]
+        weights = np.array([self._weights_for(kind, errors, interpolated) for kind in range(2)])
         if not bench.kinds.any() and not self._has_empty_series():
             weights[1] = weights[0]
-        used = weights.any(axis=(0, 1))
+        used = np.asarray(weights.any(axis=(0, 1)))
         used[stand_in] |= used[-1]
         columns = list(itertools.compress(columns, used))
-        return list(itertools.compress(candidates, used)), weights[..., [*used[:-1], True]], columns
+        return (
+            list(itertools.compress(candidates, used)),
+            weights[..., np.append(used[:-1], True)],
+            columns,
+        )
+
+    def _weights_for(self, kind: int, errors: np.ndarray, interpolated: np.ndarray) -> np.ndarray:
+        truth, own, variables = self.bench.truth, self.bench.kinds == kind, self.structure.variables
+        weights = np.zeros((variables.count, errors.shape[1]))
+        if kind and own.sum() < _MIN_LONG_ENTRIES:
+            # With nothing to judge by, trust the best model that needs no neighbours.
+            weights[:, 0 if self.options.model == "interpolate" else -2] = 1
+        elif self.blends and np.isnan(interpolated[own]).sum() < 0.8 * own.sum():
+            runs = self.pattern.runs(truth) if kind else np.arange(len(errors))
+            weights[:] = fit_weights(errors, truth.indices, own, variables, runs)
+        else:  # Interpolation does not compete where it mostly has no answer.
+            weights[:, :-1] = fit_weights(errors[:, :-1], truth.indices, own, variables)
+        return weights
 
     def _has_empty_series(self) -> bool:
         others = [size for mode, size in enumerate(self.data.shape) if mode not in self.axis]
         known = self.bench.folds[0].known
         return bool(self.axis) and len(known.along(self.axis).lengths) < math.prod(others)
 
-    def _with_bounds(self, ensemble: Ensemble, data: Observations) -> Ensemble:
-        least, _ = extremes(data, ensemble.variables)
+    def _bounds(self, data: Observations) -> tuple[np.ndarray, np.ndarray]:
+        least, _ = extremes(data, self.structure.variables)
         low, high = (np.full(len(least), limit) for limit in self.options.limits)
         if self.options.bounds is None:
             low[least >= 0] = 0
-        return dataclasses.replace(ensemble, low=low, high=high)
+        return low, high
 
     def _without_suspects(self, trial: Ensemble) -> tuple[Observations, dict[str, Any]]:
         data, doubtful = self.data, self.doubtful

@@ -2,9 +2,9 @@
 
 import numpy as np
 from scipy import fft
-from scipy.stats import rankdata
 
 from fasttucker.completion.series import Known
+from fasttucker.completion.variables import ranks_of
 
 _MAX_LAGS, _LONGEST = 4, 2000
 _MAX_CELLS = 1 << 20
@@ -48,7 +48,7 @@ def _autocorrelation(known: Known, mode: int) -> tuple[np.ndarray, np.ndarray]:
     place[chosen] = np.arange(len(chosen))
     number = np.repeat(place, series.lengths)
     entries, number = series.order[number >= 0], number[number >= 0]
-    ranks = rankdata(known.data.values[entries])
+    ranks = ranks_of(known.data.values[entries])
     ranks -= (np.bincount(number, ranks) / np.bincount(number))[number]
     dense = np.zeros((2, len(chosen), size), np.float32)
     cells = number, known.data.indices[entries, mode]

@@ -122,8 +122,10 @@ def _seen_rows(data: Observations) -> list[np.ndarray]:
     return seen
 
 
-def paper_transform(train: Observations, units: Variables, options: Options) -> Transform:
+def paper_transform(
+    train: Observations, units: Variables, options: Options, signed: bool
+) -> Transform:
     recipe, name = _RECIPES[options.model], options.transform
     if name == "auto":
-        name = recipe.transform if train.values.min() >= 0 else "none"
+        name = "none" if signed else recipe.transform
     return fit_transform(name, train, units, recipe.scaling)

@@ -61,7 +61,7 @@ def backfit(
     counts = {mode: np.bincount(rows[mode], minlength=shape[mode]) for mode in modes}
     effects = [np.zeros(size if mode in modes else 0) for mode, size in enumerate(shape)]
     for mode in modes * _PASSES:
-        sums = np.bincount(rows[mode], residuals, shape[mode])
+        sums: np.ndarray = np.bincount(rows[mode], residuals, shape[mode])
         seen, old = counts[mode] > 0, effects[mode]
         within = (
             np.einsum("e,e", residuals, residuals) - (sums[seen] ** 2 / counts[mode][seen]).sum()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fasttucker.completion.bayes import BayesSearch
-from fasttucker.completion.members import Base, Bench, Candidate
+from fasttucker.completion.members import Base, Bench, Candidate, Member
 from fasttucker.completion.networks import Network, paper_transform
 from fasttucker.completion.options import Options
 from fasttucker.completion.rows import fit_row_effects
@@ -34,13 +34,12 @@ class Selection:
         self._axes = "all" if corrects else None
 
     def add_network(self, progress: bool | Report | None) -> None:
-        options, structure, (known, valid, _) = (
-            self._options,
-            self._bench.structure,
-            self._bench.folds[0],
-        )
+        options, structure = self._options, self._bench.structure
+        known, valid, _ = self._bench.folds[0]
         network = Network.untrained(self._data.shape, options)
-        transform = paper_transform(known.data, structure.units, options)
+        transform = paper_transform(
+            known.data, structure.units, options, self._data.values.min() < 0
+        )
         train, watched = (_for_training(transform, part, network) for part in (known.data, valid))
         try:
             self.history = network.train(train, watched, options, progress)
@@ -51,10 +50,10 @@ class Selection:
         candidate = self._bench.tune(options.model, transform, [network], self._axes, unbias=False)
         self._add(candidate, lambda _: network)
 
-    def add_statistical(self, report: Report) -> None:
+    def add_statistical(self, trusted: Observations, report: Report) -> None:
         """The members of "auto", "interpolate" and "bayes"."""
         structure, model = self._bench.structure, self._options.model
-        trusted = self._bench.folds[0].known.data
+
         transforms = candidate_transforms(self._options.transform, trusted, structure.units)
         rival_loss = np.inf
         if model != "bayes":
@@ -68,7 +67,7 @@ class Selection:
         if model != "interpolate":
             self._add_bayes(transforms, rival_loss, report)
 
-    def refitted(self, candidate: Candidate, data: Observations) -> Any:
+    def refitted(self, candidate: Candidate, data: Observations) -> Member:
         member = candidate.member
         return dataclasses.replace(member, base=self._refits[member.name](data))
 

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from fasttucker.completion.options import Options
 from fasttucker.completion.rows import fit_row_effects
 from fasttucker.completion.series import Axis, Known, Positions, Series
 from fasttucker.completion.transforms import fit_transform
-from fasttucker.completion.variables import Variables, mixed_unit_mode
+from fasttucker.completion.variables import Variables, mixed_unit_mode, ranks_of
 from fasttucker.data.observations import Observations
 
 _SURVEY_ENTRIES = 150_000
@@ -50,7 +49,7 @@ def survey(data: Observations, options: Options) -> Structure:
         mode = mixed_unit_mode(sample, open_modes)
     variables = Variables() if mode is None else Variables(int(mode), data.shape[mode])
     # Ranks within each variable, so that neither skew nor wild readings sway the tests.
-    ranks = rankdata(fit_transform("none", sample, variables).forward(sample).values)
+    ranks = ranks_of(fit_transform("none", sample, variables).forward(sample).values)
     known = Known(sample.with_values(ranks / len(sample)), positions)
     effects = fit_row_effects(known.data).effects
     ordered = sorted(
@@ -95,7 +94,7 @@ def _has_smooth_effects(effects: np.ndarray) -> bool:
     seen = effects[effects != 0]
     if len(seen) < 12 or not np.ptp(seen):
         return False
-    ranks = rankdata(seen) - (len(seen) + 1) / 2
+    ranks = ranks_of(seen) - (len(seen) + 1) / 2
     correlation = (ranks[1:] * ranks[:-1]).sum() / (ranks**2).sum()
     return bool(correlation > max(0.3, _SIGNIFICANCE / np.sqrt(len(seen))))
 

@@ -38,8 +38,8 @@ _FUNCTIONS = {
 class Transform:
     """working = (function(value) − centre) / scale, with a centre and scale per variable.
 
-    The function skips the variables where `bent` is false. Mapping back stops at `low` and `high`,
-    which lie the data's whole range beyond its extremes.
+    The function skips the variables where `bent` is false. Both ways stop at `low` and `high`,
+    which lie up to the data's whole range beyond its extremes.
     """
 
     name: str
@@ -52,7 +52,7 @@ class Transform:
 
     def forward(self, data: Observations) -> Observations:
         bent, low, high, centre, scale = self._spread(
-            data.indices, self.bent, *self._domain, self.centre, self.scale
+            data.indices, self.bent, self.low, self.high, self.centre, self.scale
         )
         values = np.clip(data.values, low, high, dtype=np.float64)
         _FUNCTIONS[self.name].apply(values, out=values, where=self.bent.all() or bent)
@@ -61,14 +61,18 @@ class Transform:
         return data.with_values(values)
 
     def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
-        tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
-        bent, centre, scale, low, high = (torch.from_numpy(np.asarray(x)) for x in tables)
+        bent, *tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
+        centre, scale, low, high = map(torch_operand, tables)
         values = torch.from_numpy(working).to(torch.float64, copy=True)
         values.mul_(scale).add_(centre).clamp_(low, high)
         invert = _FUNCTIONS[self.name].invert
+        if self.bent.all():
+            return invert(values).numpy()
         return (
-            invert(values) if self.bent.all() else invert(values.clone()).where(bent, values)
-        ).numpy()
+            np.where(bent, invert(values.clone()).numpy(), values.numpy())
+            if self.bent.any()
+            else values.numpy()
+        )
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""
@@ -77,18 +81,17 @@ class Transform:
         return curvature.get(self.name, (values + 1) / 2) * np.where(bent, scale, 0) ** 2
 
     @cached_property
-    def _domain(self) -> tuple[np.ndarray, np.ndarray]:
-        edge = _FUNCTIONS[self.name].edge
-        edge = edge if self.name in ("none", "sqrt") else np.nextafter(edge, 1)
-        return np.where(self.bent, self.low.clip(edge), self.low), self.high
-
-    @cached_property
     def _range(self) -> list[np.ndarray]:
         function = _FUNCTIONS[self.name].apply
-        return [function(end, out=end.copy(), where=self.bent) for end in self._domain]
+        return [function(end, out=end.copy(), where=self.bent) for end in (self.low, self.high)]
 
     def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
         return [self.variables.spread(table, indices) for table in tables]
+
+
+def torch_operand(spread: np.ndarray) -> Any:
+    """A tensor, or else a Python number, with which torch clamps twice as fast."""
+    return torch.from_numpy(spread) if spread.ndim else spread.item()
 
 
 def extremes(data: Observations, variables: Variables) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +132,10 @@ def fit_transform(
     least, greatest = extremes(data, variables)
     bent = _allows(name, least) & (name != "none")
     zeros, span = np.zeros(variables.count), greatest - least
-    ends = least - span, greatest + span
+    edge = _FUNCTIONS[name].edge
+    # A logarithm must stay well clear of its edge.
+    floor = edge if name in ("none", "sqrt") else edge + (least - edge) / 100
+    ends = np.where(bent, np.maximum(least - span, floor), least - span), greatest + span
     name = name if bent.any() else "none"
     plain = Transform(name, variables, bent, zeros, zeros + 1, *ends).forward(data)
     least, greatest = extremes(plain, variables)

@@ -47,6 +47,12 @@ class Variables:
         return float(np.average(np.log(absolute * np.sqrt(squared) + 1e-300), weights=counts))
 
 
+def ranks_of(values: np.ndarray) -> np.ndarray:
+    """From 1, with ties averaged. SciPy's version would add half a second of imports."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
 def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: float) -> np.ndarray:
     """(levels, size) order statistics of each row's values, and NaN for a row with none."""
     counts = np.bincount(rows, minlength=size)

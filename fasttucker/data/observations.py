@@ -24,7 +24,7 @@ def to_numpy(array: Any) -> np.ndarray:
         if array.is_floating_point() and array.element_size() < 4:
             array = array.float()
     if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
-        return array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
     return np.asarray(array)
 
 

@@ -85,17 +85,30 @@ def factorise(matrix: Any, rank: int, width: int, inverse_pivots: Any) -> None:
         inverse_pivots[i] = float32(_PIVOT_FLOOR) * matrix[i * width + i]
     for top in range(0, rank, LANES):
         add_gram(matrix, matrix, top, width, top, float32(-1))
-        for i in range(top, min(top + LANES, rank)):
+        end = min(top + LANES, rank)
+        # Each pivot waits for the last, so the diagonal tile goes first and roots are put off.
+        for i in range(top, end):
             floor = inverse_pivots[i]
-            scale = float32(1) / math.sqrt(max(matrix[i * width + i] + floor, floor))
-            inverse_pivots[i] = scale
+            inverse_pivots[i] = inverse = float32(1) / max(matrix[i * width + i] + floor, floor)
+            row = inverse * simd.load(matrix, i * width + top, LANES)
+            for below in range(i + 1, end):
+                cell = below * width + top
+                simd.store(
+                    matrix, cell, simd.load(matrix, cell, LANES) - matrix[i * width + below] * row
+                )
+        for at in range(top + LANES, width, LANES):
+            tile = matrix[top * width + at :]
+            for i in range(LANES):
+                row = inverse_pivots[top + i] * simd.load(tile, i * width, LANES)
+                for below in range(i + 1, LANES):
+                    multiple = matrix[(top + i) * width + top + below]
+                    simd.store(
+                        tile, below * width, simd.load(tile, below * width, LANES) - multiple * row
+                    )
+        for i in range(top, end):
+            inverse_pivots[i] = scale = math.sqrt(inverse_pivots[i])
             for at in range(top, width, LANES):
-                row = scale * simd.load(matrix, i * width + at, LANES)
-                simd.store(matrix, i * width + at, row)
-                for below in range(i + 1, min(top + LANES, rank)):
-                    cell = below * width + at
-                    reduced = simd.load(matrix, cell, LANES) - matrix[i * width + below] * row
-                    simd.store(matrix, cell, reduced)
+                simd.store(matrix, i * width + at, scale * simd.load(matrix, i * width + at, LANES))
 
 
 @subroutine

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fasttucker.completion import bayes
+from fasttucker.completion.holdout import GapPattern, make_folds
 from fasttucker.completion.options import NETWORKS
 from fasttucker.completion.pipeline import Pipeline
 from fasttucker.data.observations import Observations
@@ -171,6 +172,15 @@ def test_small_odd_tensors_give_finite_bounded_results_that_survive_saving(seed)
     meta, arrays = pipeline.state()
     loaded = Pipeline.from_state(json.loads(json.dumps(meta, allow_nan=False)), arrays)
     np.testing.assert_array_equal(loaded.interval(queries), (low, high))
+
+
+@pytest.mark.parametrize("model", ["bayes", "kabin"])
+def test_a_negative_value_is_never_logged_even_when_it_is_held_out(model):
+    data = entries(np.exp(low_rank((6, 5), 1)))
+    held = make_folds(data, GapPattern(), {}, 0, repeat=False)[0].valid.values[0]
+    data = data.with_values(np.where(data.values == held, -0.5, data.values))
+    options = {"epochs": 1} if model in NETWORKS else {"robust": False}
+    assert fitted(data, model, gaps="random", **options).report["transform"] == "none"
 
 
 def test_kept_samples_have_a_size_limit(monkeypatch):
