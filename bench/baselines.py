@@ -104,6 +104,9 @@ MODELS = {
     "kabin": {"ours": ft.KaBiN, "naive": ft.reference.KaBiN, "contracted": ContractedKaBiN},
     "cp": {"ours": ft.CP, "naive": ft.reference.CP},
     "tgl": {"ours": ft.TGL, "sparse": SparseTGL},
+    **{
+        kind.__name__.lower(): {"ours": kind, "own": kind} for kind in (ft.CoSTCo, ft.NCF, ft.NeuMF)
+    },
 }
 OPS = {
     "kabin": {

@@ -1,9 +1,13 @@
 """The jobs that are timed, each as a `Case` with its torch peers."""
 
+import dataclasses
 import itertools
 import math
-from dataclasses import dataclass
+import subprocess
+import sys
+import tempfile
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -43,7 +47,7 @@ def training_step(model, contender, sparse=False):
     return step
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     """A model and its data. Each method gives the case for one interface."""
 
@@ -67,6 +71,8 @@ class Job:
         peers = baselines.CP_PEERS
         if self.model == "kabin":
             peers = baselines.tucker_peers(self.batch, self.ranks)
+        if self.model not in baselines.OPS:  # These are plain torch already.
+            peers = ("own loop",)
         if self.sparse:  # torch.compile has no sparse gradients.
             peers = tuple(peer for peer in peers if "compiled" not in peer)
         return Case(", ".join(notes), build, peers, target)
@@ -121,6 +127,34 @@ class Job:
             )
 
         return self.case("fit (after 1000 epochs)" if late else "fit", build, target)
+
+    def completer(self, target=None, command_line=False):
+        """The whole task, from entries to a calibrated model, against bare torch steps."""
+        epochs = 1000 if command_line else 200
+
+        def build(contender):
+            if contender != OURS:
+                return dataclasses.replace(self._own_loop(contender), evidence=None)
+            drawn, folder = self.data(), tempfile.TemporaryDirectory()
+            data = ft.Observations(drawn.indices, drawn.values, self.shape)
+            completer = ft.Completer(self.model, self.rank, epochs=epochs, patience=epochs)
+            np.savez(
+                f"{folder.name}/data", indices=data.indices, values=data.values, shape=self.shape
+            )
+            arguments = (
+                f"fit data.npz -o model.safetensors --model {self.model} --rank {self.rank} "
+                f"--epochs {epochs} --set patience={epochs}"
+            )
+
+            def run():
+                if not command_line:
+                    return completer.fit(data)
+                command = [sys.executable, "-m", "fasttucker", *arguments.split()]
+                return subprocess.check_output(command, cwd=folder.name)
+
+            return Entry(run, int(0.9 * len(data)) * epochs)  # A tenth is held out.
+
+        return self.case("command line" if command_line else "Completer", build, target)
 
     def predict(self, target=None):
         def build(contender):

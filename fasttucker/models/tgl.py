@@ -71,9 +71,13 @@ class TGL(TensorModel):
     def _nearest(self, factor: Tensor) -> Tensor:
         return nearest_neighbors(factor, self.neighbors)
 
-    @torch.compiler.disable
     def graph(self, mode: int) -> Graph:
         """The normalised graph of the mode's current neighbour lists."""
+        if torch.compiler.is_compiling():  # As a decorator, this would import the compiler for all.
+            return torch.compiler.disable(self._current_graph)(mode)
+        return self._current_graph(mode)
+
+    def _current_graph(self, mode: int) -> Graph:
         lists = self.neighbor_lists(mode)
         version = 0 if lists.is_inference() else lists._version
         known, graph = self._graphs.get(mode, (None, None))

@@ -22,8 +22,8 @@ from fasttucker.kernels.cpu.losses import differentiate_loss, sum_of
 from fasttucker.kernels.cpu.matmul import (
     TILE_HEIGHT,
     add_transposed_product,
-    matrix_plan,
     dot_four_rows,
+    matrix_plan,
     multiply,
     split_evenly,
 )

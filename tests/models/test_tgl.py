@@ -25,3 +25,12 @@ def test_the_graph_follows_the_neighbor_lists():
         each.neighbor_lists(2).add_(1).remainder_(SHAPE[2])
     assert not torch.allclose(model(indices), before)
     torch.testing.assert_close(model(indices), naive(indices))
+
+
+def test_a_compiled_model_follows_a_rebuild():
+    model, indices = ft.TGL(SHAPE, 3, 2, seed=0), random_indices(SHAPE, 30)
+    compiled = torch.compile(model, backend="eager")
+    compiled(indices)
+    model.factors[2].detach().copy_(model.factors[2].flip(0))
+    model.rebuild_graphs()
+    torch.testing.assert_close(compiled(indices), model(indices))
