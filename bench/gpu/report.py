@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import torch
-import triton
 
 import fasttucker as ft
 from bench.contest import OURS
@@ -69,6 +68,8 @@ def run_tests(deadline):
 
 
 def describe_machine():
+    import triton  # Without a GPU it may be absent, and the command should say what it needs.
+
     card = torch.cuda.get_device_properties(0)
     return (
         f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB), "
