@@ -20,7 +20,7 @@ def tucker_peers(batch, ranks):
 
 
 def contracted_tucker_dot(factors, core, indices=None, bias=None):
-    """The core times its widest factor as a matrix product, then a reduction for each other mode."""
+    """The core times its widest factor as a matrix product, then a reduction per other mode."""
     rows = list(factors)
     if indices is not None:
         rows = [functional.embedding(indices[:, mode], table) for mode, table in enumerate(factors)]

@@ -27,7 +27,7 @@ def draw_indices(shape, count, zipf=False, seed=0, out=None):
 
 @functools.lru_cache(maxsize=1)
 def generated(shape, count, zipf=False):
-    """A rank-2 pattern in (0, 1) with noise. Coordinates may repeat, which costs training nothing."""
+    """A rank-2 pattern in (0, 1) with noise. Coordinates may repeat."""
     indices, rng = draw_indices(shape, count, zipf), np.random.default_rng(1)
     rows = [rng.normal(1, 0.5, (size, 2))[indices[:, mode]] for mode, size in enumerate(shape)]
     scores = functools.reduce(np.multiply, rows) @ [1, -1] + rng.normal(0, 0.2, count)

@@ -30,7 +30,7 @@ def refuse_out_of_range(indices: Any, shape: Sequence[int], first_entry: int = 0
 
 @dataclass(frozen=True)
 class GraphSchedule:
-    """`rebuild` gives each mode's symmetric CSR graph, as an epoch starts and `every` so many steps."""
+    """`rebuild` gives each mode's CSR graph, as an epoch starts and `every` so many steps."""
 
     rebuild: Callable[[], Sequence[tuple[Tensor, Tensor, Tensor]]]
     every: int | None

@@ -61,8 +61,9 @@ class KaBiN(TensorModel):
     def fused_score(self) -> Score | None:
         return Score("tucker", tuple(self.factors), self.core, self.bias)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         """Also take the layer names of the public research code."""
+        state, prefix = arguments[:2]
         weight = state.pop(prefix + "tucker_linear_layer.weight", None)
         if weight is not None:
             fits = weight.numel() == self.core.numel()
@@ -75,7 +76,7 @@ class KaBiN(TensorModel):
             for old, new in names.items():
                 if prefix + old in state:
                     state[prefix + new] = state.pop(prefix + old)
-        super()._load_from_state_dict(state, prefix, *rest, **options)
+        super()._load_from_state_dict(*arguments, **options)
 
 
 class NeuTucF(KaBiN):

@@ -59,7 +59,7 @@ class Checkpoint:
         self._saved_at = time.monotonic()
 
     def restore(self, groups: Groups) -> History | None:
-        """Copy the saved tensors into `groups`, if there is a file. A wrong file changes nothing."""
+        """Copy any saved tensors into `groups`. A wrong file changes nothing."""
         if not self._path.exists():
             return None
         try:

@@ -1,7 +1,7 @@
 """Adam on whole tables or on the rows that a batch touched, and the penalties' gradients.
 
 `tables` is (parameters, every share's gradients, first moments, second moments, owner). An update
-sums the shares' gradients and leaves them zero. The owner is the table that all shares have in common.
+sums the shares' gradients and leaves them zero. All shares have one gradient for the owner.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Two changes to how Numba compiles and caches. They rest on its internals, hence its version pin."""
+"""Two changes to how Numba compiles and caches. They rest on its internals."""
 
 import contextlib
 import functools
@@ -13,6 +13,8 @@ from numba.core import caching, codegen, compiler
 
 class _LinkOnlyLibrary(codegen.JITCodeLibrary):
     """Keeps a function's LLVM code for its callers, and makes no machine code of its own."""
+
+    _final_module: Any
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout

@@ -24,6 +24,7 @@ from fasttucker.kernels.cpu.team import run_team
 _BLOCK = 64  # Rows that are aggregated and then multiplied while in the cache.
 _SEGMENT = 4096  # Edges. A hub's whole segments are summed beforehand, by any thread.
 _WIDEST_FUSED = 64  # Beyond this the product dominates, and BLAS has nothing to lose.
+_EDGES_AHEAD = 32
 _TASK_EDGES = 10_000
 
 
@@ -40,13 +41,20 @@ def _first_row_after(starts: Any, work: int, row_cost: int) -> int:
 
 
 @helper
+def _edges(first: int, end: int) -> Any:
+    return first, end, first + _EDGES_AHEAD
+
+
+@helper
 def _aggregate(plan: Any, target: Any, source: Any, graph: Any, row: int, hubs: Any) -> None:
     segments, rest = hubs
     begin, end = graph[0][row], graph[0][row + 1]
     first, last = -(-begin // _SEGMENT), end // _SEGMENT
-    gather_edges(plan, target, source, graph, begin, first * _SEGMENT if first < last else end)
+    gather_edges(
+        plan, target, source, graph, _edges(begin, first * _SEGMENT if first < last else end)
+    )
     if first < last:
-        gather_edges(plan, rest, source, graph, last * _SEGMENT, end)
+        gather_edges(plan, rest, source, graph, _edges(last * _SEGMENT, end))
         for segment in range(first, last + 1):
             part = rest if segment == last else segments[segment * plan.width :]
             for at in range(plan.width):
@@ -82,7 +90,9 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
             for segment in range(task, graph[1].size // _SEGMENT, phases[1]):
                 begin, end = segment * _SEGMENT, (segment + 1) * _SEGMENT
                 if starts[_first_row_after(starts, begin + 1, 0)] >= end:
-                    gather_edges(plan.rows, segments[segment * width :], rows, graph, begin, end)
+                    gather_edges(
+                        plan.rows, segments[segment * width :], rows, graph, _edges(begin, end)
+                    )
         else:
             work = graph[1].size + 8 * (starts.size - 1)
             end = _first_row_after(starts, (task + 1) * work // tasks, 8)

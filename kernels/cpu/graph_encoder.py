@@ -19,7 +19,7 @@ from fasttucker.kernels.cpu import memory
 from fasttucker.kernels.cpu.adam import touched_rows
 from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled, subroutine
 from fasttucker.kernels.cpu.matmul import TILE_HEIGHT, add_transposed_product, matrix_plan, multiply
-from fasttucker.kernels.cpu.memory import carve, spans
+from fasttucker.kernels.cpu.memory import carve, prefetch, spans
 from fasttucker.kernels.cpu.sparse_rows import (
     copy_through_relu,
     copy_where_active,
@@ -63,6 +63,17 @@ class GraphEncoder:
 
 
 @helper
+def _edges(graph: Any, rows: Any, at: int, count: int) -> Any:
+    """The edges of a listed row, with those of later rows on their way into the cache."""
+    starts, columns, weights = graph
+    later = starts[rows[min(at + 8, count - 1)]]
+    for line in (later, later + 16):
+        prefetch(columns, line)
+        prefetch(weights, line)
+    return starts[rows[at]], starts[rows[at] + 1], starts[rows[min(at + 2, count - 1)]]
+
+
+@helper
 def _list_neighbors(graph: Any, rows: Any, count: int, marks: Any, out: Any) -> int:
     """In ascending order, so that the graph is then read in the order of its memory."""
     starts, columns, _ = graph
@@ -82,13 +93,13 @@ def _list_neighbors(graph: Any, rows: Any, count: int, marks: Any, out: Any) -> 
 @helper
 def _forward_layer(plan: Any, graph: Any, layer: Any, source: Any, relu: bool, free: Any) -> None:
     rows, (first, count), weight, inputs, outputs, _ = layer
-    rank, starts = plan.rows.width, graph[0]
+    rank = plan.rows.width
     product, _ = carve(free, _BLOCK * rank, plan.real)
     for top in range(first, count, _BLOCK):
         size = min(_BLOCK, count - top)
         for at in range(top, top + size):
-            begin, end = starts[rows[at]], starts[rows[at] + 1]
-            gather_edges(plan.rows, inputs[at * rank :], source, graph, begin, end)
+            edges = _edges(graph, rows, at, count)
+            gather_edges(plan.rows, inputs[at * rank :], source, graph, edges)
         multiply(plan.weight, product, inputs[top * rank :], weight, size)
         for at in range(size):
             copy_through_relu(
@@ -121,7 +132,8 @@ def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, f
         if source_grad.size:
             multiply(plan.weight, product, slopes, transposed, size)
             for at in range(size):
-                scatter_edges(plan.rows, source_grad, product[at * rank :], graph, rows[top + at])
+                edges = _edges(graph, rows, top + at, count)
+                scatter_edges(plan.rows, source_grad, product[at * rank :], graph, edges)
 
 
 @helper

@@ -13,14 +13,15 @@ from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu import simd
-from fasttucker.kernels.cpu.jit import Plan, helper, kernel
+from fasttucker.kernels.cpu.jit import Plan, helper
 from fasttucker.kernels.cpu.layout import REALS
 from fasttucker.kernels.cpu.matmul import TILE_HEIGHT
-from fasttucker.kernels.cpu.memory import CACHE_LINE, address, carve, scratch, span
-from fasttucker.kernels.cpu.threads import run_tasks
+from fasttucker.kernels.cpu.memory import CACHE_LINE, address, carve, span
+from fasttucker.kernels.cpu.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.team import run_team
 
 _PARTS = 3  # Registers of queries: with TILE_HEIGHT rows, three quarters of all accumulate.
-_TASK_PRODUCTS = 2**26  # About a millisecond.
+_TASK_PRODUCTS = 2**25  # Under a millisecond.
 
 
 @helper
@@ -36,13 +37,12 @@ def _insert(plan: Any, lists: Any, at: int, similarity: Any, candidate: Any) -> 
         owner = simd.if_less(held, similarity, holder, candidate)
 
 
-@kernel
-def search_queries(
-    plan: Any, rows_address: Any, ids: Any, out: Any, columns: int, bounds: Any, memory_address: Any
-) -> None:
+@helper
+def _search(plan: Any, arrays: Any, columns: int, bounds: Any, memory: Any) -> None:
     """Fill `out` for the queries within `bounds`. The rows are padded with NaN to whole tiles."""
-    rows, ids, (count, k) = span(rows_address, plan.real), span(ids, plan.real), out.shape
-    queries, memory = carve(span(memory_address, types.uint8), columns * plan.width, plan.real)
+    rows, ids, out = span(arrays[0], plan.real), span(arrays[1], plan.real), arrays[2]
+    count, k = out.shape
+    queries, memory = carve(memory, columns * plan.width, plan.real)
     best, memory = carve(memory, (k + 1) * plan.width, plan.real)  # The query finds itself too.
     owner_ids, _ = carve(memory, best.size, plan.integer)
     owners, memory = carve(memory, best.size, plan.real)
@@ -83,10 +83,22 @@ def search_queries(
                 out[first + lane, place] = owner_ids[(place + passed_self) * plan.width + lane]
 
 
+@helper
+def search_queries(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+    arrays, (columns, first, end, step) = job
+    ticket = FIRST
+    while True:
+        ticket = next_task(seat, (-(-(end - first) // step),), 1, ticket)
+        if ticket[0] < 0:
+            return
+        start = first + ticket[2] * step
+        _search(plan, arrays, columns, (start, min(end, start + step)), memory)
+
+
 @functools.cache
 def _plan(real: Any) -> Plan:
     lanes, integer = simd.lanes_of(real), types.Integer.from_bitwidth(real.bitwidth)
-    return Plan(real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
+    return Plan(work=search_queries, real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
 
 
 def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
@@ -96,10 +108,8 @@ def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
     ids, out = np.arange(count, dtype=plan.integer.name), np.empty((count, k), np.int64)
     size = (columns + 2 * k + 3 + TILE_HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
     step = plan.width * max(1, _TASK_PRODUCTS // (plan.width * count * (columns + 16)))
-
-    def search(task: int) -> None:
-        bounds = task * step, min(count, (task + 1) * step)
-        search_queries(plan, address(rows), ids, out, columns, bounds, scratch(size))
-
-    run_tasks(search, -(-count // step))
+    for first in range(0, count, step * MOST_TASKS):  # Python sees Ctrl-C between the calls.
+        end = min(count, first + step * MOST_TASKS)
+        job = (address(rows), ids, out), (columns, first, end, step)
+        run_team(plan, job, -(-(end - first) // step), size)
     return torch.from_numpy(out)

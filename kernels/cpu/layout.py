@@ -79,7 +79,7 @@ class Layout:
             private = sum(moved) - moved[owner] + core
             return shares * (_HANDOVER_COST + private) + (repeats * self.group_cost if owner else 0)
 
-        for shares, tolerated in ((16, 0.05), (8, 0.1), (4, 0.1), (2, 0.4)):
+        for shares, tolerated in ((16, 0.05), (8, 0.1), (4, 0.1), (2, 0.6)):
             owner = min(range(len(rows)), key=functools.partial(overhead, shares))
             if overhead(shares, owner) < tolerated * work:
                 return shares, owner

@@ -184,7 +184,8 @@ def _plan(order: int, real: Any) -> Plan:
     return Plan(order=order, real=real)
 
 
-def _source(indices: Any, values: Any, itemsize: int) -> Any:
+def _source(addresses: Any, itemsize: int) -> Any:
+    indices, values = addresses
     return (indices, values, (0, 0)) if itemsize == 4 else (indices, (0, 0), values)
 
 
@@ -214,9 +215,9 @@ class Shuffler:
         ]
         *self._targets, staging, unsorted = (tuple(map(address, pair)) for pair in self._buffers)
         modes, sort_key = grouping or (tuple(range(self._order)), (0, 0, 0, 0))
-        data = _source(*((a.ctypes.data, a.size) for a in self._data), values.itemsize)
+        data = _source([(a.ctypes.data, a.size) for a in self._data], values.itemsize)
         numbers = settings.seed % 2**63 if settings.shuffle else -1, batch_size, sort_key
-        self._fixed = data, staging, _source(*staging, dtype.itemsize), unsorted, modes, numbers
+        self._fixed = data, staging, _source(staging, dtype.itemsize), unsorted, modes, numbers
 
     def size(self, number: int) -> int:
         """Windows are numbered through all the epochs."""

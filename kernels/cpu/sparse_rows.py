@@ -1,4 +1,8 @@
-"""Gathering and scattering rows along a graph's edges. `graph` is (starts, columns, weights)."""
+"""Gathering and scattering rows along a graph's edges.
+
+`graph` is (starts, columns, weights). `edges` is (first, end, upcoming), where the rows of as many
+edges from `upcoming` on are prefetched.
+"""
 
 import functools
 from typing import Any
@@ -6,8 +10,6 @@ from typing import Any
 from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled
 from fasttucker.kernels.cpu.memory import prefetch
-
-_EDGES_AHEAD = 24
 
 
 @functools.cache
@@ -24,10 +26,11 @@ def row_plan(width: int, real: Any) -> Plan:
 
 
 @helper
-def _gather_piece(plan: Any, source: Any, graph: Any, begin: int, end: int, width: int) -> Any:
+def _gather_piece(plan: Any, source: Any, graph: Any, edges: Any, width: int) -> Any:
     _, columns, weights = graph
     summed = simd.fill(plan.real(0), 1, width)
-    edge, ahead = begin, min(_EDGES_AHEAD, columns.size - end)
+    edge, end, upcoming = edges
+    ahead = min(upcoming - edge, columns.size - end)
     while edge < end:
         prefetch(source, columns[edge + ahead] * plan.width)
         summed += simd.load(source, columns[edge] * plan.width, width) * weights[edge]
@@ -36,31 +39,33 @@ def _gather_piece(plan: Any, source: Any, graph: Any, begin: int, end: int, widt
 
 
 @helper
-def gather_edges(plan: Any, target: Any, source: Any, graph: Any, begin: int, end: int) -> None:
-    """Write the weighted sum of the rows of `source` that edges `begin` to `end` point at."""
+def gather_edges(plan: Any, target: Any, source: Any, graph: Any, edges: Any) -> None:
+    """Write the weighted sum of the rows of `source` that the edges point at."""
     last = plan.width - plan.last_panel
     for at in range(0, last, plan.panel):
-        simd.store(target, at, _gather_piece(plan, source[at:], graph, begin, end, plan.panel))
-    simd.store(target, last, _gather_piece(plan, source[last:], graph, begin, end, plan.last_panel))
+        simd.store(target, at, _gather_piece(plan, source[at:], graph, edges, plan.panel))
+    simd.store(target, last, _gather_piece(plan, source[last:], graph, edges, plan.last_panel))
 
 
 @helper
-def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, node: int, width: int) -> None:
-    starts, columns, weights = graph
+def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, edges: Any, width: int) -> None:
+    _, columns, weights = graph
     piece = simd.load(row, 0, width)
-    edge, end = starts[node], starts[node + 1]
+    edge, end, upcoming = edges
+    ahead = min(upcoming - edge, columns.size - end)
     while edge < end:
+        prefetch(target, columns[edge + ahead] * plan.width)
         simd.add_to(target, columns[edge] * plan.width, piece * weights[edge])
         edge = next_rolled(edge)
 
 
 @helper
-def scatter_edges(plan: Any, target: Any, row: Any, graph: Any, node: int) -> None:
-    """Add `row`, weighted, to the rows of `target` that the node's edges point at."""
+def scatter_edges(plan: Any, target: Any, row: Any, graph: Any, edges: Any) -> None:
+    """Add `row`, weighted, to the rows of `target` that the edges point at."""
     last = plan.width - plan.last_panel
     for at in range(0, last, plan.panel):
-        _scatter_piece(plan, target[at:], row[at:], graph, node, plan.panel)
-    _scatter_piece(plan, target[last:], row[last:], graph, node, plan.last_panel)
+        _scatter_piece(plan, target[at:], row[at:], graph, edges, plan.panel)
+    _scatter_piece(plan, target[last:], row[last:], graph, edges, plan.last_panel)
 
 
 @helper

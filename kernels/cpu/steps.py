@@ -1,8 +1,9 @@
 """The kernel that runs many optimiser steps in one call.
 
-A step scores the batch's shares and then updates the parameters; a graph model's encoder adds phases
-around the scoring. A share is the entries in one range of rows of the owner mode, so the shares can
-write to one gradient for that table, and its rows stay in one core's cache from step to step.
+A step scores the batch's shares and then updates the parameters; a graph model's encoder adds
+phases around the scoring. A share is the entries in one range of rows of the owner mode, so the
+shares can write to one gradient for that table, and its rows stay in one core's cache from step to
+step.
 """
 
 from typing import Any
@@ -10,14 +11,15 @@ from typing import Any
 from numba import types
 
 from fasttucker.kernels.cpu import adam
-from fasttucker.kernels.cpu.entries import TRAIN, open_entries
+from fasttucker.kernels.cpu.entries import TRAIN, open_entries, row_of
 from fasttucker.kernels.cpu.grouping import first_at_least
 from fasttucker.kernels.cpu.jit import helper, subroutine
-from fasttucker.kernels.cpu.memory import carve, span, spans
+from fasttucker.kernels.cpu.memory import carve, prefetch, span, spans
 from fasttucker.kernels.cpu.shuffle import fill_window
 from fasttucker.kernels.cpu.tasks import FIRST, next_task, raise_flag
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
+_CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 
 
 @helper
@@ -43,7 +45,19 @@ def _update(
     found = adam.touched_rows(entries, count, part, marks[part], rows)
     for table in range(part, row_tables, plan.order):
         width = plan.ranks[part] if table == part else 1
-        adam.update_rows(plan.vectors, tables, table, rows, found, width, rule)
+        adam.update_rows(plan.row_vectors, tables, table, rows, found, width, rule)
+
+
+@helper
+def _prefetch_rows(plan: Any, params: Any, grads: Any, entries: Any, count: int) -> None:
+    """Scoring is too busy to run far ahead, so it would wait for each row of a large table."""
+    for mode in range(plan.order):
+        rank = plan.ranks[mode]
+        for entry in range(count if params[mode].size > _CACHED_SIZE else 0):
+            row = row_of(entries, entry, mode) * rank
+            for at in range(0, rank + plan.vectors.lanes - 1, plan.vectors.lanes):
+                prefetch(params[mode], row + min(at, rank - 1))
+                prefetch(grads[mode], row + min(at, rank - 1))
 
 
 @helper
@@ -76,6 +90,8 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                 end = start + first_at_least(entries, count, owner, cuts[task + 1])
             for first in range(begin, end, chunk):
                 entries, size = open_entries(described, first), min(chunk, end - first)
+                if plan.scoring.grouped:
+                    _prefetch_rows(plan, scored, own, entries, size)
                 loss += plan.score(
                     plan.scoring,
                     TRAIN,

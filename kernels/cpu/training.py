@@ -87,6 +87,7 @@ class FusedTrainer:
         grouping = (layout.modes, sort_key) if layout.plan.grouped or shares > 1 else None
         self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping)
         self._filled: int | None = None
+        widest_row = 1 << (max(layout.plan.ranks) - 1).bit_length()
         self._plan = Plan(
             work=train_steps,
             windows=self._shuffler.plan,
@@ -95,6 +96,7 @@ class FusedTrainer:
             encode=encode if encoder else no_encoder,
             encoding=encoder.plan if encoder else 0,
             vectors=Plan(real=real, lanes=layout.plan.lanes),
+            row_vectors=Plan(real=real, lanes=min(layout.plan.lanes, widest_row)),
             real=real,
             order=len(shape),
             columns=tuple(range(len(shape))),

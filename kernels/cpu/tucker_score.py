@@ -1,10 +1,11 @@
 """The Tucker score of a chunk of entries, and its gradients.
 
-Entries come as contiguous records, grouped by their row of mode 0. A matrix product contracts a block of those rows with
-the core, giving one slice a group. A tile of the slice then stays in registers while the group's
-entries stream past, with the last mode along the vector lanes and the one before it, the middle
-mode, down the tile. Any outer modes between scale the tile. The backward pass overwrites each slice
-with its gradient, and two more products fold that into the core and the rows.
+Entries come as contiguous records, grouped by their row of mode 0. A matrix product contracts a
+block of those rows with the core, giving one slice a group. A tile of the slice then stays in
+registers while the group's entries stream past, with the last mode along the vector lanes and the
+one before it, the middle mode, down the tile. Any outer modes between scale the tile. The backward
+pass overwrites each slice with its gradient, and two more products fold that into the core and the
+rows.
 
 `params` and `grads` hold the factors, the core and the bias. An empty gradient is not wanted.
 """
