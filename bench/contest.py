@@ -4,7 +4,7 @@ import ctypes
 import gc
 import re
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,11 +20,15 @@ THREAD_COUNTS = sorted({1, CORES})
 
 @dataclass
 class Entry:
-    """`run` does `entries` entries' worth of the job. `evidence` must agree among contenders."""
+    """`run` does `entries` entries' worth of the job. `evidence` must agree among contenders.
+
+    A job that takes many seconds has a short `warm_up`, and is then run only once.
+    """
 
     run: Callable[[], Any]
     entries: int
     evidence: Any = None
+    warm_up: Callable[[], Any] | None = None
 
 
 @dataclass
@@ -35,7 +39,6 @@ class Case:
     build: Callable[[str], Entry]
     peers: tuple[str, ...]
     target: float | None = None
-    flops: float = 0  # The least arithmetic of a dense contraction, per entry.
     thread_counts: list[int] = field(default_factory=lambda: THREAD_COUNTS)
     evidence: Any = None
 
@@ -67,25 +70,20 @@ def _time(benchmark, case, contender):
     if case.evidence is None:
         case.evidence = entry.evidence
     torch.testing.assert_close(entry.evidence, case.evidence, atol=2e-3, rtol=2e-3)
-    entry.run()
+    (entry.warm_up or entry.run)()
     if benchmark.disabled:
         return
-    start = time.perf_counter()
-    memory = peak_memory(entry.run)
-    if time.perf_counter() - start < 0.3:
-        start = time.perf_counter()
-        entry.run()
-    seconds = time.perf_counter() - start
-    benchmark.group = case.name
-    benchmark.extra_info.update(
-        contender=contender,
-        entries=entry.entries,
-        memory=memory,
-        target=case.target,
-        flops=case.flops,
-    )
-    rounds = 7 if seconds < 0.05 else 3 if seconds < 1 else 1
-    benchmark.pedantic(entry.run, rounds=rounds, iterations=max(1, int(0.02 / seconds)))
+    benchmark.group, info = case.name, benchmark.extra_info
+    info.update(contender=contender, entries=entry.entries, target=case.target)
+    if entry.warm_up:
+        info["memory"] = peak_memory(lambda: benchmark.pedantic(entry.run))
+        return
+    seconds = []
+    info["memory"] = peak_memory(lambda: seconds.append(timeit.timeit(entry.run, number=1)))
+    if seconds[0] < 0.1:  # That call paid for fresh memory.
+        seconds.append(timeit.timeit(entry.run, number=1))
+    rounds = 7 if seconds[-1] < 0.1 else 3 if seconds[-1] < 0.4 else 1
+    benchmark.pedantic(entry.run, rounds=rounds, iterations=max(1, int(0.02 / seconds[-1])))
 
 
 def _status(name):

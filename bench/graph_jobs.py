@@ -105,6 +105,7 @@ def tgl_epoch(load, label, rank, target=None, batch=1024, **options):
             for pair in batches:
                 step(*pair)
 
-        return Entry(epoch, len(data), evidence)
+        warm_up = (lambda: step(*batches[0])) if len(batches) > 500 else None
+        return Entry(epoch, len(data), evidence, warm_up)
 
     return Case(f"TGL epoch, {label}, rank {rank}", build, ("sparse torch",), target, **options)

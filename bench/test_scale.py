@@ -48,7 +48,8 @@ def netflix():
             data = ft.Observations(*(np.load(p, "r") for p in _netflix_files()), NETFLIX, True)
             ft.fit(job.module_for(OURS), data, epochs=1, sparse=True, progress=False)
 
-        return Entry(epoch, ENTRIES, entry.evidence)
+        _netflix_files()
+        return Entry(epoch, ENTRIES, entry.evidence, job.fit(epochs=1).build(OURS).run)
 
     return Case("fit kabin, rank 8, Netflix's shape, 100M entries", build, on_a_slice.peers, 10)
 

@@ -26,12 +26,14 @@ def tucker_dot(
     core: Tensor,
     indices: Tensor | None = None,
     bias: Tensor | None = None,
+    sigmoid: bool = False,
 ) -> Tensor:
     axes = "pqrstu"[: len(factors)]
     equation = ",".join(f"n{axis}" for axis in axes) + f"->n{axes}"
     outer = torch.einsum(equation, *_rows(factors, indices)).flatten(1)
     bias = None if bias is None else bias.reshape(1)
-    return functional.linear(outer, core.reshape(1, -1), bias)[:, 0]
+    scores = functional.linear(outer, core.reshape(1, -1), bias)[:, 0]
+    return scores.sigmoid() if sigmoid else scores
 
 
 def cp_dot(factors: Sequence[Tensor], indices: Tensor | None = None) -> Tensor:
@@ -73,7 +75,7 @@ def gcn_propagate(
 
 class KaBiN(models.KaBiN):
     def predict(self, indices: Tensor) -> Tensor:
-        return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias).sigmoid()
+        return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias, True)
 
 
 class NeuTucF(KaBiN, models.NeuTucF):

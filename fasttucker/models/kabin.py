@@ -53,10 +53,8 @@ class KaBiN(TensorModel):
 
     def predict(self, indices: Tensor) -> Tensor:
         if self.sparse:
-            scores = tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias)
-        else:
-            scores = tucker_dot(tuple(self.factors), self.core, indices, self.bias)
-        return scores.sigmoid()
+            return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias, True)
+        return tucker_dot(tuple(self.factors), self.core, indices, self.bias, sigmoid=True)
 
     def fused_score(self) -> Score | None:
         return Score("tucker", tuple(self.factors), self.core, self.bias)

@@ -14,6 +14,7 @@ def tucker_dot(
     core: Tensor,
     indices: Tensor | None = None,
     bias: Tensor | None = None,
+    sigmoid: bool = False,
 ) -> Tensor:
     """z = Σ_pqr core[p, q, r] a[p] b[q] c[r] + bias, without building the outer product.
 
@@ -23,6 +24,7 @@ def tucker_dot(
         indices: (n, order) int32 or int64, picking a, b, c, … from the factors. None means that
             the factors already hold one row per sample.
         bias: one element, or None.
+        sigmoid: return sigmoid(z), in the same pass.
 
     Returns:
         The (n,) scores.
@@ -42,30 +44,44 @@ def tucker_dot(
     tensors, dtype = _checks.kernel_inputs(given, "factors, core and bias")
     order = len(factors)
     bias = None if bias is None else tensors[-1]
-    scores = TuckerDot.apply(indices, tensors[order], bias, *tensors[:order])
+    traced = _backend.is_traced(core)
+    scores = TuckerDot.apply(
+        indices, sigmoid and not traced, tensors[order], bias, *tensors[:order]
+    )
+    scores = scores.sigmoid() if sigmoid and traced else scores
     return scores if scores.dtype == dtype else scores.to(dtype)
 
 
 class TuckerDot(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, indices: Tensor | None, core: Tensor, bias: Tensor | None, *factors: Tensor
+        ctx: Any,
+        indices: Tensor | None,
+        sigmoid: bool,
+        core: Tensor,
+        bias: Tensor | None,
+        *factors: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(indices, core, *factors)
-        launch = torch.ops.fasttucker.tucker_dot if _backend.is_traced(core) else _forward
-        return launch(factors, core, indices, bias)
+        if _backend.is_traced(core):
+            scores = torch.ops.fasttucker.tucker_dot(factors, core, indices, bias)
+        else:
+            scores = _forward(factors, core, indices, bias, sigmoid)
+        ctx.save_for_backward(scores if sigmoid else None, indices, core, *factors)
+        return scores
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad
-        grads = _gradients(ctx, grad, [*needs[3:], *needs[1:3]])
-        return None, *grads[-2:], *grads[:-2]
+        grads = _gradients(ctx, grad, [*needs[4:], *needs[2:4]])
+        return None, None, *grads[-2:], *grads[:-2]
 
 
 def _gradients(ctx: Any, grad: Tensor, needs: list[bool]) -> list[Tensor | None]:
     """For the factors, the core and the bias, in that order."""
     _backend.refuse_second_derivative("tucker_dot")
-    indices, core, *factors = ctx.saved_tensors
+    squashed, indices, core, *factors = ctx.saved_tensors
+    if squashed is not None:
+        grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
     if not _backend.is_traced(grad):
         return _backward(grad, factors, core, indices, needs)
     grads = torch.ops.fasttucker.tucker_dot_backward(grad, factors, core, indices, needs)
@@ -73,11 +89,15 @@ def _gradients(ctx: Any, grad: Tensor, needs: list[bool]) -> list[Tensor | None]
 
 
 def _forward(
-    factors: Sequence[Tensor], core: Tensor, indices: Tensor | None, bias: Tensor | None
+    factors: Sequence[Tensor],
+    core: Tensor,
+    indices: Tensor | None,
+    bias: Tensor | None,
+    sigmoid: bool = False,
 ) -> Tensor:
     factors = [factor.contiguous() for factor in factors]
     kernels = _backend.launchers("tucker", core.device)
-    return kernels.forward(factors, core.contiguous(), indices, bias)
+    return kernels.forward(factors, core.contiguous(), indices, bias, sigmoid)
 
 
 def _backward(
@@ -99,7 +119,7 @@ def _fake_backward(grad: Tensor, factors: Any, core: Tensor, _: Any, needs: Any)
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     factors, core, indices, bias = inputs
-    ctx.save_for_backward(indices, core, *factors)
+    ctx.save_for_backward(None, indices, core, *factors)
     ctx.needs = [tensor is not None and tensor.requires_grad for tensor in (*factors, core, bias)]
 
 

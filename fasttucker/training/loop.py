@@ -3,20 +3,19 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.spec import StepSettings
+from fasttucker.kernels.spec import StepSettings, Trainer
 from fasttucker.models import CP, TGL, CoSTCo, TensorModel
 from fasttucker.training import checks
 from fasttucker.training.checkpoint import Checkpoint
 from fasttucker.training.history import History
-from fasttucker.training.objective import mean_loss
+from fasttucker.training.objective import entry_losses
 from fasttucker.training.prediction import in_mode, predict, prepared_indices
 from fasttucker.training.progress import Report, reporter
 from fasttucker.training.trainers import trainer_for
@@ -146,17 +145,27 @@ class _Run:
             model.rebuild_graphs()
             model.started.fill_(True)
 
-    def _validator(self, model: nn.Module) -> Any:
+    def _validator(self, model: nn.Module) -> Callable[[], float | None]:
         if self.valid is None:
             return lambda: None
         indices = prepared_indices(model, self.valid.indices)
         dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
         targets = torch.tensor(self.valid.values, dtype=dtype, device=indices.device)
         name, scale = self.settings.loss, self.settings.loss_scale
-        return lambda: float(mean_loss(name, scale, predict(model, indices).to(dtype), targets))
+
+        def validate() -> float:
+            losses = entry_losses(name, scale, predict(model, indices).to(dtype), targets)
+            # Torch's sums on the CPU depend on the thread count.
+            return float((losses.numpy() if losses.is_cpu else losses).sum()) / len(losses)
+
+        return validate
 
     def _checked_epoch(
-        self, trainer: Any, validate: Any, live: dict[str, Tensor], epoch: int
+        self,
+        trainer: Trainer,
+        validate: Callable[[], float | None],
+        live: dict[str, Tensor],
+        epoch: int,
     ) -> tuple[float, float | None]:
         try:
             train_loss = trainer.run_epoch(epoch)
@@ -191,4 +200,4 @@ def _copy(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
 
 def _all_finite(tensors: dict[str, Tensor]) -> bool:
     floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
-    return all(math.isfinite(x.mean() if x.itemsize < 4 else x.sum()) for x in floats)
+    return math.isfinite(sum(x.mean() if x.itemsize < 4 else x.sum() for x in floats))

@@ -9,17 +9,17 @@ from torch.nn import functional
 from fasttucker.kernels.spec import POISSON_FLOOR
 
 
-def mean_loss(name: str, scale: float, prediction: Tensor, target: Tensor) -> Tensor:
+def entry_losses(name: str, scale: float, prediction: Tensor, target: Tensor) -> Tensor:
     if name == "mse":
-        return functional.mse_loss(prediction, target)
+        return functional.mse_loss(prediction, target, reduction="none")
     if name == "mae":
-        return functional.l1_loss(prediction, target)
+        return functional.l1_loss(prediction, target, reduction="none")
     if name == "huber":
-        return functional.huber_loss(prediction, target, delta=scale)
+        return functional.huber_loss(prediction, target, reduction="none", delta=scale)
     if name == "cauchy":
-        return ((prediction - target) / scale).square().log1p().mean()
+        return ((prediction - target) / scale).square().log1p()
     rate = prediction.clamp(min=POISSON_FLOOR)
-    return (prediction.abs() - target * (rate.log() + (prediction - rate) / POISSON_FLOOR)).mean()
+    return prediction.abs() - target * (rate.log() + (prediction - rate) / POISSON_FLOOR)
 
 
 def roughness(factors: Sequence[Tensor], weights: Sequence[float]) -> Tensor | float:

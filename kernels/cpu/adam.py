@@ -15,7 +15,7 @@ from fasttucker.kernels.spec import ADAM_BETAS, ADAM_EPSILON
 
 _BETA1, _BETA2 = ADAM_BETAS
 _NEGLIGIBLE = 1e-30  # Moments below this are dropped before they decay into slow denormals.
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 16
 
 
 @helper
@@ -34,9 +34,11 @@ def _update_vector(plan: Any, tables: Any, table: int, at: int, count: int, rule
     zero = simd.fill(plan.real(0), 1, plan.lanes)
     grad = value * decay + simd.load_first(grads[table], at, count, plan.lanes)
     simd.store_first(grads[table], at, count, zero)
-    for other in range(table + params.size, 0 if table == owner else grads.size, params.size):
+    other = grads.size if table == owner else table + params.size
+    while other < grads.size:  # A range with this step would divide for its length.
         grad += simd.load_first(grads[other], at, count, plan.lanes)
         simd.store_first(grads[other], at, count, zero)
+        other += params.size
     mean = simd.load_first(means[table], at, count, plan.lanes) * _BETA1 + grad * (1 - _BETA1)
     square = simd.load_first(squares[table], at, count, plan.lanes) * _BETA2
     square += grad * grad * (1 - _BETA2)
@@ -86,11 +88,18 @@ def touched_rows(entries: Any, count: int, mode: int, marks: Any, rows: Any) -> 
 def update_rows(
     plan: Any, tables: Any, table: int, rows: Any, count: int, width: int, rule: Any
 ) -> None:
-    for at in range(count if tables[1][table].size else 0):
+    params, grads, means, squares, owner = tables
+    for at in range(count if grads[table].size else 0):
         ahead = rows[min(at + _ROWS_AHEAD, count - 1)] * width
-        for offset in range(ahead, ahead + width, plan.lanes):
-            prefetch(tables[2][table], offset)
-            prefetch(tables[3][table], offset)
+        offset = ahead
+        while offset < ahead + width:
+            prefetch(params[table], offset)
+            prefetch(means[table], offset)
+            prefetch(squares[table], offset)
+            prefetch(grads[table], offset)
+            if table != owner and grads.size > params.size:
+                prefetch(grads[table + params.size], offset)
+            offset += plan.lanes
         _update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
 
 

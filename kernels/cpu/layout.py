@@ -57,8 +57,8 @@ class Layout:
     def step_shares(self, shape: tuple[int, ...], count: int, sparse: bool) -> tuple[int, int]:
         """How many shares a training step has, and the place of the mode whose rows they own.
 
-        Each share repeats slices that another has too, and has a private gradient for every table
-        but the owner's, which crosses between cores.
+        A single share owns none, which is −1. Each of several repeats slices that another has too,
+        and has a private gradient for every table but the owner's, which crosses between cores.
         """
         rows, ranks = [shape[mode] for mode in self.modes], self.plan.ranks
         sizes = [n * rank for n, rank in zip(rows, ranks, strict=True)]
@@ -83,7 +83,7 @@ class Layout:
             owner = min(range(len(rows)), key=functools.partial(overhead, shares))
             if overhead(shares, owner) < tolerated * work:
                 return shares, owner
-        return 1, 0
+        return 1, -1
 
 
 def _distinct(rows: int, draws: float) -> float:

@@ -42,6 +42,20 @@ def sum_of(values: Any, count: int) -> float:
     return simd.total(summed)
 
 
+@helper
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + simd.exp(0 - x))
+
+
+@subroutine
+def apply_sigmoid(scores: Any, count: int) -> None:
+    """Torch's own rounds the ends of each thread's range differently."""
+    for at in range(0, count, _WIDTH):
+        simd.store_first(
+            scores, at, count - at, _sigmoid(simd.load_first(scores, at, count - at, _WIDTH))
+        )
+
+
 @subroutine
 def differentiate_loss(
     objective: Any, sigmoid: bool, scores: Any, targets: Any, slopes: Any, count: int
@@ -54,7 +68,7 @@ def differentiate_loss(
     for at in range(0, count, _WIDTH):
         prediction = simd.load_first(scores, at, count - at, _WIDTH)
         if sigmoid:
-            prediction = 1 / (1 + simd.exp(0 - prediction))
+            prediction = _sigmoid(prediction)
         target = simd.load_first(targets, at, count - at, _WIDTH)
         loss, slope = _loss_and_slope(kind, scale, prediction, target)
         if sigmoid:

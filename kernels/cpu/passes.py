@@ -13,6 +13,7 @@ from fasttucker.kernels.cpu.entries import BACKWARD, PREDICT, all_in_range, desc
 from fasttucker.kernels.cpu.grouping import sort_entries
 from fasttucker.kernels.cpu.jit import Plan, helper
 from fasttucker.kernels.cpu.layout import Layout
+from fasttucker.kernels.cpu.losses import apply_sigmoid
 from fasttucker.kernels.cpu.memory import carve, span, spans
 from fasttucker.kernels.cpu.tasks import FIRST, next_task, raise_flag
 from fasttucker.kernels.cpu.team import run_team
@@ -48,7 +49,7 @@ def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
     The first `common` gradients are zeroed already, and all shares write to the same ones.
     """
     plan = outer.scoring
-    directories, described, per_entry_address, (task, shares, chunk, common) = job
+    directories, described, per_entry_address, (task, shares, chunk, common, sigmoid) = job
     params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     per_entry, tables = span(per_entry_address, plan.real), params.size
     phases = shares, tables - common if task == BACKWARD and shares > 1 else 0
@@ -78,6 +79,8 @@ def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
                 break
             entries = open_entries(described, first)
             _score_chunk(plan, task, (params, grads), entries, count, per_entry[first:], free)
+            if sigmoid:
+                apply_sigmoid(per_entry[first:], count)
 
 
 @functools.cache
@@ -94,12 +97,13 @@ def _run(
     per_entry: Tensor,
     shares: int,
     common: int = 0,
+    sigmoid: bool = False,
 ) -> None:
     job = (
         (memory.directory(params), memory.directory(grads)),
         describe(indices, layout.modes),
         memory.address(per_entry),
-        (task, shares, layout.chunk, common),
+        (task, shares, layout.chunk, common, int(sigmoid)),
     )
     sorting = layout.chunk * 4 * (len(layout.modes) + 7) + 6 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
@@ -111,7 +115,9 @@ def own_rows(count: int, order: int) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device="cpu")[:, None].expand(count, order)
 
 
-def forward_pass(layout: Layout, params: Sequence[Any], indices: Tensor | None) -> Tensor:
+def forward_pass(
+    layout: Layout, params: Sequence[Any], indices: Tensor | None, sigmoid: bool = False
+) -> Tensor:
     """`params` is in the layout's order of modes, and `indices` in the caller's."""
     if indices is None:
         indices = own_rows(params[0].shape[0], len(layout.modes))
@@ -119,7 +125,7 @@ def forward_pass(layout: Layout, params: Sequence[Any], indices: Tensor | None) 
     scores = params[0].new_empty(count)
     if count:
         shares = layout.shares(count, 2 * _LEAST_SHARE_COST)
-        _run(layout, PREDICT, params, (), indices, scores, shares)
+        _run(layout, PREDICT, params, (), indices, scores, shares, sigmoid=sigmoid)
     return scores
 
 

@@ -11,7 +11,7 @@ from fasttucker.kernels.cpu.graph_encoder import GraphEncoder, encode
 from fasttucker.kernels.cpu.jit import Plan
 from fasttucker.kernels.cpu.layout import cp_layout, tucker_layout
 from fasttucker.kernels.cpu.shuffle import Shuffler
-from fasttucker.kernels.cpu.steps import SCORE, no_encoder, train_steps
+from fasttucker.kernels.cpu.steps import FIRST_LAYER_BACK, SCORE, no_encoder, train_steps
 from fasttucker.kernels.cpu.team import run_team
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
@@ -24,6 +24,49 @@ _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 def _zeros_like_all(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if t is None else memory.aligned_zeros(t.shape, t.dtype) for t in tensors]
+
+
+def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[int, ...]:
+    """For each phase of `steps`."""
+    modes = len(score.layers)
+    layer_shares = 0 if not modes else 2 if size > _LEAST_SHARED_GRAPH else 1
+    if sparse:
+        parts = len(score.factors) + 1
+    elif shares > 1:
+        parts = shares  # Part i of the owner's table is then about the rows of share i.
+    else:
+        parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
+    return modes, layer_shares, modes, shares, modes, layer_shares, parts
+
+
+def _ownership(
+    rows: Sequence[int], grouped: bool, shares: int, owner: int
+) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The rows at which the shares' ranges start and end, and the key for `sort_entries`."""
+    ranges = shares if grouped else _CP_RANGES
+    scale = (ranges << 32) // rows[owner] if shares > 1 else 0
+    cuts = [-(-(ranges // shares * share << 32) // scale) for share in range(1, shares)]
+    key = rows[0] if grouped else 1, max(owner, 0), ranges, scale
+    return np.array([0, *cuts, rows[owner]], np.int64), key
+
+
+def _step_plan(scoring: Plan, windows: Plan, encoder: GraphEncoder | None, family: str) -> Plan:
+    widest_row = 1 << (max(scoring.ranks) - 1).bit_length()
+    return Plan(
+        work=train_steps,
+        windows=windows,
+        score=scoring.score,
+        scoring=scoring,
+        encode=encode if encoder else no_encoder,
+        encoding=encoder.plan if encoder else 0,
+        vectors=Plan(real=scoring.real, lanes=scoring.lanes),
+        row_vectors=Plan(real=scoring.real, lanes=min(scoring.lanes, widest_row)),
+        real=scoring.real,
+        order=scoring.order,
+        columns=tuple(range(scoring.order)),
+        ranks=scoring.ranks,
+        row_biases=family == "cp",
+    )
 
 
 class FusedTrainer:
@@ -39,75 +82,48 @@ class FusedTrainer:
             layout = cp_layout(len(shape), first.shape[1], first.dtype)
         else:
             layout = tucker_layout(shape, tuple(score.core.shape), batch_size, first.dtype)
-        self._layout, real = layout, layout.plan.real
-        params = self._arranged_parameters()
-        trained = [p if p is not None and p.requires_grad else None for p in params]
-        size = sum(param.numel() for param in trained if param is not None)
-
-        encoder = GraphEncoder(score.factors, len(score.layers[0]), real) if score.layers else None
-        shares, owner = (
-            (1, 0) if encoder else layout.step_shares(shape, batch_size, settings.sparse)
-        )
-        encoders = len(score.layers)
-        layer_shares = 0 if not encoder else 2 if size > _LEAST_SHARED_GRAPH else 1
-        copies = max(shares, layer_shares)
-        # With several shares, part i of the owner's table is about the rows of share i.
-        parts = shares if shares > 1 else min(16, max(copies, size // _LEAST_PART_SIZE))
-        parts = len(shape) + 1 if settings.sparse else parts
-        self._phases = encoders, layer_shares, encoders, shares, encoders, layer_shares, parts
-        grads = _zeros_like_all(trained * copies)
-        if shares > 1:
-            grads[owner :: len(trained)] = [grads[owner]] * shares
-        self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
-        scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
-        marks = [memory.aligned_zeros((shape[mode],), torch.uint8) for mode in layout.modes]
-        self._tables = params, grads, *self._moments.values(), *scored, marks
-        self._encoder, self._graphs = encoder, memory.directory(())
+        self._layout, self._encoder, self._graphs = layout, None, memory.directory(())
+        if score.layers:
+            self._encoder = GraphEncoder(score.factors, len(score.layers[0]), layout.plan.real)
+            shares, owner = 1, -1
+        else:
+            shares, owner = layout.step_shares(shape, batch_size, settings.sparse)
         rows = [shape[mode] for mode in layout.modes]
-        ranges = shares if layout.plan.grouped else _CP_RANGES
-        scale = (ranges << 32) // rows[owner] if shares > 1 else 0
-        cuts = [-(-(ranges // shares * share << 32) // scale) for share in range(1, shares)]
-        loss = LOSSES.index(settings.loss)
+        size = sum(param.numel() for param in score.parameters if param.requires_grad)
+        self._phases = _task_counts(score, size, shares, settings.sparse)
+        cuts, sort_key = _ownership(rows, layout.plan.grouped, shares, owner)
+        loss, flags = LOSSES.index(settings.loss), (int(score.nonnegative), int(settings.sparse))
         self._fixed = (
-            tuple(memory.directory(tensors) for tensors in self._tables),
+            tuple(map(memory.directory, self._allocate(rows, owner))),
             self._phases,
-            (
-                batch_size,
-                layout.chunk,
-                owner if shares > 1 else -1,
-                loss,
-                int(score.nonnegative),
-                int(settings.sparse),
-            ),
-            (float(settings.lr), float(settings.l2), float(settings.loss_scale)),
+            (batch_size, layout.chunk, owner, loss, *flags),
+            (settings.lr, settings.l2, settings.loss_scale),
             np.array([settings.smoothness[mode] for mode in layout.modes], float),
-            np.array([0, *cuts, rows[owner]], np.int64),
+            cuts,
         )
-        sort_key = rows[0] if layout.plan.grouped else 1, owner, ranges, scale
         grouping = (layout.modes, sort_key) if layout.plan.grouped or shares > 1 else None
         self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping)
         self._filled: int | None = None
-        widest_row = 1 << (max(layout.plan.ranks) - 1).bit_length()
-        self._plan = Plan(
-            work=train_steps,
-            windows=self._shuffler.plan,
-            score=layout.plan.score,
-            scoring=layout.plan,
-            encode=encode if encoder else no_encoder,
-            encoding=encoder.plan if encoder else 0,
-            vectors=Plan(real=real, lanes=layout.plan.lanes),
-            row_vectors=Plan(real=real, lanes=min(layout.plan.lanes, widest_row)),
-            real=real,
-            order=len(shape),
-            columns=tuple(range(len(shape))),
-            ranks=layout.plan.ranks,
-            row_biases=score.family == "cp",
-        )
-        users = layout, self._shuffler, encoder  # The shuffler's also covers a list of rows.
+        self._plan = _step_plan(layout.plan, self._shuffler.plan, self._encoder, score.family)
+        users = layout, self._shuffler, self._encoder  # The shuffler's also holds a list of rows.
         self._scratch_bytes = max(user.scratch_bytes for user in users if user)
-        upkeep = 0 if settings.sparse else size * (10 if encoder else 2)
+        upkeep = 0 if settings.sparse else size * (10 if self._encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + upkeep + 2000
         self._steps_per_call = max(1, int(_CALL_COST / step_cost))
+
+    def _allocate(self, rows: Sequence[int], owner: int) -> Sequence[Sequence[Tensor | None]]:
+        """The lists of tables that `train_steps` opens, which this object keeps alive."""
+        params, encoder = self._arranged_parameters(), self._encoder
+        trained = [p if p is not None and p.requires_grad else None for p in params]
+        copies = max(self._phases[SCORE], self._phases[FIRST_LAYER_BACK])
+        grads = _zeros_like_all(trained * copies)
+        if owner >= 0:
+            grads[owner :: len(trained)] = [grads[owner]] * copies
+        self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
+        scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
+        marks = [memory.aligned_zeros((count,), torch.uint8) for count in rows]
+        self._tables = params, grads, *self._moments.values(), *scored, marks
+        return self._tables
 
     def _arranged_parameters(self) -> list[Tensor | None]:
         """In the layout's order of modes. The core is a copy if that is not the model's."""
@@ -145,10 +161,8 @@ class FusedTrainer:
                 if schedule and self._encoder and step % period == 0:
                     self._graphs = self._encoder.use_graphs(schedule.rebuild())
                 taken = min(self._steps_per_call, period - step % period)
-                count, ahead = (
-                    min(taken * self._batch_size, size - first),
-                    None if first else window + 1,
-                )
+                count = min(taken * self._batch_size, size - first)
+                ahead = None if first else window + 1
                 loss += self._run(window, first, count, epoch * steps + step, ahead)
                 first, step = first + count, step + -(-count // self._batch_size)
         if not self._layout.is_natural:

@@ -21,10 +21,14 @@ def _arrange(
 
 
 def forward(
-    factors: Sequence[Tensor], core: Tensor, indices: Tensor | None, bias: Tensor | None
+    factors: Sequence[Tensor],
+    core: Tensor,
+    indices: Tensor | None,
+    bias: Tensor | None,
+    sigmoid: bool = False,
 ) -> Tensor:
     layout, params = _arrange(factors, core, indices)
-    return forward_pass(layout, [*params, bias], indices)
+    return forward_pass(layout, [*params, bias], indices, sigmoid)
 
 
 def backward(

@@ -8,9 +8,14 @@ from fasttucker.kernels.gpu.passes import Batch
 
 
 def forward(
-    factors: Sequence[Tensor], core: Tensor, indices: Tensor | None, bias: Tensor | None
+    factors: Sequence[Tensor],
+    core: Tensor,
+    indices: Tensor | None,
+    bias: Tensor | None,
+    sigmoid: bool = False,
 ) -> Tensor:
-    return Batch(indices, factors, core, bias).forward()
+    scores = Batch(indices, factors, core, bias).forward()
+    return scores.sigmoid_() if sigmoid else scores
 
 
 def backward(

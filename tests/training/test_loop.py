@@ -45,6 +45,16 @@ def test_the_seed_fixes_the_order():
     assert first == again != other
 
 
+def test_the_thread_count_changes_no_bit(threads):
+    data, results = unit_data((900, 12, 300), 100_001), []
+    for count in (1, 2, 3):
+        threads(count)
+        model = ft.KaBiN(data.shape, 3, seed=0)
+        history = ft.fit(model, data, data, epochs=2, batch_size=4096)
+        results.append((history, predict(model, data.indices).numpy().tobytes()))
+    assert results[0] == results[1] == results[2]
+
+
 def test_an_interrupt_leaves_the_best_epoch():
     (train, valid), model, seen = unit_data().split(0.5, 0.5), kabin(), []
 

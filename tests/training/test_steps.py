@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fasttucker as ft
-from fasttucker.training.objective import mean_loss
+from fasttucker.training.objective import entry_losses
 from tests.cases import SHAPE, unit_data
 
 
@@ -36,7 +36,7 @@ def train_by_hand(
             if isinstance(model, ft.TGL) and step % (model.rebuild_every or 10**9) == 0:
                 model.rebuild_graphs()
             model.zero_grad()
-            total = mean_loss(loss, loss_scale, model(batch), targets)
+            total = entry_losses(loss, loss_scale, model(batch), targets).mean()
             losses[epoch] += total.item() * len(batch) / len(data)
             total = total + l2 * sum(param.square().sum() for param in dense)
             for mode, own in enumerate(model.row_tables() if sparse else ()):
