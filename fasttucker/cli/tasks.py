@@ -30,7 +30,7 @@ def demo(plot: Path | None, json: bool) -> None:
     data = read(synthetic.traffic())
     completers = [Completer("auto"), Completer("kabin", lr=0.01), Completer("interpolate")]
     kept, test = hide(data, _DEMO_OBSERVED)
-    data.notes.append("made-up trips by origin, destination and hour")
+    data.notes.append("made-up trips by origin, destination and hour; a first run also compiles")
     _compare(completers, data, kept, test, "random", plot, json)
 
 

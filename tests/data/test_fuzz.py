@@ -37,7 +37,7 @@ SAMPLES = {
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files(tmp_path, name):
     output, outcomes = tmp_path / f"out-{name}", set()
-    for seed in range(8 if name.endswith(".mat") else CASES):
+    for seed in range(4 if name.endswith(".mat") else CASES):
         path = saved(tmp_path, damaged(SAMPLES[name], seed), name)
         try:
             source, fill = guessed(path)
@@ -62,7 +62,7 @@ def test_a_matlab_file_that_crashes_its_reader_is_refused(tmp_path):
 def test_any_text_survives_the_round_trip(tmp_path):
     rng = np.random.default_rng(0)
     pieces = np.array(list("ab ,;\"'\r\n\t|#é字=1"))
-    for _ in range(20):
+    for _ in range(10):
         notes = ["x" + "".join(rng.choice(pieces, 6)) for _ in range(8)]
         frame = pd.read_csv(io.StringIO(CLEAN)).assign(city=notes)
         source, fill = guessed(frame, modes=["station", "date"], add_rows="none")

@@ -48,7 +48,10 @@ class Guess:
 
         known = count(~is_missing_text(cells, markers))
         numbers, whole = (count(matches(cells, p)) for p in (ANY_NUMBER, r"-?\d+(\.0)?"))
-        self._numeric = columns(2 * numbers >= known)
+        # Identifiers, and codes such as 007, are text if they are only partly numbers.
+        codes = (count(matches(cells, r"0\d+")) > 0) & (numbers < known)
+        codes |= (numbers < known - 1) & frame.columns.map(is_identifier).to_numpy(bool)
+        self._numeric = columns((2 * numbers >= known) & ~codes)
         # One stray cell, such as "Total", does not make labels into measurements.
         self._whole = columns((whole == numbers) & (whole >= max(len(sample) - 1, 1)))
         self._years = columns(count(matches(cells, _YEAR)) == numbers)
