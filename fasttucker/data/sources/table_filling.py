@@ -99,7 +99,7 @@ class TableSource(Table):
         spelled = spelled or (self.dialect is None and is_string_dtype(column.dropna()))
         places = decimal_places(known)
         if places == 0 or (spelled and places):
-            pairs = zip((np.round, np.floor, np.ceil), new, strict=False)
+            pairs = zip((np.rint, np.floor, np.ceil), new, strict=False)
             new = [rounding(part * 10.0**places) / 10.0**places for rounding, part in pairs]
         cells = [spell_numbers(x, places, self.decimal) if spelled else pd.Series(x) for x in new]
         if is_text(column) and not spelled:
