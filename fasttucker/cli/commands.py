@@ -8,77 +8,64 @@ import typer
 
 import fasttucker
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+# Rich would double the time that help takes.
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-_READING, _FILLING, _FITTING = "Reading", "Filling", "Model"
 _MODELS = "auto, bayes, interpolate, kabin, neutucf, cp, tgl, costco, ncf or neumf"
 
 
-def _option(text: str, panel: str | None = None, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(
-        *names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False
-    )
+def _option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
 Text = str | None
 Data = Annotated[
     Path, typer.Argument(help="A table (CSV, TSV, Parquet), a list of entries, .npy, .npz or .mat.")
 ]
-Output = Annotated[Path, _option("The file to write.", None, "--output", "-o", metavar="FILE")]
-Overwrite = Annotated[bool, _option("Allow the output to replace an input.", None, "--overwrite")]
-Json = Annotated[bool, _option("Print the report as JSON.", None, "--json")]
+Output = Annotated[Path, _option("The file to write.", "--output", "-o", metavar="FILE")]
+Overwrite = Annotated[bool, _option("Allow the output to replace an input.", "--overwrite")]
+Json = Annotated[bool, _option("Print the report as JSON.", "--json")]
 Plot = Annotated[Path | None, _option("Draw the fit to a .png, .svg or .pdf.", metavar="FILE")]
-Modes = Annotated[
-    Text, _option("The columns of labels, such as site,date.", _READING, metavar="A,B")
-]
+Modes = Annotated[Text, _option("The columns of labels, such as site,date.", metavar="A,B")]
 Value = Annotated[
-    Text, _option("The columns to fill, or the array in a .mat or .npz.", _READING, metavar="A,B")
+    Text, _option("The columns to fill, or the array in a .mat or .npz.", metavar="A,B")
 ]
-Time = Annotated[
-    Text, _option("The mode that is time: a name or number.", _READING, metavar="MODE")
-]
+Time = Annotated[Text, _option("The mode that is time: a name or number.", metavar="MODE")]
 Missing = Annotated[
     list[str] | None,
-    _option("A value that marks a gap, such as 0; repeatable.", _READING, metavar="X"),
+    _option("A value that marks a gap, such as 0; repeatable.", metavar="X"),
 ]
-Decimal = Annotated[Text, _option("The decimal mark, if it is unclear.", _READING, metavar=".|,")]
-DayFirst = Annotated[
-    bool | None, _option("How to read 01/02/2024.", _READING, "--day-first/--month-first")
-]
-CaseSensitive = Annotated[bool, _option("Keep Co and CO apart.", _READING, "--case-sensitive")]
-Encoding = Annotated[str, _option("Of a text file; utf-8 by default.", _READING, metavar="NAME")]
+Decimal = Annotated[Text, _option("The decimal mark, if it is unclear.", metavar=".|,")]
+DayFirst = Annotated[bool | None, _option("How to read 01/02/2024.", "--day-first/--month-first")]
+CaseSensitive = Annotated[bool, _option("Keep Co and CO apart.", "--case-sensitive")]
+Encoding = Annotated[str, _option("Of a text file; utf-8 by default.", metavar="NAME")]
 AddRows = Annotated[
     str,
     _option(
         "steps (default): the missing times of series that exist. none: only empty cells. "
         "all: every combination of labels.",
-        _FILLING,
         metavar="WHICH",
     ),
 ]
 MaxGap = Annotated[
-    Text, _option("Leave longer gaps empty: steps, or a duration like 6h.", _FILLING, metavar="N")
+    Text, _option("Leave longer gaps empty: steps, or a duration like 6h.", metavar="N")
 ]
 Interval = Annotated[
-    float | None, _option("Add intervals of this level, such as 0.9.", _FILLING, metavar="LEVEL")
+    float | None, _option("Add intervals of this level, such as 0.9.", metavar="LEVEL")
 ]
-Marks = Annotated[bool, _option("Mark the filled cells (default).", _FILLING)]
-Model = Annotated[str, _option(f"{_MODELS}; auto by default.", _FITTING, metavar="NAME")]
-Models = Annotated[list[str] | None, _option(f"{_MODELS}; repeatable.", _FITTING, metavar="NAME")]
-Rank = Annotated[Text, _option("One number, or one per mode: 4,9,3.", _FITTING, metavar="N")]
-Transform = Annotated[str, _option("auto, none, sqrt, log or log1p.", _FITTING, metavar="NAME")]
-Bounds = Annotated[
-    Text, _option("Limits for fills, such as 0,100 or 0,", _FITTING, metavar="LOW,HIGH")
-]
-Epochs = Annotated[int | None, _option("At most, for the papers' models.", _FITTING, metavar="N")]
+Marks = Annotated[bool, _option("Mark the filled cells (default).")]
+Model = Annotated[str, _option(f"{_MODELS}; auto by default.", metavar="NAME")]
+Models = Annotated[list[str] | None, _option(f"{_MODELS}; repeatable.", metavar="NAME")]
+Rank = Annotated[Text, _option("One number, or one per mode: 4,9,3.", metavar="N")]
+Transform = Annotated[str, _option("auto, none, sqrt, log or log1p.", metavar="NAME")]
+Bounds = Annotated[Text, _option("Limits for fills, such as 0,100 or 0,", metavar="LOW,HIGH")]
+Epochs = Annotated[int | None, _option("At most, for the papers' models.", metavar="N")]
 Set = Annotated[
     list[str] | None,
-    _option(
-        "Any other Completer option, such as lr=0.01; repeatable.", _FITTING, "--set", metavar="K=V"
-    ),
+    _option("Any other Completer option, such as lr=0.01; repeatable.", "--set", metavar="K=V"),
 ]
-Seed = Annotated[int, _option("Of the model; 0 by default.", _FITTING, metavar="N")]
-Device = Annotated[Text, _option("For the papers' models, such as cuda.", _FITTING, metavar="NAME")]
+Seed = Annotated[int, _option("Of the model; 0 by default.", metavar="N")]
+Device = Annotated[Text, _option("For the papers' models, such as cuda.", metavar="NAME")]
 
 
 def _run(task: str, arguments: dict[str, Any]) -> None:
@@ -102,7 +89,7 @@ def _options(
 
 @app.command()
 def demo(plot: Plot = None, json: Json = False) -> None:
-    """Hide most of a made-up traffic tensor, and compare how well models fill it in."""
+    """Compare three models on a made-up traffic tensor."""
     _run("demo", locals())
 
 
@@ -119,6 +106,7 @@ def impute(
 ) -> None:  # fmt: skip
     """Fill the gaps in a file, and write it back in the same form.
 
+    \b
     fasttucker impute readings.csv --modes site,date --value level -o filled.csv
     """
     _run("impute", locals())
@@ -135,6 +123,7 @@ def fit(
 ) -> None:  # fmt: skip
     """Fit a model and save it for predict.
 
+    \b
     fasttucker fit readings.csv --modes site,date --value level -o model.safetensors
     """
     _run("fit", locals())
@@ -149,6 +138,7 @@ def predict(
 ) -> None:  # fmt: skip
     """Predict the entries that a file names, with a saved model.
 
+    \b
     fasttucker predict model.safetensors queries.csv -o answers.csv
     """
     _run("predict", locals())
@@ -169,8 +159,9 @@ def evaluate(
     model: Models = None, rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
     epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
 ) -> None:  # fmt: skip
-    """Hide some known entries, and measure how well models fill them in.
+    """Hide some known entries, and score models on them.
 
+    \b
     fasttucker evaluate taxi.npz --model auto --model kabin --observed 0.1
     """
     _run("evaluate", locals())

@@ -232,7 +232,7 @@ def test_a_terminal_gets_progress(run, monkeypatch):
 def test_help_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "fasttucker", "impute", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "max-gap" in result.stdout.replace("\x1b[0m\x1b[1;36m", "")
+    assert "max-gap" in result.stdout
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "pandas", "torch", "numba"}
