@@ -43,7 +43,7 @@ def over_seeds(folder: Path, name: str, observed: float, label: str, options: di
     ]
     mae, rmse, seconds = ([run[key] for run in runs] for key in ("mae", "rmse", "seconds"))
     spreads = [f"{np.mean(x):.3f} ± {np.std(x, ddof=1):.3f}" for x in (mae, rmse)]
-    return [*spreads, f"{np.mean(seconds):.1f}"]
+    return [*spreads, f"{np.median(seconds):.1f}"]
 
 
 def paper(folder: Path) -> None:

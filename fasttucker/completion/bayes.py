@@ -26,6 +26,9 @@ _MAX_SETTLING = 6
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
 _KEPT_SAMPLES, _KEPT_BYTES = 10, 64 << 20
 _MIN_GAIN = 0.01
+# A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
+# and risks large errors later, so they must lower its error by about 6% and 4%.
+_LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
 PROGRESS_STEPS = 400
 
 
@@ -125,9 +128,9 @@ class BayesSearch:
         start = ranks[min(1, len(ranks) - 1)]
         by_variable = [] if variable_mode is None else [variable_mode]
         chains = [self._start(pilot, transform, start, by_variable) for transform in transforms]
-        best = min(chains, key=lambda chain: chain.loss)
+        best = min(chains, key=lambda x: x.loss + _LOG_MARGIN * (x.transform.name == "log"))
         every_row = self._start(pilot, best.transform, start, range(pilot.order))
-        if every_row.loss < best.loss - _MIN_GAIN:
+        if every_row.loss < best.loss - _NOISE_MARGIN:
             best = every_row
         if pilot is not self._train:
             best.sampler.observe(self._working(self._train, best.transform))

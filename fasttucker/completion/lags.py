@@ -10,12 +10,13 @@ _MAX_LAGS, _LONGEST = 4, 2000
 _MAX_CELLS = 1 << 20
 # The share of the remaining variance that a further lag must explain.
 _MIN_SHARE = 0.01
+_STRONG = 0.5
 # Below this many rows, a second coefficient for each component is mostly noise.
 _MIN_ROWS_FOR_SLOPE = 20
 
 
 def choose_lags(known: Known, mode: int) -> tuple[int, ...]:
-    """Lags 1 and 2, and then those that best predict the series, by Yule-Walker."""
+    """Lags 1 and 2, and the seasons that help to predict the series, by Yule-Walker."""
     size = known.data.shape[mode]
     if size < _MIN_ROWS_FOR_SLOPE:
         return (1,)
@@ -32,11 +33,14 @@ def choose_lags(known: Known, mode: int) -> tuple[int, ...]:
         unexplained = max(1 - fitted @ correlation[lags], 0.05)
         # Three standard errors of a correlation are put down to chance.
         shares = (partial.clip(0) ** 2 - 9 / (pairs[candidates] + 1)) / (novelty * unexplained)
-        shares *= (1 - candidates / size) ** 2  # The first rows cannot use a long lag.
         if shares.max() < _MIN_SHARE:
             break
-        lags = np.append(lags, candidates[shares.argmax()])
-        candidates = np.delete(candidates, shares.argmax())
+        # The first rows cannot use a long lag.
+        heights = np.where(shares >= _MIN_SHARE, correlation[candidates].clip(1e-9), 0)
+        heights *= (1 - candidates / size) ** 2
+        # First the shortest strong season, such as a day, and then the strongest, such as a week.
+        chosen = np.argmax(heights >= (_STRONG if len(lags) == 2 else 1) * heights.max())
+        lags, candidates = np.append(lags, candidates[chosen]), np.delete(candidates, chosen)
     return tuple(sorted(lags.tolist()))
 
 
