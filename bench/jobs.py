@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-import math
 import subprocess
 import sys
 import tempfile
+import timeit
 
 import numpy as np
 import torch
@@ -117,11 +117,11 @@ class Job:
             if contender != OURS:
                 return self._own_loop(contender)
             model, data = self.module_for(OURS), self.data()
-            count = epochs or max(1, min(40, 10**9 // (len(data) * math.prod(self.ranks[:3]))))
             options = {"batch_size": self.batch, "sparse": self.sparse, "progress": False}
             evidence = self._evidence(model)
-            if late:
-                ft.fit(model, data, epochs=1000, **options)
+            ft.fit(model, data, epochs=1000 if late else 1, **options)
+            seconds = timeit.timeit(lambda: ft.fit(model, data, epochs=1, **options), number=1)
+            count = epochs or max(1, min(40, round(0.3 / seconds)))
             return Entry(
                 lambda: ft.fit(model, data, epochs=count, **options), count * len(data), evidence
             )

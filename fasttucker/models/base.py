@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,21 @@ from fasttucker.ops._checks import MAX_ROWS, check_indices, check_order
 Rank = int | Sequence[int]
 
 
+class _Tables(nn.ParameterList):
+    def __iter__(self) -> Iterator[Any]:
+        """Torch's own iteration takes as long as scoring a small batch."""
+        if len(self._parameters) != self._size:  # Some are parametrised or pruned.
+            return super().__iter__()
+        return iter([self._parameters[str(number)] for number in range(self._size)])
+
+
 class _SparseEmbedding(nn.Embedding):
     def __init__(self) -> None:
         nn.Module.__init__(self)
         self.sparse = True
 
 
-class _SparseTables(nn.ParameterList, _SparseEmbedding):
+class _SparseTables(_Tables, _SparseEmbedding):
     """`DistributedDataParallel` expects sparse gradients only from a sparse `nn.Embedding`."""
 
 
@@ -91,7 +99,7 @@ class TensorModel(nn.Module):
         return self._table_list(uniform((n, rank), *b, generator) for n, rank, b in sizes)
 
     def _table_list(self, tables: Iterable[Tensor]) -> nn.ParameterList:
-        return (_SparseTables if self.sparse else nn.ParameterList)(tables)
+        return (_SparseTables if self.sparse else _Tables)(tables)
 
     def _rows(self, tables: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
         """One row per entry from each mode's table, with sparse gradients if the model has them."""

@@ -34,7 +34,13 @@ def is_traced(tensor: Tensor) -> bool:
         or type(tensor) not in _PLAIN
         or tensor.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
     )
+
+
+def needs_autograd() -> bool:
+    """If not, an eager op can skip its Function, which costs as much as a small batch."""
+    return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
 
 
 def refuse_second_derivative(op: str) -> None:

@@ -26,7 +26,10 @@ def cp_dot(factors: Sequence[Tensor], indices: Tensor | None = None) -> Tensor:
         if rank != ranks[0]:
             raise ValueError(f"CP factors must have one rank, but the ranks are {ranks}")
     tensors, dtype = _checks.kernel_inputs(factors, "factors")
-    scores = CPDot.apply(indices, *tensors)
+    if _backend.is_traced(tensors[0]) or _backend.needs_autograd():
+        scores = CPDot.apply(indices, *tensors)
+    else:
+        scores = _forward(tensors, indices)
     return scores if scores.dtype == dtype else scores.to(dtype)
 
 

@@ -26,16 +26,16 @@ def gcn_propagate(
         raise TypeError("graph must come from knn_graph or Graph.from_edges")
     if not isinstance(h, Tensor) or not (weight is None or isinstance(weight, Tensor)):
         raise TypeError("h and weight must be tensors")
-    if h.ndim != 2 or h.shape[0] != len(graph) or h.shape[1] < 1:
-        raise ValueError(f"h must have shape ({len(graph)}, features), not {tuple(h.shape)}")
+    if h.ndim != 2 or h.shape[0] != graph.size or h.shape[1] < 1:
+        raise ValueError(f"h must have shape ({graph.size}, features), not {tuple(h.shape)}")
     if weight is not None and (
         weight.ndim != 2 or weight.shape[0] != h.shape[1] or weight.shape[1] < 1
     ):
         raise ValueError(f"weight must be ({h.shape[1]}, outputs), not {tuple(weight.shape)}")
-    if graph.matrix.weights.device != h.device:
-        raise ValueError(f"the graph is on {graph.matrix.weights.device} but h on {h.device}")
+    if graph.device != h.device:
+        raise ValueError(f"the graph is on {graph.device} but h on {h.device}")
     tensors, dtype = _checks.kernel_inputs([h] if weight is None else [h, weight], "h and weight")
-    matrix, transpose = graph.in_precision(torch.promote_types(dtype, torch.float32))
+    matrix, transpose = graph.in_precision(dtype)
     weight = None if weight is None else tensors[1]
     output = GCNPropagate.apply(matrix, transpose, tensors[0], weight, relu)
     return output if output.dtype == dtype else output.to(dtype)

@@ -28,20 +28,23 @@ class Graph:
     matrix: SparseRows
     transpose: SparseRows
     neighbors: Tensor | None = None
+    size: int = field(init=False)
+    device: torch.device = field(init=False)
     _singles: tuple[SparseRows, SparseRows] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         matrix = transpose = self.matrix._replace(weights=self.matrix.weights.float())
         if self.transpose is not self.matrix:
             transpose = self.transpose._replace(weights=self.transpose.weights.float())
-        object.__setattr__(self, "_singles", (matrix, transpose))
+        size, device = len(matrix.row_starts) - 1, matrix.weights.device
+        vars(self).update(size=size, device=device, _singles=(matrix, transpose))
 
     def in_precision(self, dtype: torch.dtype) -> tuple[SparseRows, SparseRows]:
-        """R̂ and its transpose with float32 or float64 weights."""
-        return self._singles if dtype == torch.float32 else (self.matrix, self.transpose)
+        """R̂ and its transpose with float64 weights for float64, and else float32."""
+        return (self.matrix, self.transpose) if dtype == torch.float64 else self._singles
 
     def __len__(self) -> int:
-        return self.matrix.row_starts.shape[0] - 1
+        return self.size
 
     @classmethod
     def from_edges(cls, edge_index: Tensor, n: int, edge_weight: Tensor | None = None) -> "Graph":

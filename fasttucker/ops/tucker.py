@@ -44,11 +44,13 @@ def tucker_dot(
     tensors, dtype = _checks.kernel_inputs(given, "factors, core and bias")
     order = len(factors)
     bias = None if bias is None else tensors[-1]
-    traced = _backend.is_traced(core)
-    scores = TuckerDot.apply(
-        indices, sigmoid and not traced, tensors[order], bias, *tensors[:order]
-    )
-    scores = scores.sigmoid() if sigmoid and traced else scores
+    if _backend.is_traced(core):
+        scores = TuckerDot.apply(indices, False, tensors[order], bias, *tensors[:order])
+        scores = scores.sigmoid() if sigmoid else scores
+    elif _backend.needs_autograd():
+        scores = TuckerDot.apply(indices, sigmoid, tensors[order], bias, *tensors[:order])
+    else:
+        scores = _forward(tensors[:order], tensors[order], indices, bias, sigmoid)
     return scores if scores.dtype == dtype else scores.to(dtype)
 
 

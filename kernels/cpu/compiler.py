@@ -1,7 +1,6 @@
 """Two changes to how Numba compiles and caches. They rest on its internals."""
 
 import contextlib
-import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -44,13 +43,15 @@ class LinkOnlyCompiler(compiler.Compiler):
         return super().define_pipelines()
 
 
-@functools.cache
 def _sources_digest() -> bytes:
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
     for path in sorted(Path(__file__).parents[1].glob("**/*.py")):
         if path.parent.name != "gpu":
             digest.update(path.read_bytes())
     return digest.digest()
+
+
+_SOURCES_DIGEST = _sources_digest()  # Now, in case the package is upgraded under this process.
 
 
 class FilePerSignatureCache(caching.FunctionCache):
@@ -62,7 +63,7 @@ class FilePerSignatureCache(caching.FunctionCache):
 
     def _select(self, signature: Any, machine: Any) -> None:
         key = hashlib.sha256(repr((signature, machine.magic_tuple())).encode())
-        key.update(_sources_digest())
+        key.update(_SOURCES_DIGEST)
         name = f"{self._impl.filename_base}.{key.hexdigest()[:24]}"
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = caching.IndexDataCacheFile(self._cache_path, name, stamp)

@@ -9,7 +9,7 @@ from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.entries import BACKWARD, PREDICT, TRAIN, row_of
 from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
 from fasttucker.kernels.cpu.losses import differentiate_loss
-from fasttucker.kernels.cpu.memory import CACHE_LINE, carve
+from fasttucker.kernels.cpu.memory import CACHE_LINE, carve, prefetch
 
 
 def cp_plan(order: int, rank: int, real: Any) -> Plan:
@@ -99,6 +99,7 @@ def cp_score(
             for at in range(0, last, plan.panel):
                 score += _score_piece(plan, params, (entries, entry, at), plan.panel)
             scores[entry] = score
+            prefetch(entries[0], (entry + count) * entries[1])  # The next chunk's indices.
         for mode in range(biased_modes):
             for entry in range(count):
                 scores[entry] += params[plan.order + mode][row_of(entries, entry, mode)]

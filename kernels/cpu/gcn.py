@@ -10,7 +10,12 @@ from torch import Tensor
 from fasttucker.kernels.cpu import memory
 from fasttucker.kernels.cpu.jit import Plan, helper
 from fasttucker.kernels.cpu.layout import REALS
-from fasttucker.kernels.cpu.matmul import add_transposed_product, matrix_plan, multiply
+from fasttucker.kernels.cpu.matmul import (
+    add_transposed_product,
+    matrix_plan,
+    multiply,
+    transpose_into,
+)
 from fasttucker.kernels.cpu.memory import carve, span, spans
 from fasttucker.kernels.cpu.sparse_rows import (
     copy_through_relu,
@@ -67,7 +72,7 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
 
     Empty arrays are skipped. With a `gate`, the source is first masked by it into `masked`.
     """
-    arrays, structure, tasks, relu = job
+    arrays, structure, tasks, relu, transposed = job
     given = spans(arrays, plan.real)
     source, gate, masked, weight, out = given[1], given[2], given[3], given[4], given[5]
     partner, products, segments = given[6], given[7], given[8]
@@ -77,6 +82,10 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
     multiplied, free = carve(free, _BLOCK * out_width, plan.real)
     rest, free = carve(free, width, plan.real)
     rows = masked if gate.size else source
+    if transposed and weight.size:
+        given_weight = weight
+        weight, free = carve(free, weight.size, plan.real)
+        transpose_into(weight, given_weight, out_width, width)
     phases, ticket = (tasks if gate.size else 0, min(tasks, segments.size), tasks), FIRST
     while True:
         ticket = next_task(seat, phases, 1, ticket)
@@ -94,6 +103,9 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
                         plan.rows, segments[segment * width :], rows, graph, _edges(begin, end)
                     )
         else:
+            product = products[task * width * out_width :]
+            for at in range(width * out_width if products.size else 0):
+                product[at] = 0
             work = graph[1].size + 8 * (starts.size - 1)
             end = _first_row_after(starts, (task + 1) * work // tasks, 8)
             for top in range(_first_row_after(starts, task * work // tasks, 8), end, _BLOCK):
@@ -103,7 +115,7 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
                         plan.rows, summed[at * width :], rows, graph, top + at, (segments, rest)
                     )
                 if products.size:
-                    product, left = products[task * width * out_width :], partner[top * out_width :]
+                    left = partner[top * out_width :]
                     add_transposed_product(plan.product, product, left, summed, count)
                 if out.size:
                     if weight.size:
@@ -133,25 +145,30 @@ def _convolve(
     gate: Tensor | None = None,
     partner: Tensor | None = None,
     wants_out: bool = True,
+    transposed: bool = False,
 ) -> tuple[Any, Any]:
     row_starts, columns, edge_weights = graph
     (count, width), edges = source.shape, columns.shape[0]
-    out_width = width if weight is None else weight.shape[1]
+    out_width = width if weight is None else weight.shape[0 if transposed else 1]
     tasks = max(1, min(MOST_TASKS, (edges + 8 * count) * -(-width // 16) // _TASK_EDGES))
     out = source.new_empty(count, out_width) if wants_out else None
     masked = None if gate is None else torch.empty_like(source)
-    products = None if partner is None else source.new_zeros(tasks, out_width, width)
-    segments = source.new_empty(edges // _SEGMENT, width)
+    stack = (tasks, out_width, width) if tasks > 1 else (out_width, width)
+    products = None if partner is None else source.new_empty(stack)
+    segments = source.new_empty(edges // _SEGMENT, width) if edges >= _SEGMENT else None
     arrays = edge_weights, source, gate, masked, weight, out, partner, products, segments
     job = (
         memory.directory(arrays),
         (memory.address(row_starts), memory.address(columns)),
         tasks,
         bool(relu),
+        transposed,
     )
-    size = (_BLOCK + 1) * (width + out_width) * source.element_size() + 3 * memory.CACHE_LINE
+    size = (_BLOCK + _WIDEST_FUSED + 1) * (
+        width + out_width
+    ) * source.itemsize + 4 * memory.CACHE_LINE
     run_team(_plan(width, out_width, REALS[source.dtype]), job, tasks, size)
-    return out, None if products is None else products.sum(0)
+    return out, products.sum(0) if products is not None and tasks > 1 else products
 
 
 def propagate(
@@ -181,7 +198,7 @@ def backward(
     graph = row_starts, columns, edge_weights
     if weight is not None and max(weight.shape) <= _WIDEST_FUSED:
         partner = h if needs[1] else None
-        return _convolve(graph, grad, weight.T.contiguous(), False, output, partner, needs[0])
+        return _convolve(graph, grad, weight, False, output, partner, needs[0], True)
     spread = _convolve(graph, grad, gate=output)[0]
     if weight is None:
         return spread, None

@@ -18,7 +18,13 @@ from torch import Tensor
 from fasttucker.kernels.cpu import memory
 from fasttucker.kernels.cpu.adam import touched_rows
 from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled, subroutine
-from fasttucker.kernels.cpu.matmul import TILE_HEIGHT, add_transposed_product, matrix_plan, multiply
+from fasttucker.kernels.cpu.matmul import (
+    TILE_HEIGHT,
+    add_transposed_product,
+    matrix_plan,
+    multiply,
+    transpose_into,
+)
 from fasttucker.kernels.cpu.memory import carve, prefetch, spans
 from fasttucker.kernels.cpu.sparse_rows import (
     copy_through_relu,
@@ -114,9 +120,7 @@ def _backward_layer(plan: Any, graph: Any, layer: Any, grads: Any, relu: bool, f
     slopes, free = carve(free, _BLOCK * rank, plan.real)
     product, free = carve(free, _BLOCK * rank, plan.real)
     transposed, free = carve(free, rank * rank, plan.real)
-    for row in range(rank):
-        for column in range(rank):
-            transposed[column * rank + row] = weight[row * rank + column]
+    transpose_into(transposed, weight, rank, rank)
     for top in range(first, count, _BLOCK):
         size = min(_BLOCK, count - top)
         for at in range(size):

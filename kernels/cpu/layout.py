@@ -50,6 +50,8 @@ class Layout:
     def shares(self, count: int, least_cost: float, private_size: int = 0) -> int:
         """As many shares as keep each above `least_cost`, and well above its buffers' upkeep."""
         cost = count * self.entry_cost
+        if cost < 2 * least_cost:
+            return 1
         shares = min(cost / max(least_cost, 4 * private_size), count / self.least_share)
         shares = min(shares, max(2, _MOST_PRIVATE_SIZE / max(private_size, 1)))
         return min(_MOST_SHARES, 1 << int(math.log2(max(shares, 1))))

@@ -104,3 +104,10 @@ def dot_four_rows(plan: Any, left: Any, right: Any, columns: int, height: int) -
         simd.sum_each_row(third),
         simd.sum_each_row(fourth),
     )
+
+
+@helper
+def transpose_into(target: Any, source: Any, rows: int, columns: int) -> None:
+    for row in range(rows):
+        for column in range(columns):
+            target[column * rows + row] = source[row * columns + column]

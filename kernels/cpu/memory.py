@@ -22,6 +22,7 @@ from torch import Tensor
 
 CACHE_LINE = 64
 Address = tuple[int, int]
+_LARGEST_KEPT = 2**24  # Bytes of scratch that stay with a thread once a smaller call follows.
 _local = threading.local()
 
 
@@ -32,7 +33,10 @@ def address(tensor: Tensor | None) -> Address:
 
 def directory(tensors: Iterable[Tensor | None]) -> np.ndarray:
     """Many tensors as one kernel argument, which `spans` opens."""
-    return np.array([word for tensor in tensors for word in address(tensor)], np.int64)
+    words: list[int] = []
+    for tensor in tensors:
+        words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
+    return np.array(words, np.int64)
 
 
 def aligned_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -45,7 +49,7 @@ def aligned_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def scratch(size: int) -> Address:
     """At least `size` aligned bytes for this thread, valid until its next call."""
-    if getattr(_local, "size", -1) < size:
+    if not size <= getattr(_local, "size", -1) <= max(4 * size, _LARGEST_KEPT):
         buffer = np.empty(size + CACHE_LINE, np.uint8)
         start = -(-buffer.ctypes.data // CACHE_LINE) * CACHE_LINE
         _local.__dict__.update(size=size, buffer=buffer, start=start)

@@ -23,6 +23,12 @@ _LEAST_SHARE_COST = 60_000  # Cycles; a team whose threads have gone to sleep ta
 
 
 @helper
+def _clear(values: Any, begin: int, end: int) -> None:
+    for at in range(begin, min(end, values.size)):
+        values[at] = 0
+
+
+@helper
 def _score_chunk(
     plan: Any, task: int, tables: Any, entries: Any, count: int, per_entry: Any, free: Any
 ) -> None:
@@ -46,7 +52,7 @@ def _score_chunk(
 def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
     """Score the shares, then sum their gradients into the first's.
 
-    The first `common` gradients are zeroed already, and all shares write to the same ones.
+    The first `common` gradients have one row per entry, and all shares write to the same ones.
     """
     plan = outer.scoring
     directories, described, per_entry_address, (task, shares, chunk, common, sigmoid) = job
@@ -68,15 +74,15 @@ def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
             continue
         grads = all_grads[number * tables :]
         for table in range(common, tables if task == BACKWARD else 0):
-            grad = grads[table]
-            for at in range(grad.size):
-                grad[at] = 0
+            _clear(grads[table], 0, grads[table].size)
         end = (number + 1) * per_entry.size // shares
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
             if not all_in_range(plan, described, first, count, params):
                 raise_flag(seat)
                 break
+            for mode in range(common):  # Just before their use, while they stay in the cache.
+                _clear(grads[mode], first * plan.ranks[mode], (first + count) * plan.ranks[mode])
             entries = open_entries(described, first)
             _score_chunk(plan, task, (params, grads), entries, count, per_entry[first:], free)
             if sigmoid:
@@ -144,12 +150,14 @@ def backward_pass(
     if indices is None:  # Each entry has its own rows, so shares cannot collide on the factors.
         common = len(layout.modes)
         indices = own_rows(count, common)
-    shared = [None if param is None else torch.zeros_like(param) for param in wanted[:common]]
-    private_size = sum([param.numel() for param in wanted[common:] if param is not None])
-    shares = layout.shares(count, _LEAST_SHARE_COST, private_size)
-    grads: list[Tensor | None] = []
-    for _ in range(shares):
-        grads += shared
-        grads += [None if param is None else torch.empty_like(param) for param in wanted[common:]]
+    grads = [None if param is None else torch.empty_like(param) for param in wanted]
+    shares = 1
+    if count * layout.entry_cost >= 2 * _LEAST_SHARE_COST:
+        private = wanted[common:]
+        size = sum(param.numel() for param in private if param is not None)
+        shares = layout.shares(count, _LEAST_SHARE_COST, size)
+        for _ in range(shares - 1):
+            grads += grads[:common]
+            grads += [None if param is None else torch.empty_like(param) for param in private]
     _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shares, common)
     return grads[: len(params)]

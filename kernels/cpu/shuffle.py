@@ -14,7 +14,7 @@ from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu.grouping import sort_entries
-from fasttucker.kernels.cpu.jit import Plan, helper, kernel, subroutine
+from fasttucker.kernels.cpu.jit import Plan, helper, subroutine
 from fasttucker.kernels.cpu.layout import REALS
 from fasttucker.kernels.cpu.memory import (
     CACHE_LINE,
@@ -22,14 +22,16 @@ from fasttucker.kernels.cpu.memory import (
     aligned_zeros,
     carve,
     prefetch,
-    scratch,
     span,
 )
+from fasttucker.kernels.cpu.tasks import FIRST, next_task
+from fasttucker.kernels.cpu.team import run_team
 from fasttucker.kernels.spec import StepSettings
 
 _WINDOW = 2**18  # Entries: 4 MB for three modes.
 _RUN = 16  # Sixteen float32 values fill a cache line.
 _BLOCK = 512
+_TASKS = 8
 _AHEAD = 48  # Entries to prefetch ahead: enough to cover a trip to memory.
 _u32 = types.uint32
 
@@ -148,22 +150,17 @@ def _open_source(addresses: Any) -> Any:
     return span(addresses[0], types.int32), values
 
 
-@subroutine
-def fill_window(plan: Any, job: Any, memory: Any) -> None:
-    """With a sort key, each batch is also sorted, and its columns put in `modes`' order."""
-    (data, staging, staged, unsorted, modes, numbers), target, (epoch, window, first, size) = job
-    seed, batch_size, sort_key = numbers
-    sorting = sort_key[0] > 0
-    source, (indices, values) = _open_source(data), _open(plan, target)
+@helper
+def _fill_part(plan: Any, job: Any, source: Any, task: int, memory: Any) -> None:
+    (_, _, _, unsorted, modes, numbers), target, (epoch, window, first, size) = job
+    seed, batch_size, piece, sort_key = numbers
     picks, memory = carve(memory, _BLOCK + _AHEAD, _u32)
-    if seed >= 0 and 0 < size < source[0].size // plan.order:
-        keys = _keys(seed, epoch, -1)
-        _gather_runs(plan, source, _open(plan, staging), first, first + size, keys, picks)
-        source = _open_source(staged)
-    keys, piece = _keys(seed, epoch, window), unsorted[1][1]
-    for start in range(0, size, piece):
+    keys, (indices, values) = _keys(seed, epoch, window), _open(plan, target)
+    sorting, (own_indices, own_values) = sort_key[0] > 0, _open(plan, unsorted)
+    own = own_indices[task * piece * plan.order :], own_values[task * piece :]
+    for start in range(task * piece, size, _TASKS * piece):
         count, out = min(piece, size - start), (indices[start * plan.order :], values[start:])
-        into = _open(plan, unsorted) if sorting else out
+        into = own if sorting else out
         if seed >= 0:
             _gather_entries(plan, source, into, (start, start + count, size), keys, picks)
         else:
@@ -174,14 +171,29 @@ def fill_window(plan: Any, job: Any, memory: Any) -> None:
             sort_entries(entries, min(batch_size, count - at), sort_key, records, carry, memory)
 
 
-@kernel
-def _fill_window_alone(plan: Any, job: Any, memory: Any) -> None:
-    fill_window(plan, job, span(memory, types.uint8))
+@subroutine
+def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+    """With a sort key, each batch is also sorted, and its columns put in the layout's order."""
+    (data, staging, staged, _, _, numbers), _, (epoch, _, first, size) = job
+    seed, source, ticket = numbers[0], _open_source(data), FIRST
+    in_runs = seed >= 0 and size < source[0].size // plan.order
+    while size:
+        ticket = next_task(seat, (_TASKS if in_runs else 0, _TASKS), 1, ticket)
+        number, phase, task, _ = ticket
+        if number < 0:
+            return
+        if phase:
+            _fill_part(plan, job, _open_source(staged) if in_runs else source, task, memory)
+            continue
+        begin, end = task * size // _TASKS, (task + 1) * size // _TASKS
+        (indices, values), (picks, _) = _open(plan, staging), carve(memory, _BLOCK + _AHEAD, _u32)
+        target, keys = (indices[begin * plan.order :], values[begin:]), _keys(seed, epoch, -1)
+        _gather_runs(plan, source, target, first + begin, first + end, keys, picks)
 
 
 @functools.cache
 def _plan(order: int, real: Any) -> Plan:
-    return Plan(order=order, real=real)
+    return Plan(work=fill_window, order=order, real=real)
 
 
 def _source(addresses: Any, itemsize: int) -> Any:
@@ -211,12 +223,12 @@ class Shuffler:
         piece = max(1, 2 * _BLOCK // batch_size) * batch_size
         self._buffers = [
             (aligned_zeros((size, self._order), torch.int32), aligned_zeros((size,), dtype))
-            for size in (self._size, self._size, self._size, piece)
+            for size in (self._size, self._size, self._size, min(self._size, _TASKS * piece))
         ]
         *self._targets, staging, unsorted = (tuple(map(address, pair)) for pair in self._buffers)
         modes, sort_key = grouping or (tuple(range(self._order)), (0, 0, 0, 0))
         data = _source([(a.ctypes.data, a.size) for a in self._data], values.itemsize)
-        numbers = settings.seed % 2**63 if settings.shuffle else -1, batch_size, sort_key
+        numbers = settings.seed % 2**63 if settings.shuffle else -1, batch_size, piece, sort_key
         self._fixed = data, staging, _source(staging, dtype.itemsize), unsorted, modes, numbers
 
     def size(self, number: int) -> int:
@@ -240,6 +252,6 @@ class Shuffler:
 
     def fill(self, number: int) -> tuple[Tensor, Tensor]:
         """Fill a window now, and return its indices and values."""
-        _fill_window_alone(self.plan, self.job(number), scratch(self.scratch_bytes))
+        run_team(self.plan, self.job(number), _TASKS, self.scratch_bytes)
         (indices, values), size = self._buffers[number % 2], self.size(number)
         return indices[:size], values[:size]

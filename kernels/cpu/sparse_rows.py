@@ -9,7 +9,7 @@ from typing import Any
 
 from fasttucker.kernels.cpu import simd
 from fasttucker.kernels.cpu.jit import Plan, helper, next_rolled
-from fasttucker.kernels.cpu.memory import prefetch
+from fasttucker.kernels.cpu.memory import CACHE_LINE, prefetch
 
 
 @functools.cache
@@ -18,11 +18,21 @@ def row_plan(width: int, real: Any) -> Plan:
     last = (width - 1) % panel + 1
     return Plan(
         real=real,
+        itemsize=real.bitwidth // 8,
         lanes=simd.lanes_of(real),
         width=width,
         panel=panel if width > panel else last,
         last_panel=last,
     )
+
+
+@helper
+def _prefetch_piece(plan: Any, table: Any, at: int, width: int) -> None:
+    line = CACHE_LINE // plan.itemsize
+    for offset in range(0, width, line):
+        prefetch(table, at + offset)
+    if plan.width % line and line % plan.width:  # Such rows may end in one more line.
+        prefetch(table, at + width - 1)
 
 
 @helper
@@ -32,7 +42,7 @@ def _gather_piece(plan: Any, source: Any, graph: Any, edges: Any, width: int) ->
     edge, end, upcoming = edges
     ahead = min(upcoming - edge, columns.size - end)
     while edge < end:
-        prefetch(source, columns[edge + ahead] * plan.width)
+        _prefetch_piece(plan, source, columns[edge + ahead] * plan.width, width)
         summed += simd.load(source, columns[edge] * plan.width, width) * weights[edge]
         edge = next_rolled(edge)
     return summed
@@ -54,7 +64,7 @@ def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, edges: Any, wid
     edge, end, upcoming = edges
     ahead = min(upcoming - edge, columns.size - end)
     while edge < end:
-        prefetch(target, columns[edge + ahead] * plan.width)
+        _prefetch_piece(plan, target, columns[edge + ahead] * plan.width, width)
         simd.add_to(target, columns[edge] * plan.width, piece * weights[edge])
         edge = next_rolled(edge)
 

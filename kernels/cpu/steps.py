@@ -16,7 +16,7 @@ from fasttucker.kernels.cpu.grouping import first_at_least
 from fasttucker.kernels.cpu.jit import helper, subroutine
 from fasttucker.kernels.cpu.memory import carve, prefetch, span, spans
 from fasttucker.kernels.cpu.shuffle import fill_window
-from fasttucker.kernels.cpu.tasks import FIRST, next_task, raise_flag
+from fasttucker.kernels.cpu.tasks import COUNTERS, FIRST, next_task
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
 _CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
@@ -118,13 +118,12 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
 def train_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     """Train on consecutive batches, writing each share's summed loss, and fill the next window.
 
-    The second thread fills the window before it joins in, or the first does so afterwards.
+    The first thread starts on the steps and the others on the window, and each then helps out.
     """
     counters, member, members = seat
     stepping = min(members, max(job[0][1]))
     for turn in range(int(member == 0), 3):  # A loop, so that each part is compiled once.
         if turn != 1:
-            if raise_flag(seat):
-                fill_window(plan.windows, job[5], memory)
+            fill_window(plan.windows, job[5], (counters[COUNTERS:], member, members), memory)
         elif member < stepping:
             _take_steps(plan, job, (counters, member, stepping), memory)

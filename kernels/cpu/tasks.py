@@ -106,6 +106,5 @@ FIRST = (-1, 0, 0, 0)
 
 
 @helper
-def raise_flag(seat: Any) -> bool:
-    """Whether this call was the team's first."""
-    return _atomic_add(seat[0], FLAG, 1) == 0
+def raise_flag(seat: Any) -> None:
+    _atomic_add(seat[0], FLAG, 1)

@@ -44,7 +44,7 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
     """
     threads = torch.get_num_threads() if limit > 1 else 1
     members, stride = min(limit, threads), -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
-    counters = np.zeros(COUNTERS, np.int64)
+    counters = np.zeros(2 * COUNTERS, np.int64)  # A kernel may run two jobs side by side.
     shared = counters, scratch(members * stride)[0], stride, members
     if members == 1:
         _enter(plan, job, shared, (0, 0, 0))

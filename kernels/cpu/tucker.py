@@ -1,7 +1,9 @@
 """Launchers for the Tucker op."""
 
+import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fasttucker.kernels.cpu.layout import Layout, tucker_layout
@@ -18,6 +20,12 @@ def _arrange(
     if layout.is_natural:
         return layout, [*factors, core]
     return layout, [*(factors[m] for m in layout.modes), core.permute(layout.modes).contiguous()]
+
+
+@functools.cache
+def _bias_like(dtype: torch.dtype) -> Tensor:
+    """Only the shape of the bias matters to the backward pass."""
+    return torch.zeros(1, dtype=dtype, device="cpu")
 
 
 def forward(
@@ -39,7 +47,7 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     layout, params = _arrange(factors, core, indices)
-    params.append(core.new_empty(1))  # Only the shape of the bias matters here.
+    params.append(_bias_like(core.dtype))
     if layout.is_natural:
         return backward_pass(layout, grad, params, indices, needs)
     arranged = [*(needs[mode] for mode in layout.modes), *needs[-2:]]

@@ -129,7 +129,7 @@ def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
     """Add a vector to memory.
 
     A masked access counts as touching its whole register's width, so it stalls behind a recent
-    store to the next row. Exact pieces do not.
+    store to the next row. Exact pieces do not, and are faster up to two.
     """
     if vector.dtype != target.dtype or vector.height != 1:
         return None
@@ -138,7 +138,7 @@ def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
         (row,) = _row_pointers(context, builder, call, arguments, vector)
         for part, register in enumerate(vector.unpack(builder, arguments[2])[0]):
             pieces, lane = _pieces(vector.used(part)), 0
-            if HAS_MASKS and len(pieces) > int(__import__("os").environ.get("PIECES", 3)):
+            if HAS_MASKS and len(pieces) > 2:
                 summed = builder.fadd(_load_part(builder, vector, row, part), register, flags=FUSE)
                 _store_part(builder, vector, row, part, summed)
                 continue
