@@ -64,7 +64,11 @@ class Transform:
         bent, *tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
         centre, scale, low, high = map(torch_operand, tables)
         values = torch.from_numpy(working).to(torch.float64, copy=True)
-        values.mul_(scale).add_(centre).clamp_(low, high)
+        if self.variables.mode is None:  # One pass instead of two.
+            torch.add(centre, values, alpha=scale, out=values)
+        else:
+            values.mul_(scale).add_(centre)
+        values.clamp_(low, high)
         invert = _FUNCTIONS[self.name].invert
         if self.bent.all():
             return invert(values).numpy()
