@@ -35,6 +35,14 @@ class Ensemble:
     def _forecasts(self) -> list[Forecast]:
         return [member.forecast(self.known) for member in self.members]
 
+    @cached_property
+    def _is_within_bounds(self) -> bool:
+        """Whether a lone model's transform already keeps to the bounds, which saves a pass."""
+        member, *others = self.members
+        if others or self.known is not None or np.isfinite(self.high).any():
+            return False
+        return bool(self.low.max() <= 0 <= member.transform.low.min())
+
     def kinds(self, queries: np.ndarray) -> np.ndarray:
         """1 for a query in a long gap, else 0."""
         if self.known is None:
@@ -44,6 +52,8 @@ class Ensemble:
     def predict(self, queries: np.ndarray) -> np.ndarray:
         kinds = self.kinds(queries)
         columns = [forecast(queries, kinds) for forecast in self._forecasts]
+        if self._is_within_bounds:
+            return columns[0]
         if self.known is not None and self.weights[..., -1].any():
             lines = self.known.interpolate(self.axis, queries)
             columns.append(with_stand_in(lines, columns[stand_in_among(self.members)]))

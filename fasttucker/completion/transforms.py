@@ -63,7 +63,8 @@ class Transform:
     def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
         bent, *tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
         centre, scale, low, high = map(torch_operand, tables)
-        values = torch.from_numpy(working).to(torch.float64, copy=True)
+        # NumPy asks for huge pages, which are much faster to touch for the first time.
+        values = torch.from_numpy(np.empty(len(working))).copy_(torch.from_numpy(working))
         if self.variables.mode is None:  # One pass instead of two.
             torch.add(centre, values, alpha=scale, out=values)
         else:
@@ -139,6 +140,8 @@ def fit_transform(
     edge = _FUNCTIONS[name].edge
     # A logarithm must stay well clear of its edge.
     floor = edge if name in ("none", "sqrt") else edge + (least - edge) / 100
+    if name == "log1p":
+        floor = np.where(least >= 0, 0.0, floor)
     ends = np.where(bent, np.maximum(least - span, floor), least - span), greatest + span
     name = name if bent.any() else "none"
     plain = Transform(name, variables, bent, zeros, zeros + 1, *ends).forward(data)

@@ -40,7 +40,7 @@ def test_growth_over_time_is_not_mixed_units():
 
 
 def test_the_day_and_the_week_are_found():
-    data = hide(entries(synthetic.traffic(zones=12, days=42)), 0.3)[0]
+    data = hide(entries(synthetic.traffic(zones=8, days=140)), 0.3)[0]
     assert choose_lags(Known(data, {}), 2) == (1, 2, 24, 168)
 
 

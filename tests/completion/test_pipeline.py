@@ -174,7 +174,7 @@ def test_small_odd_tensors_give_finite_bounded_results_that_survive_saving(seed)
     np.testing.assert_array_equal(loaded.interval(queries), (low, high))
 
 
-@pytest.mark.parametrize("model", ["bayes", "kabin"])
+@pytest.mark.parametrize("model", ["bayes", "ncf"])
 def test_a_negative_value_is_never_logged_even_when_it_is_held_out(model):
     data = entries(np.exp(low_rank((6, 5), 1)))
     held = make_folds(data, GapPattern(), {}, 0, repeat=False)[0].valid.values[0]
