@@ -1,6 +1,5 @@
-"""Options, and the closing table. Ratios compare each contender's fastest round."""
+"""Options, and the closing table."""
 
-import itertools
 from pathlib import Path
 
 import pytest
@@ -26,42 +25,25 @@ def pytest_collection_modifyitems(config, items):
     ]
 
 
-def _rate(result):
-    return result.extra_info["entries"] / result.stats.min
-
-
-def _megabytes(result):
-    memory = result.extra_info["memory"]
-    return "" if memory is None else f"{memory / 1e6:,.0f}"
-
-
-def _row(name, results):
-    ours = next((r for r in results if r.extra_info["contender"] == "ours"), None)
-    peers = [result for result in results if result is not ours]
-    if ours is None:
-        return None
-    rate, info = _rate(ours), ours.extra_info
-    best = max(peers, key=_rate, default=None)
-    naive = [_rate(peer) for peer in peers if peer.extra_info["contender"] == "naive"]
-    ratio = rate / _rate(best) if best else float("inf")
-    missed = " (missed)" if ratio < (info["target"] or 0) else ""
+def _row(name, info):
+    rate, best, target = info["rate"] / 1e6, info.get("best"), info["target"]
+    ratio = best["ratio"] if best else float("inf")
+    sizes = [each["memory"] for each in (info, best) if each and each["memory"] is not None]
     return ratio, [
         name,
-        f"{rate / 1e6:.3g}" if rate < 1e9 else f"{rate / 1e6:.0f}",
-        f"{rate / max(naive):.1f}x" if naive else "",
-        f"{ratio:.1f}x" if best else "",
-        f"{info['target']:g}x{missed}" if info["target"] else "",
-        best.extra_info["contender"] if best else "",
-        _megabytes(ours) + (f" / {_megabytes(best)}" if best else ""),
+        f"{rate:.3g}" if rate < 1000 else f"{rate:.0f}",
+        f"{info['naive']['ratio']:.1f}x" if "naive" in info else "",
+        f"{ratio:.{2 if ratio < 3 else 1}f}x" if best else "",
+        f"{target:g}x" + " (missed)" * (ratio < target) if target else "",
+        best["name"] if best else "",
+        " / ".join(f"{max(size, 0) / 1e6:,.0f}" for size in sizes),
     ]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
     session = config._benchmarksession
-    results = [r for r in session.benchmarks if "contender" in r.extra_info and r.stats.data]
-    groups = itertools.groupby(results, key=lambda result: result.group)
-    rows = list(filter(None, (_row(name, list(members)) for name, members in groups)))
+    rows = [_row(r.group, r.extra_info) for r in session.benchmarks if "rate" in r.extra_info]
     if not rows:
         return
     session.groups = []  # This table replaces pytest-benchmark's one for each case.

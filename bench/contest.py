@@ -1,13 +1,19 @@
-"""A case is one job and its contenders. Each contender is one pytest-benchmark test."""
+"""A case is one job and its contenders. Each contender is one pytest-benchmark test.
+
+The peers are timed first. Ours is then timed in turns with the fastest of them and with the naive
+one, because a shared machine's speed drifts from second to second. A ratio is the median over turns.
+"""
 
 import ctypes
 import gc
+import operator
 import re
 import sys
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import pytest
@@ -41,6 +47,39 @@ class Case:
     target: float | None = None
     thread_counts: list[int] = field(default_factory=lambda: THREAD_COUNTS)
     evidence: Any = None
+    rivals: dict = field(default_factory=dict)
+
+
+@dataclass
+class Timed:
+    contender: str
+    entry: Entry
+    threads: int
+    repeats: int
+    memory: int | None
+    rate: float = 0
+    is_short: bool = False
+
+    def run(self):
+        for _ in range(self.repeats):
+            self.entry.run()
+
+    @property
+    def entries(self):
+        return self.repeats * self.entry.entries
+
+    def settle(self):
+        """A short turn is first run untimed, to warm caches and let the other's threads sleep."""
+        torch.set_num_threads(self.threads)
+        if self.is_short:
+            self.run()
+
+    def rate_now(self):
+        """A peer that takes seconds is not run again."""
+        if self.entries / self.rate > 1.5:
+            return self.rate
+        self.settle()
+        return self.entries / timeit.timeit(self.run, number=1)
 
 
 def contest(cases):
@@ -48,7 +87,7 @@ def contest(cases):
     parameters = [
         pytest.param(case, contender, threads, id=f"{case.name} | {contender} | {threads}")
         for case in cases
-        for contender in (OURS, *case.peers)
+        for contender in (*case.peers, OURS)
         for threads in ([CORES] if contender == OURS else case.thread_counts)
     ]
 
@@ -59,7 +98,8 @@ def contest(cases):
             _time(benchmark, case, contender)
         finally:
             torch.set_num_threads(CORES)
-            if "compiled" in contender:
+            if contender == OURS:
+                case.rivals.clear()
                 torch.compiler.reset()
 
     return test
@@ -73,17 +113,39 @@ def _time(benchmark, case, contender):
     (entry.warm_up or entry.run)()
     if benchmark.disabled:
         return
-    benchmark.group, info = case.name, benchmark.extra_info
-    info.update(contender=contender, entries=entry.entries, target=case.target)
-    if entry.warm_up:
-        info["memory"] = peak_memory(lambda: benchmark.pedantic(entry.run))
+    benchmark.group = case.name
+    timed, rounds = Timed(contender, entry, torch.get_num_threads(), 1, None), 1
+    if not entry.warm_up:
+        seconds = []
+        timed.memory = peak_memory(lambda: seconds.append(timeit.timeit(entry.run, number=1)))
+        if seconds[0] < 0.1:  # That call paid for fresh memory.
+            seconds.append(timeit.timeit(entry.run, number=1))
+        timed.repeats = max(1, int(0.025 / seconds[-1]))
+        turn = timed.repeats * seconds[-1]
+        timed.is_short = turn < 0.05
+        if contender == OURS:
+            turn += sum(min(1.5, peer.entries / peer.rate) for peer in case.rivals.values())
+        rounds = max(1, min(15, int(2 / turn))) if contender == OURS else 4 if turn < 0.1 else 1
+    rates = {role: [] for role in case.rivals if contender == OURS}
+
+    def time_rivals():
+        for role, found in rates.items():
+            found.append(case.rivals[role].rate_now())
+        if rates:
+            timed.settle()
+
+    memory = peak_memory(lambda: benchmark.pedantic(timed.run, setup=time_rivals, rounds=rounds))
+    timed.memory = memory if entry.warm_up else timed.memory
+    own = [timed.entries / seconds for seconds in benchmark.stats.stats.data]
+    if contender != OURS:
+        timed.rate = max(own)
+        for role in ("best", "naive") if contender == "naive" else ("best",):
+            case.rivals[role] = max(case.rivals.get(role, timed), timed, key=lambda peer: peer.rate)
         return
-    seconds = []
-    info["memory"] = peak_memory(lambda: seconds.append(timeit.timeit(entry.run, number=1)))
-    if seconds[0] < 0.1:  # That call paid for fresh memory.
-        seconds.append(timeit.timeit(entry.run, number=1))
-    rounds = 7 if seconds[-1] < 0.1 else 3 if seconds[-1] < 0.4 else 1
-    benchmark.pedantic(entry.run, rounds=rounds, iterations=max(1, int(0.02 / seconds[-1])))
+    benchmark.extra_info.update(rate=median(own), target=case.target, memory=timed.memory)
+    for role, found in rates.items():
+        peer, ratio = case.rivals[role], median(map(operator.truediv, own, found))
+        benchmark.extra_info[role] = {"name": peer.contender, "ratio": ratio, "memory": peer.memory}
 
 
 def _status(name):

@@ -19,7 +19,7 @@ from fasttucker.kernels.cpu.simd.access import (
     store_first,
     store_rows,
 )
-from fasttucker.kernels.cpu.simd.arithmetic import absolute, exp, if_less, log, any_greater, sqrt
+from fasttucker.kernels.cpu.simd.arithmetic import absolute, any_greater, exp, if_less, log, sqrt
 from fasttucker.kernels.cpu.simd.reductions import sum_each_row, sum_rows, total, transpose
 from fasttucker.kernels.cpu.simd.tile import REGISTERS, VECTOR_BYTES, lanes_of, registers_for
 
@@ -28,6 +28,7 @@ __all__ = [
     "VECTOR_BYTES",
     "absolute",
     "add_to",
+    "any_greater",
     "column",
     "exp",
     "fill",
@@ -38,7 +39,6 @@ __all__ = [
     "load_rows",
     "load_rows_first",
     "log",
-    "any_greater",
     "registers_for",
     "sqrt",
     "store",
