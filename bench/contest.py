@@ -1,7 +1,7 @@
 """A case is one job and its contenders. Each contender is one pytest-benchmark test.
 
 The peers are timed first. Ours is then timed in turns with the fastest of them and with the naive
-one, because a shared machine's speed drifts from second to second. A ratio is the median over turns.
+one, because a shared machine's speed drifts from second to second. A ratio is their median.
 """
 
 import ctypes
