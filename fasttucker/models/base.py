@@ -151,3 +151,8 @@ def linear(inputs: int, outputs: int, generator: torch.Generator | None) -> nn.L
     layer.weight = uniform((outputs, inputs), -bound, bound, generator)
     layer.bias = nn.Parameter(torch.zeros(outputs))
     return layer
+
+
+def single_output(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """A one-unit layer's (n,) result. BLAS would round it differently for each thread count."""
+    return (hidden * layer.weight).sum(1) + layer.bias

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear
+from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
 
 
 class CoSTCo(TensorModel):
@@ -43,4 +43,4 @@ class CoSTCo(TensorModel):
     def predict(self, indices: Tensor) -> Tensor:
         hidden = self.across_modes(torch.stack(self._rows(self.factors, indices), 2)).relu()
         hidden = self.dense(self.across_rank(hidden.flatten(1)).relu()).relu()
-        return self.output(hidden).relu()[:, 0]
+        return single_output(self.output, hidden).relu()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear
+from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
 
 EMBEDDING_BOUNDS = (-0.1, 0.1)
 
@@ -36,4 +36,4 @@ class NCF(TensorModel):
 
     def predict(self, indices: Tensor) -> Tensor:
         hidden = self.tower(torch.cat(self._rows(self.factors, indices), 1))
-        return self.output(hidden).sigmoid()[:, 0]
+        return single_output(self.output, hidden).sigmoid()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear
+from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
 from fasttucker.models.cp import cp_bounds
 from fasttucker.models.ncf import EMBEDDING_BOUNDS, tower
 
@@ -33,7 +33,7 @@ class NeuMF(TensorModel):
     def predict(self, indices: Tensor) -> Tensor:
         product = functools.reduce(torch.mul, self._rows(self.product_factors, indices))
         hidden = self.tower(torch.cat(self._rows(self.factors, indices), 1))
-        return self.output(torch.cat([product, hidden], 1)).sigmoid()[:, 0]
+        return single_output(self.output, torch.cat([product, hidden], 1)).sigmoid()
 
     def row_tables(self) -> list[list[nn.Parameter]]:
         return [list(pair) for pair in zip(self.factors, self.product_factors, strict=True)]
