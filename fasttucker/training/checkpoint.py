@@ -12,6 +12,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from fasttucker.data.atomic import atomic
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.spec import StepSettings
 from fasttucker.training.history import History
@@ -52,8 +53,6 @@ class Checkpoint:
             name: tensor.cpu().contiguous().clone() for name, tensor in _flat(groups).items()
         }
         record = {"identity": self._identity, "history": dataclasses.asdict(history)}
-        from fasttucker.data.atomic import atomic
-
         with atomic(self._path) as temporary:
             safetensors.torch.save_file(tensors, temporary, {"checkpoint": json.dumps(record)})
         self._saved_at = time.monotonic()
