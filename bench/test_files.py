@@ -12,7 +12,7 @@ import torch
 
 import fasttucker as ft
 from bench.contest import CORES, OURS, Case, Entry, contest
-from fasttucker.training.loop import predict
+from fasttucker.training.prediction import predict
 
 ROWS, QUERIES = 10_000_000, 1_000_000
 SHAPE = (30, 30, 1464)

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.completion.completer import Completer
-from fasttucker.data.labels.labelled import Labelled
-from fasttucker.data.sources.gaps import number_groups
+from fasttucker.io.gaps import number_groups
+from fasttucker.io.labels.labelled import Labelled
 
 try:
     from matplotlib.dates import ConciseDateFormatter

@@ -95,17 +95,19 @@ def test_a_forked_child_can_use_threads(threads):
 
 # A kernel that compiles in a moment, with a plan and with a helper in another file.
 PROBE = """
-from fasttucker.kernels.cpu.jit import kernel
+from fasttucker.kernels.cpu.runtime.jit import kernel
 from fasttucker.kernels.cpu.probe_helper import offset
 
 @kernel
 def probe(plan):
     return plan.rank + offset()
 """
-HELPER = "from fasttucker.kernels.cpu.jit import helper\n@helper\ndef offset():\n    return {}\n"
+HELPER = (
+    "from fasttucker.kernels.cpu.runtime.jit import helper\n@helper\ndef offset():\n    return {}\n"
+)
 CALL = """
     import sys
-    from fasttucker.kernels.cpu.jit import Plan
+    from fasttucker.kernels.cpu.runtime.plan import Plan
     from fasttucker.kernels.cpu.probe import probe
     print([probe(Plan(rank=int(rank))) for rank in sys.argv[1:]], len(probe.stats.cache_misses))
 """

@@ -18,7 +18,7 @@ from bench.contest import OURS
 from bench.gpu.cases import BATCH
 
 ROOT = Path(__file__).parents[2]
-TEST_FOLDERS = ["tests/gpu", "tests/ops", "tests/training", "tests/models"]
+TEST_FOLDERS = ["tests/kernels/gpu", "tests/ops", "tests/training", "tests/models"]
 
 
 def run_child(arguments, deadline):

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from fasttucker import metrics
+from fasttucker.checks import check_level
 from fasttucker.cli import summary
 from fasttucker.completion.completer import Completer
 from fasttucker.data import synthetic
-from fasttucker.data.atomic import atomic, check_writable
-from fasttucker.data.labels.labelled import Labelled
-from fasttucker.data.layout import Extent, Layout, take_settings
-from fasttucker.data.readers import open_source, read
-from fasttucker.data.sources.questions import Questions
 from fasttucker.data.splits import hide
-from fasttucker.data.text.cells import find_column, listing
-from fasttucker.data.writers import check_format, format_of
+from fasttucker.io.atomic import atomic, check_writable
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.options import Extent, ReadOptions, take_settings
+from fasttucker.io.questions import Questions
+from fasttucker.io.read import open_source, read
+from fasttucker.io.text.cells import find_column, listing
+from fasttucker.io.write import check_format, format_of
 
 _DEMO_OBSERVED = 0.1
 
@@ -38,9 +39,9 @@ def impute(
     data: Path, output: Path, overwrite: bool, plot: Path | None, json: bool,
     interval: float | None, marks: bool, **settings: Any,
 ) -> None:  # fmt: skip
-    layout, extent = take_settings(Layout, settings), take_settings(Extent, settings)
+    layout, extent = take_settings(ReadOptions, settings), take_settings(Extent, settings)
     completer = _completer(**settings)
-    _check_level(interval)
+    check_level("--interval", interval)
     _check_outputs([data], output, plot, overwrite)
     with summary.status("reading"):
         source = open_source(data, layout)
@@ -59,7 +60,7 @@ def impute(
 def fit(
     data: Path, output: Path, overwrite: bool, plot: Path | None, json: bool, **settings: Any
 ) -> None:
-    layout = take_settings(Layout, settings)
+    layout = take_settings(ReadOptions, settings)
     completer = _completer(**settings)
     _check_outputs([data], output, plot, overwrite)
     with summary.status("reading"):
@@ -73,12 +74,12 @@ def predict(
     model: Path, queries: Path, output: Path, overwrite: bool, json: bool,
     interval: float | None, device: str | None, **layout: Any,
 ) -> None:  # fmt: skip
-    _check_level(interval)
+    check_level("--interval", interval)
     _check_outputs([model, queries], output, None, overwrite)
     with summary.status("predicting"):
         completer = Completer.load(model, device)
         value, pipeline = completer.report["data"]["value"], completer.pipeline
-        questions = Questions(queries, completer.axes, value, Layout(**layout))
+        questions = Questions(queries, completer.axes, value, ReadOptions(**layout))
         questions.check_output(output, interval is not None)
         ends = () if interval is None else pipeline.interval(questions.indices, interval)
         questions.write(output, pipeline.predict(questions.indices), ends)
@@ -89,7 +90,7 @@ def evaluate(
     data: Path, observed: float, gaps: Any, gap_mode: str | None, gap_length: int | None,
     split_seed: int, plot: Path | None, json: bool, model: list[str] | None, **settings: Any,
 ) -> None:  # fmt: skip
-    layout = take_settings(Layout, settings)
+    layout = take_settings(ReadOptions, settings)
     names = [name for given in model or ["auto"] for name in given.split(",")]
     completers = [_completer(model=name, **settings) for name in names]
     _check_outputs([data], None, plot)
@@ -168,11 +169,6 @@ def _find_mode(data: Labelled, name: str | None) -> int | None:
     if (found := find_column(name, names)) is None:
         raise ValueError(f"there is no mode {name!r}; the modes are {listing(names)}")
     return names.index(found)
-
-
-def _check_level(level: float | None) -> None:
-    if level is not None and not 0 < level < 1:
-        raise ValueError(f"--interval must be a level between 0 and 1, such as 0.9, not {level:g}")
 
 
 def _check_outputs(

@@ -15,7 +15,7 @@ from fasttucker.completion.series import Known
 from fasttucker.completion.structure import Structure, thinned
 from fasttucker.completion.transforms import Transform
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu.gibbs import padded, sum_of_products
+from fasttucker.kernels.cpu.bayes.gibbs import padded, sum_of_products
 from fasttucker.training.gibbs import Sampler
 
 _RANKS = (4, 16, 32, 64)

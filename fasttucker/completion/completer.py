@@ -14,13 +14,13 @@ from fasttucker.completion.labelling import labelled_report, with_hints
 from fasttucker.completion.options import Options
 from fasttucker.completion.pipeline import Interrupted, Pipeline, fit_pipeline
 from fasttucker.completion.saving import Fitted, load_model, save_model
-from fasttucker.data.labels import queries
-from fasttucker.data.labels.axes import Axis
-from fasttucker.data.labels.labelled import Labelled
-from fasttucker.data.layout import Extent, Layout, take_settings
 from fasttucker.data.observations import Observations
-from fasttucker.data.readers import open_source, read
-from fasttucker.data.sources.base import Fill, Source
+from fasttucker.io.labels import queries
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.options import Extent, ReadOptions, take_settings
+from fasttucker.io.read import open_source, read
+from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
 
@@ -112,7 +112,7 @@ class Completer:
     def open(self, data: Any, **layout: Any) -> Source:
         """Read other data the way the fitted data was read."""
         fitted = queries.layout_of(self.axes, self._fitted.summary["value"])
-        return open_source(data, Layout(**layout), fitted)
+        return open_source(data, ReadOptions(**layout), fitted)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
@@ -170,7 +170,7 @@ def complete(
     if isinstance(data, pd.Series):
         return complete(data.to_frame("value"), **settings)["value"].rename(data.name)
     extent, marks = _extent_and_marks(data, settings, interval, marks)
-    layout = take_settings(Layout, settings)
+    layout = take_settings(ReadOptions, settings)
     completer, source = Completer(**settings), open_source(data, layout)
     cells = source.gaps(extent)
     if len(cells) or not len(source.data):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from fasttucker.completion.options import Options
-from fasttucker.data.labels.axes import Axis
-from fasttucker.data.labels.labelled import Labelled
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.labelled import Labelled
 
 
 def with_hints(options: Options, data: Labelled) -> Options:

@@ -14,7 +14,8 @@ from fasttucker.completion.transforms import Scaling, Transform, fit_transform
 from fasttucker.completion.variables import Variables
 from fasttucker.data.observations import Observations
 from fasttucker.training.history import History
-from fasttucker.training.loop import fit, predict, prefers_sparse
+from fasttucker.training.loop import fit, prefers_sparse
+from fasttucker.training.prediction import predict
 from fasttucker.training.progress import Report
 
 # An epoch of small data has few steps. Without these floors a model stops on its starting plateau,

@@ -11,15 +11,15 @@ import pandas as pd
 import safetensors
 import safetensors.numpy
 
+from fasttucker.checks import MAX_MODE_SIZE
 from fasttucker.completion.labelling import labelled_report
 from fasttucker.completion.networks import resolve_device
 from fasttucker.completion.options import Options
 from fasttucker.completion.pipeline import Pipeline
 from fasttucker.completion.state import decode, encode
-from fasttucker.data.atomic import atomic
-from fasttucker.data.labels.axes import Axis, Kind
-from fasttucker.data.observations import MAX_MODE_SIZE
-from fasttucker.data.readers import naming
+from fasttucker.io.atomic import atomic
+from fasttucker.io.labels.axes import Axis, Kind
+from fasttucker.io.read import naming
 
 FORMAT, VERSION = "fasttucker", "1"
 Arrays = dict[str, np.ndarray]

@@ -8,7 +8,7 @@ from scipy import optimize, sparse
 
 from fasttucker.completion.series import Axis, Known, Series
 from fasttucker.completion.variables import Variables
-from fasttucker.kernels.cpu import smoothing as kernels
+from fasttucker.kernels.cpu.bayes import smoothing as kernels
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 MAX_ACROSS_ROWS = 256

@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from fasttucker.checks import check_choice, check_whole
+
 Gaps = Literal["random", "fibres", "blocks"]
 _BLOCKS_PER_FIBRE = 20
 
@@ -37,8 +39,7 @@ def partition(
     """The positions of the entries in each part; see `Observations.split`."""
     if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise ValueError(f"fractions must be non-negative and add up to 1, not {tuple(fractions)}")
-    if gaps not in get_args(Gaps):
-        raise ValueError(f"gaps must be one of {', '.join(get_args(Gaps))}, not {gaps!r}")
+    check_choice("gaps", gaps, get_args(Gaps))
     rng = np.random.default_rng(seed)
     # The small addend keeps 0.29 × 100 from rounding down to 28.
     cuts = (np.cumsum(fractions[:-1]) * len(indices) + 1e-6).astype(np.int64)
@@ -62,8 +63,7 @@ def gap_groups(
         length = shape[mode]
     elif length is None:
         length = max(2, shape[mode] // _BLOCKS_PER_FIBRE)
-    if length < 1:
-        raise ValueError(f"length must be at least 1, not {length}")
+    check_whole("length", length, 1)
     coarse = indices.copy()
     coarse[:, mode] //= length
     return np.unique(flat_keys(coarse, shape), return_inverse=True)[1]

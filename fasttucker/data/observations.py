@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fasttucker.checks import MAX_MODE_SIZE, check_order
 from fasttucker.data.groups import Gaps, flat_keys, partition
 from fasttucker.kernels.spec import refuse_out_of_range
 
-MIN_MODES, MAX_MODES = 2, 6
-MAX_MODE_SIZE = 2**31 - 1
 # Checks walk the entries in chunks, so that a memory-mapped array needs no full-size temporary.
 _CHUNK = 1 << 18
 
@@ -163,8 +162,7 @@ def _has_missing(values: np.ndarray) -> bool:
 
 def _resolve_shape(indices: np.ndarray, shape: Sequence[int] | None) -> tuple[int, ...]:
     order = indices.shape[1]
-    if not MIN_MODES <= order <= MAX_MODES:
-        raise ValueError(f"a tensor has {MIN_MODES} to {MAX_MODES} modes, not {order}")
+    check_order(order)
     if shape is None:
         if not len(indices):
             raise ValueError("there are no entries, so give the shape")

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fasttucker.checks import MAX_MODE_SIZE, check_order
 from fasttucker.kernels.spec import Score, refuse_out_of_range
-from fasttucker.ops._checks import MAX_ROWS, check_indices, check_order
+from fasttucker.ops._checks import check_indices
 
 Rank = int | Sequence[int]
 
@@ -43,8 +44,8 @@ class TensorModel(nn.Module):
         super().__init__()
         self.shape = _positive_ints(shape, "shape")
         check_order(len(self.shape))
-        if max(self.shape) > MAX_ROWS:
-            raise ValueError(f"a mode has at most {MAX_ROWS:,} rows, not {max(self.shape):,}")
+        if max(self.shape) > MAX_MODE_SIZE:
+            raise ValueError(f"a mode has at most {MAX_MODE_SIZE:,} rows, not {max(self.shape):,}")
         ranks: Any = rank if np.ndim(rank) else [rank] * len(self.shape)
         self.ranks = _positive_ints(ranks, "rank")
         if len(self.ranks) != len(self.shape):

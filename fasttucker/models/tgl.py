@@ -1,12 +1,12 @@
 """TGL: CP on factors smoothed over learned graphs."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fasttucker.checks import check_whole
 from fasttucker.kernels.spec import GraphSchedule, Score
 from fasttucker.models.base import Rank, TensorModel, generator_for
 from fasttucker.models.cp import cp_bounds
@@ -45,8 +45,8 @@ class TGL(TensorModel):
         super().__init__(shape, rank)
         counts = {"neighbors": neighbors, "layers": layers, "rebuild_every": rebuild_every}
         for name, count in counts.items():
-            if count is not None and operator.index(count) < 1:
-                raise ValueError(f"{name} must be at least 1, not {count}")
+            if count is not None:
+                check_whole(name, count, 1)
         self.neighbors, self.layers, self.rebuild_every = neighbors, layers, rebuild_every
         rank = self._single_rank()
         self.factors = self._tables(generator_for(seed), cp_bounds(len(self.shape), rank))

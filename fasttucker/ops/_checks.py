@@ -5,18 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fasttucker.checks import MAX_MODE_SIZE, check_order
 from fasttucker.ops import _backend
 
 MAX_CORE_SIZE = 2**20
-MAX_ROWS = 2**31 - 1
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
 _INTEGERS = (torch.int32, torch.int64)
-
-
-def check_order(order: int) -> None:
-    if not 2 <= order <= 6:
-        raise ValueError(f"a tensor has 2 to 6 modes, not {order}")
 
 
 def check_core_size(size: int) -> None:
@@ -41,7 +36,7 @@ def factor_ranks(factors: Sequence[Tensor], indices: Tensor | None) -> tuple[int
         if not isinstance(factor, Tensor):
             raise TypeError(f"factor {mode} must be a tensor, not {type(factor).__name__}")
         shape = factor.shape
-        if len(shape) != 2 or shape[0] > MAX_ROWS or shape[1] < 1:
+        if len(shape) != 2 or shape[0] > MAX_MODE_SIZE or shape[1] < 1:
             raise ValueError(
                 f"factor {mode} must be a matrix with under 2³¹ rows and at least one column, "
                 f"but has shape {tuple(shape)}"

@@ -1,13 +1,12 @@
 """Normalised graphs, as `gcn_propagate` takes them."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fasttucker.ops._checks import MAX_ROWS
+from fasttucker.checks import MAX_MODE_SIZE, check_whole
 
 
 class SparseRows(NamedTuple):
@@ -82,7 +81,7 @@ class Graph:
         n = len(neighbors)
         _check_nodes(neighbors, n, "neighbors")
         if neighbors.is_cpu:  # TGL does this every epoch, and the kernel needs no sort.
-            from fasttucker.kernels.cpu.union import normalised_union
+            from fasttucker.kernels.cpu.graphs.union import normalised_union
 
             matrix = SparseRows(*normalised_union(neighbors.long().contiguous()))
             return cls(matrix, matrix, neighbors)
@@ -107,8 +106,7 @@ class Graph:
 
 
 def _check_nodes(nodes: Tensor, n: int, name: str) -> None:
-    if not 0 <= operator.index(n) <= MAX_ROWS:
-        raise ValueError(f"a graph has 0 to {MAX_ROWS:,} nodes, not {n:,}")
+    check_whole("the number of nodes", n, 0, MAX_MODE_SIZE)
     for node in map(int, nodes.aminmax() if nodes.numel() else ()):
         if not 0 <= node < n:
             raise IndexError(f"{name} holds node {node}, but the graph has {n} nodes")

@@ -1,10 +1,9 @@
 """Exact cosine nearest neighbours."""
 
-import operator
-
 import torch
 from torch import Tensor
 
+from fasttucker.checks import check_whole
 from fasttucker.ops import _backend
 from fasttucker.ops.graph import Graph
 
@@ -24,8 +23,7 @@ def nearest_neighbors(x: Tensor, k: int) -> Tensor:
         raise TypeError("x must be a floating-point tensor")
     if x.ndim != 2 or x.shape[1] < 1:
         raise ValueError(f"x must have shape (rows, columns), not {tuple(x.shape)}")
-    if operator.index(k) < 1:
-        raise ValueError(f"k must be at least 1, not {k}")
+    check_whole("k", k, 1)
     x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     largest = x.abs().amax(1, keepdim=True)
     if not largest.isfinite().all():

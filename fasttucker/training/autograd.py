@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.kernels.cpu.shuffle import Shuffler
+from fasttucker.kernels.cpu.train.shuffle import Shuffler
 from fasttucker.kernels.spec import StepSettings
 from fasttucker.models import TGL, TensorModel
 from fasttucker.training.objective import entry_losses, roughness

@@ -12,8 +12,8 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from fasttucker.data.atomic import atomic
 from fasttucker.data.observations import Observations
+from fasttucker.io.atomic import atomic
 from fasttucker.kernels.spec import StepSettings
 from fasttucker.training.history import History
 

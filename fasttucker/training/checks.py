@@ -7,19 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 from torch import nn
 
+from fasttucker.checks import check_choice
 from fasttucker.data.observations import Observations, check_range
 from fasttucker.kernels.spec import LOSSES, StepSettings
 from fasttucker.models import TGL, TensorModel
-
-
-def check_count(name: str, value: int, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return number
 
 
 def smoothness_by_mode(weights: Mapping[int, float] | None, order: int) -> tuple[float, ...]:
@@ -36,8 +27,7 @@ def check_settings(model: nn.Module, settings: StepSettings) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no parameter to train")
-    if settings.loss not in LOSSES:
-        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {settings.loss!r}")
+    check_choice("loss", settings.loss, LOSSES)
     for name, value in (("lr", settings.lr), ("loss_scale", settings.loss_scale)):
         if not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, not {value}")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu import gibbs as kernels
+from fasttucker.kernels.cpu.bayes import gibbs as kernels
 from fasttucker.training.gibbs_priors import draw_prior
 
 # Values have unit deviation, and float32 cannot resolve much less noise than this.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fasttucker.kernels.cpu import gibbs_priors as kernels
-from fasttucker.kernels.cpu.gibbs import Prior
-from fasttucker.kernels.cpu.gibbs_algebra import BLOCK
+from fasttucker.kernels.cpu.bayes import gibbs_priors as kernels
+from fasttucker.kernels.cpu.bayes.gibbs import Prior
+from fasttucker.kernels.cpu.bayes.gibbs_algebra import BLOCK
 
 # The Wishart prior's inverse scale. More lets sparse rows overfit, and less slows the burn-in.
 PRIOR_SCATTER = 0.4

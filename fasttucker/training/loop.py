@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fasttucker.checks import check_whole
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.spec import StepSettings, Trainer
 from fasttucker.models import CP, TGL, CoSTCo, TensorModel
@@ -19,8 +20,6 @@ from fasttucker.training.objective import entry_losses
 from fasttucker.training.prediction import in_mode, predict, prepared_indices
 from fasttucker.training.progress import Report, reporter
 from fasttucker.training.trainers import trainer_for
-
-__all__ = ["fit", "predict", "prefers_sparse"]
 
 
 def fit(
@@ -64,7 +63,7 @@ def fit(
     if not isinstance(train, Observations):
         raise TypeError(f"train must be Observations, not {type(train).__name__}")
     settings = StepSettings(
-        batch_size=checks.check_count("batch_size", batch_size, 1),
+        batch_size=check_whole("batch_size", batch_size, 1),
         lr=float(lr),
         l2=float(l2),
         loss=loss,
@@ -72,14 +71,14 @@ def fit(
         smoothness=checks.smoothness_by_mode(smoothness, len(train.shape)),
         sparse=bool(sparse),
         shuffle=bool(shuffle),
-        seed=checks.check_count("seed", seed, 0),
+        seed=check_whole("seed", seed, 0),
     )
     checks.check_settings(model, settings)
     checks.check_data(model, train, "train", loss)
     if valid is not None:
         checks.check_data(model, valid, "valid", loss)
-    epochs = checks.check_count("epochs", epochs, 1)
-    patience = epochs if patience is None else checks.check_count("patience", patience, 1)
+    epochs = check_whole("epochs", epochs, 1)
+    patience = epochs if patience is None else check_whole("patience", patience, 1)
     store = None
     if checkpoint is not None:
         name = type(model).__name__

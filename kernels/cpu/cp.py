@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fasttucker.kernels.cpu.layout import Layout, cp_layout
-from fasttucker.kernels.cpu.passes import backward_pass, forward_pass
+from fasttucker.kernels.cpu.scores.layout import Layout, cp_layout
+from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
 
 
 def _layout(factors: Sequence[Tensor]) -> Layout:

@@ -7,24 +7,25 @@ import torch
 from numba import types
 from torch import Tensor
 
-from fasttucker.kernels.cpu import memory
-from fasttucker.kernels.cpu.jit import Plan, helper
-from fasttucker.kernels.cpu.layout import REALS
-from fasttucker.kernels.cpu.matmul import (
-    add_transposed_product,
-    matrix_plan,
-    multiply,
-    transpose_into,
-)
-from fasttucker.kernels.cpu.memory import carve, span, spans
-from fasttucker.kernels.cpu.sparse_rows import (
+from fasttucker.kernels.cpu.graphs.sparse_rows import (
     copy_through_relu,
     copy_where_active,
     gather_edges,
     row_plan,
 )
-from fasttucker.kernels.cpu.tasks import FIRST, MOST_TASKS, next_task
-from fasttucker.kernels.cpu.team import run_team
+from fasttucker.kernels.cpu.runtime import memory
+from fasttucker.kernels.cpu.runtime.jit import helper
+from fasttucker.kernels.cpu.runtime.memory import carve, span, spans
+from fasttucker.kernels.cpu.runtime.plan import Plan
+from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.runtime.team import run_team
+from fasttucker.kernels.cpu.scores.layout import REALS
+from fasttucker.kernels.cpu.scores.matmul import (
+    add_transposed_product,
+    matrix_plan,
+    multiply,
+    transpose_into,
+)
 
 _BLOCK = 64  # Rows that are aggregated and then multiplied while in the cache.
 _SEGMENT = 4096  # Edges. A hub's whole segments are summed beforehand, by any thread.

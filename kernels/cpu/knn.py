@@ -12,13 +12,14 @@ import torch
 from numba import types
 from torch import Tensor
 
-from fasttucker.kernels.cpu import simd
-from fasttucker.kernels.cpu.jit import Plan, helper
-from fasttucker.kernels.cpu.layout import REALS
-from fasttucker.kernels.cpu.matmul import TILE_HEIGHT
-from fasttucker.kernels.cpu.memory import CACHE_LINE, address, carve, span
-from fasttucker.kernels.cpu.tasks import FIRST, MOST_TASKS, next_task
-from fasttucker.kernels.cpu.team import run_team
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, address, carve, span
+from fasttucker.kernels.cpu.runtime.plan import Plan
+from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.runtime.team import run_team
+from fasttucker.kernels.cpu.scores.layout import REALS
+from fasttucker.kernels.cpu.scores.matmul import TILE_HEIGHT
 
 _PARTS = 3  # Registers of queries: with TILE_HEIGHT rows, three quarters of all accumulate.
 _TASK_PRODUCTS = 2**25  # Under a millisecond.

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu import memory
-from fasttucker.kernels.cpu.graph_encoder import GraphEncoder, encode
-from fasttucker.kernels.cpu.jit import Plan
-from fasttucker.kernels.cpu.layout import cp_layout, tucker_layout
-from fasttucker.kernels.cpu.shuffle import Shuffler
-from fasttucker.kernels.cpu.steps import FIRST_LAYER_BACK, SCORE, no_encoder, train_steps
-from fasttucker.kernels.cpu.team import run_team
+from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder, encode
+from fasttucker.kernels.cpu.runtime import memory
+from fasttucker.kernels.cpu.runtime.plan import Plan
+from fasttucker.kernels.cpu.runtime.team import run_team
+from fasttucker.kernels.cpu.scores.layout import cp_layout, tucker_layout
+from fasttucker.kernels.cpu.train.shuffle import Shuffler
+from fasttucker.kernels.cpu.train.steps import FIRST_LAYER_BACK, SCORE, no_encoder, train_steps
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 FAMILIES = ("tucker", "cp", "tgl")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu.layout import Layout, tucker_layout
-from fasttucker.kernels.cpu.passes import backward_pass, forward_pass
+from fasttucker.kernels.cpu.scores.layout import Layout, tucker_layout
+from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
 
 
 def _arrange(

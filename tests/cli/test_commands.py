@@ -12,7 +12,7 @@ import pytest
 import fasttucker as ft
 from fasttucker.cli import main
 from fasttucker.data import synthetic
-from tests.data.forms import CLEAN, dense
+from tests.io.forms import CLEAN, dense
 
 QUICK = "--model interpolate"
 

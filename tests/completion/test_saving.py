@@ -11,7 +11,7 @@ import fasttucker as ft
 from fasttucker.completion import saving
 from fasttucker.completion.options import MODELS
 from tests.completion.model_files.make import FOLDER, answers, fitted, table
-from tests.data.forms import damaged, saved
+from tests.io.forms import damaged, saved
 
 VERSION_1 = FOLDER / "version1"
 

@@ -86,7 +86,9 @@ def test_under_bounds_checks_on_a_cpu_without_wide_vectors():
     code = """
         import numpy as np, pytest
         from numba import types
-        from fasttucker.kernels.cpu import jit, memory, simd
+        from fasttucker.kernels.cpu.runtime import jit
+        from fasttucker.kernels.cpu.runtime import memory
+        from fasttucker.kernels.cpu.runtime import simd
         from tests.ops import test_properties as properties
 
         @jit.kernel

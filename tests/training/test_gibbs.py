@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu import gibbs as kernels
+from fasttucker.kernels.cpu.bayes import gibbs as kernels
 from fasttucker.training.gibbs import Sampler
 from fasttucker.training.gibbs_priors import PRIOR_SCATTER, draw_prior
 from tests.completion.planted import entries, low_rank

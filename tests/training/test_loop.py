@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 import fasttucker as ft
-from fasttucker.training.loop import predict, prefers_sparse
+from fasttucker.training.loop import prefers_sparse
+from fasttucker.training.prediction import predict
 from tests.cases import SHAPE, unit_data
 
 

@@ -1,1 +1,0 @@
-"""Each form of input: how it becomes observations, and how it takes filled values back."""

@@ -1,0 +1,1 @@
+"""Files, frames and arrays: into labelled observations, and back with their gaps filled."""

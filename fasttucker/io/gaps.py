@@ -1,0 +1,119 @@
+"""Choosing the cells to fill."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from fasttucker.data.groups import flat_keys
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.text.cells import first_rows
+
+MAX_FILLED_CELLS = 100_000_000
+# Unasked, a table grows by at most this factor, or to this many rows.
+MOST_GROWTH, ALWAYS_SMALL = 20, 100_000
+
+
+def check_size(cells: int) -> None:
+    if cells > MAX_FILLED_CELLS:
+        raise ValueError(
+            f"the result would have {cells:,} cells, over the limit of {MAX_FILLED_CELLS:,}; "
+            "use fit, and then predict the entries that you need"
+        )
+
+
+def is_huge(cells: int, known: int) -> bool:
+    return cells > min(max(MOST_GROWTH * known, ALWAYS_SMALL), MAX_FILLED_CELLS)
+
+
+def number_groups(
+    indices: np.ndarray, shape: Sequence[int], modes: Sequence[int]
+) -> tuple[np.ndarray, int]:
+    """Number the distinct coordinates along `modes`, in order of appearance."""
+    groups, keys = pd.factorize(flat_keys(indices, shape, modes))
+    return groups, len(keys)
+
+
+def is_determined(cells: np.ndarray, groups: np.ndarray, count: int) -> bool:
+    """Whether rows of the same group always have the same cell."""
+    return bool(np.array_equal(cells[first_rows(groups, count)][groups], cells))
+
+
+class Grid:
+    """Every step along the modes `along`, for each series that `indices` has in the other modes."""
+
+    def __init__(self, indices: np.ndarray, shape: Sequence[int], along: Sequence[int]) -> None:
+        self._indices, self._shape, self._along = indices, shape, list(along)
+        others = [mode for mode in range(len(shape)) if mode not in along]
+        self._series, self._count = number_groups(indices, shape, others)
+        self._steps = math.prod(shape[mode] for mode in along)
+        self.size = self._count * self._steps
+
+    def absent(self) -> np.ndarray:
+        """The coordinates on the grid that `indices` lacks."""
+        check_size(self.size)
+        seen = np.zeros((self._count, self._steps), bool)
+        seen[self._series, flat_keys(self._indices, self._shape, self._along)] = True
+        series, steps = np.nonzero(~seen)
+        absent = self._indices[first_rows(self._series, self._count)][series]
+        sizes = [self._shape[mode] for mode in self._along]
+        for mode, rows in zip(self._along, np.unravel_index(steps, sizes), strict=True):
+            absent[:, mode] = rows
+        return absent
+
+
+def in_measured_series(data: Labelled, cells: np.ndarray, modes: Sequence[int]) -> np.ndarray:
+    """Whether some observation shares each cell's rows in `modes`."""
+    groups, count = number_groups(np.concatenate([data.indices, cells]), data.shape, modes)
+    return np.bincount(groups[: len(data)], minlength=count)[groups[len(data) :]] > 0
+
+
+def within_max_gap(data: Labelled, cells: np.ndarray, max_gap: int | str | None) -> np.ndarray:
+    """The cells that lie in a run of at most `max_gap` missing steps of their series."""
+    if max_gap is None:
+        return cells
+    short = _in_short_gap(data, cells, max_gap)
+    if not short.all():
+        data.notes.append(f"left {np.count_nonzero(~short):,} cells empty in gaps over {max_gap}")
+    return cells[short]
+
+
+def _in_short_gap(data: Labelled, cells: np.ndarray, max_gap: int | str) -> np.ndarray:
+    time = data.time_modes
+    if not time:
+        raise ValueError("--max-gap needs a time mode; name it with --time")
+    both = np.concatenate([data.indices, cells])
+    others = [mode for mode in range(data.order) if mode not in time]
+    length = math.prod(data.shape[mode] for mode in time)
+    series, count = number_groups(both, data.shape, others)
+    # Each series gets a known step just before its start and just after its end.
+    places = series * (length + 2) + flat_keys(both, data.shape, time) + 1
+    starts = np.arange(count) * (length + 2)
+    known = np.sort(np.concatenate([places[: len(data)], starts, starts + length + 1]))
+    places = places[len(data) :]
+    before = known[np.searchsorted(known, places, "right") - 1] % (length + 2)
+    after = known[np.searchsorted(known, places, "left")] % (length + 2)
+    if str(max_gap).isdecimal():
+        return after - before - 1 <= int(max_gap)
+    moments, step, limit = _durations([data.axes[mode] for mode in time], max_gap)
+    return moments[after] - moments[before] - step <= limit
+
+
+def _durations(
+    axes: list[Axis], max_gap: int | str
+) -> tuple[np.ndarray, np.timedelta64, np.timedelta64]:
+    """The time axis with one more step at each end, its step, and `max_gap` as a duration."""
+    wrong = f"--max-gap must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
+    if len(axes) > 1 or axes[0].kind != "date" or not str(max_gap)[-1:].isalpha():
+        raise ValueError(wrong)
+    try:
+        limit = pd.Timedelta(str(max_gap).replace("d", "D").replace("Day", "day")).to_timedelta64()
+    except ValueError:
+        raise ValueError(wrong) from None
+    if not limit >= np.timedelta64(0, "s"):
+        raise ValueError(wrong)
+    moments = axes[0].labels.to_numpy("M8[us]")
+    step = np.median(np.diff(moments)) if len(moments) > 1 else np.timedelta64(0, "s")
+    return np.concatenate([moments[:1] - step, moments, moments[-1:] + step]), step, limit

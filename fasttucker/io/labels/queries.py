@@ -1,0 +1,99 @@
+"""From the coordinates that a user asks about to a fitted model's rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fasttucker.data.observations import Observations, as_indices, check_range
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.text.cells import (
+    find_column,
+    index_as_columns,
+    require_column,
+    with_text_names,
+)
+
+
+def resolve(axes: Sequence[Axis], coordinates: Any, day_first: bool | None = None) -> np.ndarray:
+    """Zero-based coordinates, from positions or labels. Positions are not yet checked for range."""
+    if isinstance(coordinates, Observations):
+        return translate(axes, Labelled.of(coordinates).axes, coordinates.indices)
+    if isinstance(coordinates, pd.DataFrame):
+        return locate(axes, with_text_names(index_as_columns(coordinates)[0]), day_first)
+    if isinstance(coordinates, list | tuple) and not coordinates:
+        return np.zeros((0, len(axes)), np.int32)
+    if any(axis.kind in ("text", "date") for axis in axes):
+        if not hasattr(coordinates, "detach") and np.asarray(coordinates).dtype.kind in "OUM":
+            return _locate_tuples(axes, coordinates)
+    elif any(a.kind == "number" and not a.labels.equals(pd.RangeIndex(len(a))) for a in axes):
+        raise ValueError(
+            "numbers could be labels or positions here; give a DataFrame of labels, or Observations"
+        )
+    return as_indices(coordinates, len(axes))
+
+
+def locate(axes: Sequence[Axis], frame: pd.DataFrame, day_first: bool | None = None) -> np.ndarray:
+    """The coordinates of each row of a table of labels."""
+    counting = all(axis.kind == "index" and not axis.columns for axis in axes)
+    if counting and not all(find_column(axis.name, frame.columns) for axis in axes):
+        if not len(axes) <= frame.shape[1] <= len(axes) + 1:
+            raise ValueError(
+                f"the model has {len(axes)} modes, but the table {frame.shape[1]} columns"
+            )
+        axes = [replace(axis, name=name) for axis, name in zip(axes, frame.columns, strict=False)]
+    indices = np.zeros((len(frame), len(axes)), np.int32)
+    for mode, axis in enumerate(axes):
+        if len(frame) and (len(axis) > 1 or not axis.of_columns or has_columns(axis, frame)):
+            names = [require_column(name, frame.columns) for name in axis.columns or [axis.name]]
+            axis = axis if day_first is None else replace(axis, day_first=day_first)
+            indices[:, mode] = axis.locate(frame[names])
+    return indices
+
+
+def layout_of(axes: Sequence[Axis], value: str) -> dict[str, Any]:
+    """The settings that read another table into the same modes."""
+    spelled = [axis for axis in axes if axis.columns and not axis.of_columns]
+    last, orders = axes[-1], [axis.day_first for axis in axes if axis.day_first is not None]
+    return {
+        "modes": [axis.name for axis in spelled] or None,
+        "value": (last.labels.tolist() if last.kind == "text" else None)
+        if last.of_columns
+        else value,
+        "day_first": orders[0] if orders else None,
+        "case_sensitive": any(axis.case_sensitive for axis in spelled),
+    }
+
+
+def has_columns(axis: Axis, frame: pd.DataFrame) -> bool:
+    return all(find_column(name, frame.columns) for name in axis.columns)
+
+
+def translate(axes: Sequence[Axis], own: Sequence[Axis], indices: np.ndarray) -> np.ndarray:
+    """Coordinates on `axes` for `indices` into `own`. Axes that only count agree by position."""
+    if len(own) != len(axes):
+        raise ValueError(f"the model has {len(axes)} modes, but the data has {len(own)}")
+    by_name = {axis.name: mode for mode, axis in enumerate(own)}
+    same_names = all(axis.name in by_name for axis in axes)
+    result = np.empty_like(indices)
+    for mode, axis in enumerate(axes):
+        source = by_name[axis.name] if same_names else mode
+        rows, given = indices[:, source], own[source]
+        if given is not axis and "index" not in (given.kind, axis.kind) and len(rows):
+            codes, used = pd.factorize(rows)
+            cells = pd.DataFrame({axis.name: given.labels[used]}, index=used)
+            rows = axis.locate(cells)[codes]
+        result[:, mode] = rows
+    check_range(result, [len(axis) for axis in axes])
+    return result
+
+
+def _locate_tuples(axes: Sequence[Axis], coordinates: Any) -> np.ndarray:
+    rows = np.asarray(coordinates, dtype=object)
+    if rows.ndim != 2 or rows.shape[1] != len(axes):
+        raise ValueError(f"labels must have shape (n, {len(axes)}), not {rows.shape}")
+    frame = pd.DataFrame(rows, columns=[axis.name for axis in axes]).infer_objects()
+    return locate([replace(axis, columns=(axis.name,)) for axis in axes], frame)

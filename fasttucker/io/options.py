@@ -1,0 +1,68 @@
+"""What a user can say about how to read their data, and how much of it to fill."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar, get_args
+
+AddRows = Literal["none", "steps", "all"]
+Names = Hashable | Sequence[Hashable]
+_Settings = TypeVar("_Settings", "ReadOptions", "Extent")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a table or array. Whatever is left out is worked out from the data.
+
+    Args:
+        modes: The columns that hold labels. "year+month" makes one time mode of several columns.
+        value: The column or columns to fill, or the variable of a .mat or .npz file.
+        time: The mode that is time: a name, or for arrays a number.
+        missing: Values that mark a missing entry, beside NaN and the usual spellings of NA.
+        decimal: "." or ",", where the numbers do not tell.
+        day_first: Whether 01/02/2024 is in February, where the dates do not tell.
+        case_sensitive: Keep labels that differ only in letter case apart.
+        encoding: Of a text file.
+    """
+
+    modes: Names | None = None
+    value: Names | None = None
+    time: Hashable | None = None
+    missing: float | str | Sequence[float | str] | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    case_sensitive: bool = False
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Which cells to fill, beside the empty ones.
+
+    Args:
+        add_rows: "steps" adds the missing time steps of series that exist, "all" every
+            combination of labels, and "none" nothing.
+        max_gap: Leave longer gaps empty: a number of time steps, or a duration such as "6h".
+    """
+
+    add_rows: AddRows = "steps"
+    max_gap: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.add_rows not in get_args(AddRows):
+            raise ValueError(f"add_rows must be none, steps or all, not {self.add_rows!r}")
+
+
+def take_settings(kind: type[_Settings], keywords: dict[str, Any]) -> _Settings:
+    """Move the keywords that `kind` knows out of `keywords`."""
+    return kind(**{f.name: keywords.pop(f.name) for f in fields(kind) if f.name in keywords})
+
+
+def as_list(items: Any) -> list[Any]:
+    """None, one item or several, as a list."""
+    if items is None:
+        return []
+    return [items] if isinstance(items, str) or not hasattr(items, "__iter__") else list(items)

@@ -1,0 +1,1 @@
+"""Gibbs draws and Gaussian smoothing."""

@@ -1,0 +1,123 @@
+"""Gaussian-process conditioning within series, in float64. Series s is starts[s]:starts[s + 1]."""
+
+import math
+from typing import Any
+
+from fasttucker.kernels.cpu.runtime.jit import kernel
+
+
+@kernel
+def filter_series(
+    times: Any, values: Any, starts: Any, groups: Any, terms: Any, record: Any
+) -> tuple[float, float]:
+    """Run a Kalman filter, and return (Σ log variance, Σ squared error / variance).
+
+    A series of group g has the covariance Σ_j w_j exp(−r_j |Δt|) plus noise, where terms[g] is
+    (r_0, r_1, r_2, w_0, w_1, w_2, noise). Each entry's row of `record` gets its three decays from
+    the previous entry, three gains, its error over its variance, and its precision.
+    """
+    log_sum = square_sum = 0.0
+    for series in range(len(starts) - 1):
+        term = terms[groups[series]]
+        w0, w1, w2, noise = term[3], term[4], term[5], term[6]
+        # The state's mean, and how far its covariance is below the stationary diag(w).
+        m0 = m1 = m2 = s00 = s01 = s02 = s11 = s12 = s22 = 0.0
+        step = d0 = d1 = d2 = -1.0
+        product = 1.0
+        for at in range(starts[series], starts[series + 1]):
+            gap = times[at] - times[max(at - 1, starts[series])]
+            if gap != step:
+                step = gap
+                d0, d1 = math.exp(-term[0] * gap), math.exp(-term[1] * gap)
+                d2 = math.exp(-term[2] * gap)
+            m0, m1, m2 = d0 * m0, d1 * m1, d2 * m2
+            s00, s01, s02 = d0 * d0 * s00, d0 * d1 * s01, d0 * d2 * s02
+            s11, s12, s22 = d1 * d1 * s11, d1 * d2 * s12, d2 * d2 * s22
+            c0, c1, c2 = w0 - s00 - s01 - s02, w1 - s01 - s11 - s12, w2 - s02 - s12 - s22
+            variance = max(c0 + c1 + c2, 0.0) + noise
+            precision, error = 1 / variance, values[at] - m0 - m1 - m2
+            k0, k1, k2 = c0 * precision, c1 * precision, c2 * precision
+            m0, m1, m2 = m0 + k0 * error, m1 + k1 * error, m2 + k2 * error
+            s00, s01, s02 = s00 + k0 * c0, s01 + k0 * c1, s02 + k0 * c2
+            s11, s12, s22 = s11 + k1 * c1, s12 + k1 * c2, s22 + k2 * c2
+            square_sum += error * error * precision
+            product *= variance
+            if not 1e-100 < product < 1e100:  # One logarithm serves many entries.
+                log_sum, product = log_sum + math.log(product), 1.0
+            record[at, 0], record[at, 1], record[at, 2] = d0, d1, d2
+            record[at, 3], record[at, 4], record[at, 5] = k0, k1, k2
+            record[at, 6], record[at, 7] = error * precision, precision
+        log_sum += math.log(product)
+    return log_sum, square_sum
+
+
+@kernel
+def smooth_series(starts: Any, record: Any) -> None:
+    """Finish what `filter_series` recorded, by de Jong's backward recursion.
+
+    With alpha = K⁻¹ y, an entry's row becomes the three sums Σ alpha_i exp(−r_j |t − t_i|) over
+    entries up to it, the three over entries from it on, alpha, and its leave-one-out error.
+    """
+    for series in range(len(starts) - 1):
+        r0 = r1 = r2 = n00 = n01 = n02 = n11 = n12 = n22 = 0.0
+        for at in range(starts[series + 1] - 1, starts[series] - 1, -1):
+            d0, d1, d2 = record[at, 0], record[at, 1], record[at, 2]
+            k0, k1, k2 = record[at, 3], record[at, 4], record[at, 5]
+            alpha = record[at, 6] - k0 * r0 - k1 * r1 - k2 * r2
+            g0, g1 = n00 * k0 + n01 * k1 + n02 * k2, n01 * k0 + n11 * k1 + n12 * k2
+            g2 = n02 * k0 + n12 * k1 + n22 * k2
+            diagonal = record[at, 7] + k0 * g0 + k1 * g1 + k2 * g2
+            r0, r1, r2 = r0 + alpha, r1 + alpha, r2 + alpha
+            record[at, 3], record[at, 4], record[at, 5] = r0, r1, r2
+            record[at, 6], record[at, 7] = alpha, alpha / diagonal
+            r0, r1, r2 = d0 * r0, d1 * r1, d2 * r2
+            n00, n01 = d0 * d0 * (n00 + diagonal - g0 - g0), d0 * d1 * (n01 + diagonal - g0 - g1)
+            n02, n11 = d0 * d2 * (n02 + diagonal - g0 - g2), d1 * d1 * (n11 + diagonal - g1 - g1)
+            n12, n22 = d1 * d2 * (n12 + diagonal - g1 - g2), d2 * d2 * (n22 + diagonal - g2 - g2)
+        for term in range(3):
+            total = 0.0
+            for at in range(starts[series], starts[series + 1]):
+                total = total * record[at, term] + record[at, 6]
+                record[at, term] = total
+
+
+@kernel
+def condition_fibres(
+    rows: Any, values: Any, starts: Any, covariance: Any, work: Any, alpha: Any, errors: Any
+) -> None:
+    """For each fibre, alpha = K⁻¹ y and the leave-one-out errors, K being its rows' covariance."""
+    for fibre in range(len(starts) - 1):
+        first, count = starts[fibre], starts[fibre + 1] - starts[fibre]
+        for i in range(count):
+            for j in range(count):
+                work[i, j] = covariance[rows[first + i], rows[first + j]]
+        for pivot in range(count):  # Gauss-Jordan in place; K is positive definite.
+            scale = 1 / work[pivot, pivot]
+            work[pivot, pivot] = 1.0
+            for j in range(count):
+                work[count, j] = work[pivot, j] * scale
+            for i in range(count):
+                factor = work[i, pivot]
+                work[i, pivot] = 0.0
+                for j in range(count):
+                    work[i, j] -= factor * work[count, j]
+            for j in range(count):
+                work[pivot, j] = work[count, j]
+        for i in range(count):
+            total = 0.0
+            for j in range(count):
+                total += work[i, j] * values[first + j]
+            alpha[first + i], errors[first + i] = total, total / work[i, i]
+
+
+@kernel
+def predict_fibres(
+    rows: Any, alpha: Any, starts: Any, covariance: Any, fibres: Any, asked: Any, out: Any
+) -> None:
+    """The conditional mean at row asked[q] of fibres[q], and 0 where that is negative."""
+    for query in range(len(out)):
+        total = 0.0
+        if fibres[query] >= 0:
+            for at in range(starts[fibres[query]], starts[fibres[query] + 1]):
+                total += covariance[asked[query], rows[at]] * alpha[at]
+        out[query] = total

@@ -1,0 +1,1 @@
+"""What every CPU kernel stands on: the compiler, threads, memory and vectors."""

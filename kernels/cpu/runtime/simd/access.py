@@ -1,0 +1,218 @@
+"""Moving tiles between memory and registers. No access touches an element past the width."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from fasttucker.kernels.cpu.runtime.memory import element_pointer
+from fasttucker.kernels.cpu.runtime.simd.tile import (
+    FUSE,
+    HAS_MASKS,
+    INT32,
+    Tile,
+    are_literal,
+    call_llvm,
+    first_lanes,
+    shuffle,
+    splat,
+)
+
+_INT = types.int64
+
+
+def _masked_load(builder: Any, tile: Tile, pointer: Any, mask: Any) -> Any:
+    vector = tile.register
+    arguments = builder.bitcast(pointer, vector.as_pointer()), INT32(4), mask, vector(None)
+    return call_llvm(builder, "llvm.masked.load.{}.p0", vector, vector, *arguments)
+
+
+def _masked_store(builder: Any, pointer: Any, value: Any, mask: Any) -> None:
+    arguments = value, builder.bitcast(pointer, value.type.as_pointer()), INT32(4), mask
+    call_llvm(builder, "llvm.masked.store.{}.p0", value.type, ir.VoidType(), *arguments)
+
+
+def _wants_mask(used: int) -> bool:
+    return HAS_MASKS and used & (used - 1) != 0
+
+
+def _load_part(builder: Any, tile: Tile, row: Any, part: int) -> Any:
+    pointer, used = builder.gep(row, [INT32(part * tile.lanes)]), tile.used(part)
+    if _wants_mask(used):
+        return _masked_load(builder, tile, pointer, first_lanes(tile.lanes, used))
+    narrow = ir.VectorType(tile.scalar, used)
+    value = builder.load(builder.bitcast(pointer, narrow.as_pointer()), align=4)
+    return shuffle(builder, value, narrow(None), (min(lane, used) for lane in range(tile.lanes)))
+
+
+def _store_part(builder: Any, tile: Tile, row: Any, part: int, value: Any) -> None:
+    pointer, used = builder.gep(row, [INT32(part * tile.lanes)]), tile.used(part)
+    if _wants_mask(used):
+        _masked_store(builder, pointer, value, first_lanes(tile.lanes, used))
+    else:
+        narrow = shuffle(builder, value, value, range(used))
+        builder.store(narrow, builder.bitcast(pointer, narrow.type.as_pointer()), align=4)
+
+
+def _row_pointers(context: Any, builder: Any, call: Any, arguments: Any, tile: Tile) -> list[Any]:
+    """Arguments start with the memory, the offset and, for several rows, their stride."""
+    memory, offset = arguments[:2]
+    offsets = [offset] + [
+        builder.add(offset, builder.mul(arguments[2], offset.type(row)))
+        for row in range(1, tile.height)
+    ]
+    width = max(tile.width, 1)
+    return [element_pointer(context, builder, call.args[0], memory, at, width) for at in offsets]
+
+
+def _emit_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    tile = call.return_type
+    pointers = _row_pointers(context, builder, call, arguments, tile)
+    if not tile.width:
+        return tile.pack(builder, [[builder.load(row)] for row in pointers])
+    parts = range(tile.parts)
+    return tile.pack(builder, [[_load_part(builder, tile, r, p) for p in parts] for r in pointers])
+
+
+def _emit_store(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+    tile = call.args[-1]
+    pointers = _row_pointers(context, builder, call, arguments, tile)
+    for row, registers in zip(pointers, tile.unpack(builder, arguments[-1]), strict=True):
+        for part, register in enumerate(registers):
+            _store_part(builder, tile, row, part, register)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, source: Any, offset: Any, width: Any) -> Any:
+    if not are_literal(width):
+        return None
+    return Tile(source.dtype, 1, width.literal_value)(source, _INT, width), _emit_load
+
+
+@intrinsic(prefer_literal=True)
+def load_rows(_: Any, source: Any, offset: Any, stride: Any, height: Any, width: Any) -> Any:
+    if not are_literal(height, width):
+        return None
+    tile = Tile(source.dtype, height.literal_value, width.literal_value)
+    return tile(source, _INT, _INT, height, width), _emit_load
+
+
+@intrinsic(prefer_literal=True)
+def column(_: Any, source: Any, offset: Any, stride: Any, height: Any) -> Any:
+    """`height` scalars, `stride` apart. Times a vector, this gives their outer product."""
+    if not are_literal(height):
+        return None
+    return Tile(source.dtype, height.literal_value, 0)(source, _INT, _INT, height), _emit_load
+
+
+@intrinsic
+def store(_: Any, target: Any, offset: Any, vector: Any) -> Any:
+    if vector.dtype != target.dtype or vector.height != 1:
+        return None
+    return types.void(target, _INT, vector), _emit_store
+
+
+@intrinsic
+def store_rows(_: Any, target: Any, offset: Any, stride: Any, tile: Any) -> Any:
+    if tile.dtype != target.dtype:
+        return None
+    return types.void(target, _INT, _INT, tile), _emit_store
+
+
+def _pieces(used: int) -> list[int]:
+    return [1 << bit for bit in reversed(range(used.bit_length())) if used >> bit & 1]
+
+
+@intrinsic
+def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
+    """Add a vector to memory.
+
+    A masked access counts as touching its whole register's width, so it stalls behind a recent
+    store to the next row. Exact pieces do not, and are faster up to two.
+    """
+    if vector.dtype != target.dtype or vector.height != 1:
+        return None
+
+    def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+        (row,) = _row_pointers(context, builder, call, arguments, vector)
+        for part, register in enumerate(vector.unpack(builder, arguments[2])[0]):
+            pieces, lane = _pieces(vector.used(part)), 0
+            if HAS_MASKS and len(pieces) > 2:
+                summed = builder.fadd(_load_part(builder, vector, row, part), register, flags=FUSE)
+                _store_part(builder, vector, row, part, summed)
+                continue
+            for size in pieces:
+                piece = shuffle(builder, register, register, range(lane, lane + size))
+                pointer = builder.gep(row, [INT32(part * vector.lanes + lane)])
+                pointer, lane = builder.bitcast(pointer, piece.type.as_pointer()), lane + size
+                summed = builder.fadd(builder.load(pointer, align=4), piece, flags=FUSE)
+                builder.store(summed, pointer, align=4)
+
+    return types.void(target, _INT, vector), emit
+
+
+@intrinsic(prefer_literal=True)
+def fill(_: Any, value: Any, height: Any, width: Any) -> Any:
+    """A tile of one value, in that value's float type."""
+    if not are_literal(height, width):
+        return None
+    tile = Tile(value, height.literal_value, width.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return tile.pack(builder, tile.broadcast(context, builder, value, arguments[0]))
+
+    return tile(value, height, width), emit
+
+
+def _masked_parts(
+    context: Any, builder: Any, call: Any, arguments: Any, tile: Tile, index: int = 0
+) -> Any:
+    """A row's addresses and masks, for arguments that start (memory, offset, count, stride)."""
+    memory, offset, count = arguments[:3]
+    if index:
+        offset = builder.add(offset, builder.mul(arguments[3], offset.type(index)))
+    width = count.type(tile.width)
+    count = builder.select(builder.icmp_signed("<", count, width), count, width)
+    row = element_pointer(context, builder, call.args[0], memory, offset, count)
+    limit = splat(builder, builder.trunc(count, INT32), tile.lanes)
+    for start in range(0, tile.width, tile.lanes):
+        lanes = limit.type(list(range(start, start + tile.lanes)))
+        yield builder.gep(row, [INT32(start)]), builder.icmp_signed("<", lanes, limit)
+
+
+def _emit_masked_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
+    tile = call.return_type
+    rows = (_masked_parts(context, builder, call, arguments, tile, r) for r in range(tile.height))
+    return tile.pack(builder, [[_masked_load(builder, tile, *part) for part in r] for r in rows])
+
+
+@intrinsic(prefer_literal=True)
+def load_first(_: Any, source: Any, offset: Any, count: Any, width: Any) -> Any:
+    """A vector of min(count, width) elements and then zeros; `count` may vary at run time."""
+    if not are_literal(width):
+        return None
+    return Tile(source.dtype, 1, width.literal_value)(source, _INT, _INT, width), _emit_masked_load
+
+
+@intrinsic(prefer_literal=True)
+def load_rows_first(
+    _: Any, source: Any, offset: Any, count: Any, stride: Any, height: Any, width: Any
+) -> Any:
+    if not are_literal(height, width):
+        return None
+    tile = Tile(source.dtype, height.literal_value, width.literal_value)
+    return tile(source, _INT, _INT, _INT, height, width), _emit_masked_load
+
+
+@intrinsic
+def store_first(_: Any, target: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Store at most `count` elements of a vector."""
+
+    def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+        parts = _masked_parts(context, builder, call, arguments, vector)
+        registers = vector.unpack(builder, arguments[3])[0]
+        for (pointer, mask), register in zip(parts, registers, strict=True):
+            _masked_store(builder, pointer, register, mask)
+
+    return types.void(target, _INT, _INT, vector), emit

@@ -1,0 +1,99 @@
+"""Work across a tile's rows and lanes: sums, in a fixed order, and the transpose."""
+
+import functools
+from typing import Any
+
+from numba.extending import intrinsic
+
+from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, INT32, Tile, first_lanes, shuffle
+
+
+def _sum(builder: Any, registers: Any) -> Any:
+    return functools.reduce(lambda a, b: builder.fadd(a, b, flags=FUSE), registers)
+
+
+def _fold_parts(builder: Any, tile: Tile, row: list[Any]) -> Any:
+    """One register with the same sum as the row."""
+    used = first_lanes(tile.lanes, tile.used(tile.parts - 1))
+    return _sum(builder, [*row[:-1], builder.select(used, row[-1], tile.register(None))])
+
+
+def _transposed_sums(builder: Any, registers: list[Any], lanes: int) -> Any:
+    """A register whose first `lanes` lanes hold the sums of up to that many registers.
+
+    Each round halves the lanes that a sum is spread over and merges two registers, so a sum costs
+    about three instructions rather than a reduction of its own.
+    """
+    spread = width = registers[0].type.count
+    while spread > 1:
+        spread //= 2
+        merged = []
+        for start in range(0, len(registers), 2):
+            first, second = registers[start], registers[min(start + 1, len(registers) - 1)]
+            span = 2 * width if len(registers) > 1 else first.type.count
+            low = [lane for lane in range(span) if not lane & spread]
+            high = [lane + spread for lane in low]
+            halves = (shuffle(builder, first, second, picks) for picks in (low, high))
+            merged.append(builder.fadd(*halves))
+        registers = merged
+    (sums,) = registers
+    return shuffle(builder, sums, sums, (min(lane, sums.type.count - 1) for lane in range(lanes)))
+
+
+@intrinsic
+def sum_rows(_: Any, tile: Any) -> Any:
+    """The vector that is the sum of a tile's rows."""
+    result = Tile(tile.dtype, 1, tile.width)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        parts = zip(*tile.unpack(builder, arguments[0]), strict=True)
+        return result.pack(builder, [[_sum(builder, part) for part in parts]])
+
+    return result(tile), emit
+
+
+@intrinsic
+def sum_each_row(_: Any, tile: Any) -> Any:
+    """A vector with one sum for each of a tile's rows."""
+    result = Tile(tile.dtype, 1, tile.height)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        rows = [_fold_parts(builder, tile, row) for row in tile.unpack(builder, arguments[0])]
+        if tile.lanes < result.lanes:
+            widen = [min(lane, tile.lanes) for lane in range(result.lanes)]
+            rows = [shuffle(builder, row, tile.register(None), widen) for row in rows]
+        starts = range(0, tile.height, result.lanes)
+        groups = (rows[start : start + result.lanes] for start in starts)
+        return result.pack(builder, [[_transposed_sums(builder, g, result.lanes) for g in groups]])
+
+    return result(tile), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of a vector's elements."""
+    if vector.height != 1:
+        return None
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        row = _fold_parts(builder, vector, vector.unpack(builder, arguments[0])[0])
+        return builder.extract_element(_transposed_sums(builder, [row], 1), INT32(0))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def transpose(_: Any, tile: Any) -> Any:
+    """Meant for small tiles: it costs a shuffle or so for each element."""
+    result = Tile(tile.dtype, tile.width, tile.height)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        out = [[result.register(None)] * result.parts for _ in range(result.height)]
+        for row, registers in enumerate(tile.unpack(builder, arguments[0])):
+            part, lane = divmod(row, result.lanes)
+            for at, target in enumerate(out):
+                value = builder.extract_element(registers[at // tile.lanes], INT32(at % tile.lanes))
+                target[part] = builder.insert_element(target[part], value, INT32(lane))
+        return result.pack(builder, out)
+
+    return result(tile), emit

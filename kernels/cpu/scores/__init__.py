@@ -1,0 +1,1 @@
+"""The fused scores, and the passes that run them over a batch."""

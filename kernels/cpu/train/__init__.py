@@ -1,0 +1,1 @@
+"""Whole training steps: shuffling, losses and Adam."""

@@ -1,0 +1,112 @@
+"""Adam on whole tables or on the rows that a batch touched, and the penalties' gradients.
+
+`tables` is (parameters, every share's gradients, first moments, second moments, owner). An update
+sums the shares' gradients and leaves them zero. All shares have one gradient for the owner.
+"""
+
+import math
+from typing import Any
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
+from fasttucker.kernels.cpu.runtime.memory import prefetch
+from fasttucker.kernels.cpu.scores.entries import row_of
+from fasttucker.kernels.spec import ADAM_BETAS, ADAM_EPSILON
+
+_BETA1, _BETA2 = ADAM_BETAS
+_NEGLIGIBLE = 1e-30  # Moments below this are dropped before they decay into slow denormals.
+_ROWS_AHEAD = 16
+
+
+@helper
+def step_rule(lr: float, l2: float, nonnegative: bool, step: int, sparse: bool) -> Any:
+    """The constants of a step, counted from 1. Only dense Adam corrects its epsilon for bias."""
+    correction = math.sqrt(1 - math.pow(_BETA2, step))
+    rate = lr * correction / (1 - math.pow(_BETA1, step))
+    return rate, ADAM_EPSILON * (1 if sparse else correction), 2 * l2, nonnegative
+
+
+@helper
+def _update_vector(plan: Any, tables: Any, table: int, at: int, count: int, rule: Any) -> None:
+    params, grads, means, squares, owner = tables
+    rate, epsilon, decay, nonnegative = rule
+    value = simd.load_first(params[table], at, count, plan.lanes)
+    zero = simd.fill(plan.real(0), 1, plan.lanes)
+    grad = value * decay + simd.load_first(grads[table], at, count, plan.lanes)
+    simd.store_first(grads[table], at, count, zero)
+    other = grads.size if table == owner else table + params.size
+    while other < grads.size:  # A range with this step would divide for its length.
+        grad += simd.load_first(grads[other], at, count, plan.lanes)
+        simd.store_first(grads[other], at, count, zero)
+        other += params.size
+    mean = simd.load_first(means[table], at, count, plan.lanes) * _BETA1 + grad * (1 - _BETA1)
+    square = simd.load_first(squares[table], at, count, plan.lanes) * _BETA2
+    square += grad * grad * (1 - _BETA2)
+    value -= mean * rate / (simd.sqrt(square) + epsilon)
+    if (
+        nonnegative
+    ):  # The model uses |value|, so mirroring a value and its momentum changes nothing.
+        mean, value = simd.if_less(value, 0, zero - mean, mean), simd.absolute(value)
+    simd.store_first(params[table], at, count, value)
+    mean = simd.if_less(simd.absolute(mean), _NEGLIGIBLE, zero, mean)
+    simd.store_first(means[table], at, count, mean)
+    simd.store_first(squares[table], at, count, simd.if_less(square, _NEGLIGIBLE, zero, square))
+
+
+@helper
+def _update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule: Any) -> None:
+    whole = end - (end - begin & plan.lanes - 1)
+    for at in range(begin, whole, plan.lanes):
+        _update_vector(plan, tables, table, at, plan.lanes, rule)
+    if whole < end:
+        _update_vector(plan, tables, table, whole, end - whole, rule)
+
+
+@subroutine
+def update_part(plan: Any, tables: Any, table: int, part: int, parts: int, rule: Any) -> None:
+    """Update one of `parts` equal pieces of a table, unless it is frozen."""
+    size = tables[1][table].size
+    piece = -(-size // (16 * parts)) * 16
+    _update_range(plan, tables, table, min(size, part * piece), min(size, (part + 1) * piece), rule)
+
+
+@helper
+def touched_rows(entries: Any, count: int, mode: int, marks: Any, rows: Any) -> int:
+    """List the distinct rows of `mode` in a batch, and count them. `marks` is left zero."""
+    found = 0
+    for entry in range(count):
+        row = row_of(entries, entry, mode)
+        rows[found] = row
+        found += 1 - marks[row]
+        marks[row] = 1
+    for at in range(found):
+        marks[rows[at]] = 0
+    return found
+
+
+@subroutine
+def update_rows(
+    plan: Any, tables: Any, table: int, rows: Any, count: int, width: int, rule: Any
+) -> None:
+    params, grads, means, squares, owner = tables
+    for at in range(count if grads[table].size else 0):
+        ahead = rows[min(at + _ROWS_AHEAD, count - 1)] * width
+        offset = ahead
+        while offset < ahead + width:
+            prefetch(params[table], offset)
+            prefetch(means[table], offset)
+            prefetch(squares[table], offset)
+            prefetch(grads[table], offset)
+            if table != owner and grads.size > params.size:
+                prefetch(grads[table + params.size], offset)
+            offset += plan.lanes
+        _update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
+
+
+@subroutine
+def add_smoothness(factor: Any, grad: Any, rank: int, weight: Any, top: int, bottom: int) -> None:
+    """Add the gradient of weight × Σ ‖row[i + 1] − row[i]‖² for the rows from `top` to `bottom`."""
+    for at in range(top * rank, min(bottom * rank, grad.size - rank)):
+        grad[at] += (weight + weight) * (factor[at] - factor[at + rank])
+    for at in range(max(top, 1) * rank, min(bottom * rank, grad.size)):
+        grad[at] += (weight + weight) * (factor[at] - factor[at - rank])

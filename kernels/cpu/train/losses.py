@@ -1,0 +1,78 @@
+"""Losses and their derivatives, for every fused model. The formulas are in `spec.StepSettings`."""
+
+from typing import Any
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
+from fasttucker.kernels.spec import LOSSES, POISSON_FLOOR
+
+_MSE, _MAE, _HUBER, _CAUCHY = (LOSSES.index(name) for name in ("mse", "mae", "huber", "cauchy"))
+_WIDTH = simd.VECTOR_BYTES // 4
+
+
+@helper
+def _sign(x: Any) -> Any:
+    return simd.if_less(x, 0, -1, simd.if_less(0, x, 1, 0))
+
+
+@helper
+def _loss_and_slope(kind: int, scale: float, prediction: Any, target: Any) -> Any:
+    error = prediction - target
+    if kind == _MSE:
+        return error * error, error + error
+    if kind == _MAE:
+        return simd.absolute(error), _sign(error)
+    if kind == _HUBER:
+        slope = simd.if_less(error, -scale, -scale, simd.if_less(scale, error, scale, error))
+        return slope * (error - 0.5 * slope), slope
+    if kind == _CAUCHY:
+        ratio = error / scale
+        inner = 1 + ratio * ratio
+        return simd.log(inner), (ratio + ratio) / (inner * scale)
+    rate = simd.if_less(prediction, POISSON_FLOOR, POISSON_FLOOR, prediction)
+    log_rate = simd.log(rate) + (prediction - rate) / POISSON_FLOOR
+    return simd.absolute(prediction) - target * log_rate, _sign(prediction) - target / rate
+
+
+@helper
+def sum_of(values: Any, count: int) -> float:
+    summed = simd.load_first(values, 0, count, _WIDTH)
+    for at in range(_WIDTH, count, _WIDTH):
+        summed += simd.load_first(values, at, count - at, _WIDTH)
+    return simd.total(summed)
+
+
+@helper
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + simd.exp(0 - x))
+
+
+@subroutine
+def apply_sigmoid(scores: Any, count: int) -> None:
+    """Torch's own rounds the ends of each thread's range differently."""
+    for at in range(0, count, _WIDTH):
+        simd.store_first(
+            scores, at, count - at, _sigmoid(simd.load_first(scores, at, count - at, _WIDTH))
+        )
+
+
+@subroutine
+def differentiate_loss(
+    objective: Any, sigmoid: bool, scores: Any, targets: Any, slopes: Any, count: int
+) -> float:
+    """Return the summed loss, and write d(mean loss)/d(score) to `slopes`.
+
+    `scores` is overwritten. `objective` is (loss number, loss scale, 1 / batch size).
+    """
+    kind, scale, weight = objective
+    for at in range(0, count, _WIDTH):
+        prediction = simd.load_first(scores, at, count - at, _WIDTH)
+        if sigmoid:
+            prediction = _sigmoid(prediction)
+        target = simd.load_first(targets, at, count - at, _WIDTH)
+        loss, slope = _loss_and_slope(kind, scale, prediction, target)
+        if sigmoid:
+            slope *= prediction * (1 - prediction)
+        simd.store_first(slopes, at, count - at, slope * weight)
+        simd.store_first(scores, at, count - at, loss)
+    return sum_of(scores, count)

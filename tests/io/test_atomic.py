@@ -1,0 +1,32 @@
+import pytest
+
+from fasttucker.io.atomic import atomic
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "out.csv"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic(path) as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):
+    path, link = tmp_path / "private.csv", tmp_path / "link.csv"
+    path.write_text("old")
+    path.chmod(0o600)
+    link.symlink_to(path)
+    with atomic(link) as draft:
+        draft.write_text("new")
+    assert (path.read_text(), path.stat().st_mode & 0o777, link.is_symlink()) == (
+        "new",
+        0o600,
+        True,
+    )
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
+        atomic(tmp_path / "nowhere" / "out.csv").__enter__()
