@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
-LOSSES = ("mse", "mae", "huber", "cauchy", "poisson")
+LOSSES = ("mse", "mae", "huber", "cauchy", "poisson", "logistic", "quantile")
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 # Below this rate the Poisson loss follows the tangent of its logarithm, so it stays finite.
@@ -73,11 +74,12 @@ class Score:
 
 @dataclass(frozen=True)
 class StepSettings:
-    """A step minimises mean(loss) + l2 ‖Θ‖² + Σ_m smoothness[m] Σ_i ‖A_m[i + 1] − A_m[i]‖².
+    """A step minimises mean(w × loss) + l2 ‖Θ‖² + Σ_m smoothness[m] Σ_i ‖A_m[i + 1] − A_m[i]‖².
 
     With d = prediction − target, s = `loss_scale` and f = `POISSON_FLOOR`, the losses are d², |d|,
     torch's Huber loss with delta s, log(1 + (d / s)²), and, for prediction p and target y,
-    |p| − y (log max(p, f) + min(p − f, 0) / f).
+    |p| − y (log max(p, f) + min(p − f, 0) / f). "logistic" is log(1 + exp z) − y z for the score z
+    before any sigmoid. "quantile" is max(−s d, (1 − s) d), so there s is the level.
 
     With `sparse`, factors and row biases follow `torch.optim.SparseAdam`: only the batch's rows
     move, and only they pay the L2 term. It excludes `smoothness`.
@@ -94,10 +96,18 @@ class StepSettings:
     seed: int
 
 
+class Entries(NamedTuple):
+    """The `indices` and `values` of a `Trainer`."""
+
+    indices: np.ndarray
+    values: np.ndarray
+
+
 class Trainer(Protocol):
     """Each back end's `training.FusedTrainer(score, indices, values, settings)` is one of these.
 
     `indices` (int32, n × order, in range) and `values` are NumPy arrays, possibly read-only maps.
+    `values` holds n targets, or n rows of a target and its weight w.
     """
 
     def run_epoch(self, epoch: int) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
 from fasttucker.kernels.spec import StepSettings
 from fasttucker.models import TGL, TensorModel
-from fasttucker.training.objective import entry_losses, roughness
+from fasttucker.training.objective import batch_losses, roughness
 
 
 def as_function(model: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -92,7 +92,7 @@ class AutogradTrainer:
         for param in self._dense + self._sparse:
             param.grad = None
         prediction = self._call(indices).to(values.dtype)
-        loss = entry_losses(settings.loss, settings.loss_scale, prediction, values).mean()
+        loss = batch_losses(model, settings, prediction, values).mean()
         objective = loss
         if any(settings.smoothness):
             nonnegative = getattr(model, "nonnegative", False)

@@ -12,15 +12,14 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from fasttucker.data.observations import Observations
 from fasttucker.io.atomic import atomic
-from fasttucker.kernels.spec import StepSettings
+from fasttucker.kernels.spec import Entries, StepSettings
 from fasttucker.training.history import History
 
 Groups = dict[str, dict[str, Tensor]]
 
 
-def _checksum(data: Observations | None) -> int | None:
+def _checksum(data: Entries | None) -> int | None:
     if data is None:
         return None
     indices, values = (np.ascontiguousarray(array).data for array in (data.indices, data.values))
@@ -36,8 +35,8 @@ class Checkpoint:
         interval: float,
         model: str,
         settings: StepSettings,
-        train: Observations,
-        valid: Observations | None,
+        train: Entries,
+        valid: Entries | None,
     ) -> None:
         self._path, self._interval, self._saved_at = Path(path), interval, time.monotonic()
         if not self._path.parent.is_dir():

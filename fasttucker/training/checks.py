@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from fasttucker.checks import check_choice
-from fasttucker.data.observations import Observations, check_range
-from fasttucker.kernels.spec import LOSSES, StepSettings
+from fasttucker.data.observations import Observations, check_range, to_numpy
+from fasttucker.kernels.spec import LOSSES, Entries, StepSettings
 from fasttucker.models import TGL, TensorModel
 
 
@@ -61,3 +62,23 @@ def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> No
         )
     if loss == "poisson" and low < 0:
         raise ValueError(f"the poisson loss needs non-negative targets, but {name} holds {low:g}")
+    if loss == "logistic" and (low < 0 or high > 1):
+        raise ValueError(
+            f"the logistic loss needs targets in [0, 1], but {name} runs from {low:g} to {high:g}"
+        )
+
+
+def with_weights(data: Observations, weights: Any, name: str) -> Entries:
+    """The entries as trainers take them, with any weights scaled to a mean of 1."""
+    if weights is None:
+        return Entries(data.indices, data.values)
+    weights = to_numpy(weights)
+    if weights.shape != (len(data),):
+        raise ValueError(f"{name} has shape {weights.shape}, but there are {len(data)} entries")
+    if weights.dtype.kind not in "biuf" or not 0 <= weights.min() <= weights.max() < math.inf:
+        raise ValueError(f"{name} must be non-negative, finite numbers")
+    if not weights.any():
+        raise ValueError(f"{name} are all zero")
+    relative = np.divide(weights, weights.max(), dtype=np.float64)
+    planes = np.stack([data.values, relative / relative.mean()], dtype=data.values.dtype)
+    return Entries(data.indices, planes.T)

@@ -4,19 +4,20 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.checks import check_whole
+from fasttucker.checks import check_level, check_whole
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.spec import StepSettings, Trainer
+from fasttucker.kernels.spec import Entries, StepSettings, Trainer
 from fasttucker.models import CP, TGL, CoSTCo, TensorModel
 from fasttucker.training import checks
 from fasttucker.training.checkpoint import Checkpoint
 from fasttucker.training.history import History
-from fasttucker.training.objective import entry_losses
+from fasttucker.training.objective import batch_losses
 from fasttucker.training.prediction import in_mode, predict, prepared_indices
 from fasttucker.training.progress import Report, reporter
 from fasttucker.training.trainers import trainer_for
@@ -35,7 +36,10 @@ def fit(
     seed: int = 0,
     progress: bool | Report | None = None,
     *,
+    weights: Any = None,
+    valid_weights: Any = None,
     loss_scale: float = 1.0,
+    quantile: float = 0.5,
     smoothness: Mapping[int, float] | None = None,
     sparse: bool = False,
     shuffle: bool = True,
@@ -51,10 +55,12 @@ def fit(
         valid: picks the best epoch and stops early. Without it every epoch runs and the last stays.
         patience: epochs without a lower validation loss before stopping; None never stops.
         l2: adds l2 × the sum of every squared parameter to each step's mean loss.
-        loss: "mse", "mae", "huber", "cauchy" or "poisson".
+        loss: "mse", "mae", "huber", "cauchy", "poisson", "logistic" or "quantile".
         seed: fixes the order of the entries.
         progress: a bar (None: only on a terminal), or a function of (epoch, train, valid loss).
+        weights, valid_weights: one number for each entry, which makes the loss a weighted mean.
         loss_scale: the error at which "huber" and "cauchy" stop being quadratic.
+        quantile: the level that the "quantile" loss fits, such as 0.9.
         smoothness: {mode: weight} adds weight × Σ ‖row[i + 1] − row[i]‖² over that mode's factor.
         sparse: move only each batch's rows, as `torch.optim.SparseAdam` does.
         checkpoint: a file to resume from if it exists, written after an epoch once
@@ -62,12 +68,13 @@ def fit(
     """
     if not isinstance(train, Observations):
         raise TypeError(f"train must be Observations, not {type(train).__name__}")
+    check_level("quantile", quantile)
     settings = StepSettings(
         batch_size=check_whole("batch_size", batch_size, 1),
         lr=float(lr),
         l2=float(l2),
         loss=loss,
-        loss_scale=float(loss_scale),
+        loss_scale=float(quantile if loss == "quantile" else loss_scale),
         smoothness=checks.smoothness_by_mode(smoothness, len(train.shape)),
         sparse=bool(sparse),
         shuffle=bool(shuffle),
@@ -75,15 +82,19 @@ def fit(
     )
     checks.check_settings(model, settings)
     checks.check_data(model, train, "train", loss)
+    entries, held_out = checks.with_weights(train, weights, "weights"), None
     if valid is not None:
         checks.check_data(model, valid, "valid", loss)
+        held_out = checks.with_weights(valid, valid_weights, "valid_weights")
+    elif valid_weights is not None:
+        raise ValueError("valid_weights needs valid")
     epochs = check_whole("epochs", epochs, 1)
     patience = epochs if patience is None else check_whole("patience", patience, 1)
     store = None
     if checkpoint is not None:
         name = type(model).__name__
-        store = Checkpoint(checkpoint, checkpoint_seconds, name, settings, train, valid)
-    return _Run(train, valid, settings, epochs, patience, progress).train_model(model, store)
+        store = Checkpoint(checkpoint, checkpoint_seconds, name, settings, entries, held_out)
+    return _Run(entries, held_out, settings, epochs, patience, progress).train_model(model, store)
 
 
 def prefers_sparse(model: nn.Module, batch_size: int) -> bool:
@@ -95,8 +106,8 @@ def prefers_sparse(model: nn.Module, batch_size: int) -> bool:
 
 @dataclasses.dataclass
 class _Run:
-    train: Observations
-    valid: Observations | None
+    train: Entries
+    valid: Entries | None
     settings: StepSettings
     epochs: int
     patience: int
@@ -135,7 +146,9 @@ class _Run:
     def _start(self, model: nn.Module) -> None:
         """The initialisation that depends on the data."""
         if isinstance(model, CoSTCo) and not model.started:
-            model.start_at(float(np.mean(self.train.values, dtype=np.float64)))
+            values = self.train.values
+            weighted = values if values.ndim == 1 else values.prod(axis=1)
+            model.start_at(float(np.mean(weighted, dtype=np.float64)))
         if isinstance(model, TGL) and not model.started:
             if any(factor.requires_grad for factor in model.factors):
                 plain = CP(model.shape, model.ranks, seed=0)
@@ -150,10 +163,9 @@ class _Run:
         indices = prepared_indices(model, self.valid.indices)
         dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
         targets = torch.tensor(self.valid.values, dtype=dtype, device=indices.device)
-        name, scale = self.settings.loss, self.settings.loss_scale
 
         def validate() -> float:
-            losses = entry_losses(name, scale, predict(model, indices).to(dtype), targets)
+            losses = batch_losses(model, self.settings, predict(model, indices).to(dtype), targets)
             # Torch's sums on the CPU depend on the thread count.
             return float((losses.numpy() if losses.is_cpu else losses).sum()) / len(losses)
 

@@ -6,10 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasttucker.kernels.spec import POISSON_FLOOR
+from fasttucker.kernels.spec import POISSON_FLOOR, StepSettings
 
 
-def entry_losses(name: str, scale: float, prediction: Tensor, target: Tensor) -> Tensor:
+def batch_losses(
+    model: object, settings: StepSettings, prediction: Tensor, values: Tensor
+) -> Tensor:
+    """Each entry's weighted loss. `values` is as `spec.Trainer` takes it."""
+    target = values if values.ndim == 1 else values[:, 0]
+    squashed = getattr(model, "sigmoid_output", False)
+    losses = entry_losses(settings.loss, settings.loss_scale, prediction, target, squashed)
+    return losses if values.ndim == 1 else losses * values[:, 1]
+
+
+def entry_losses(
+    name: str, scale: float, prediction: Tensor, target: Tensor, squashed: bool = False
+) -> Tensor:
+    """`squashed` says that the prediction has been through a sigmoid."""
     if name == "mse":
         return functional.mse_loss(prediction, target, reduction="none")
     if name == "mae":
@@ -18,6 +31,12 @@ def entry_losses(name: str, scale: float, prediction: Tensor, target: Tensor) ->
         return functional.huber_loss(prediction, target, reduction="none", delta=scale)
     if name == "cauchy":
         return ((prediction - target) / scale).square().log1p()
+    if name == "quantile":
+        return scale * (target - prediction).relu() + (1 - scale) * (prediction - target).relu()
+    if name == "logistic" and squashed:
+        return functional.binary_cross_entropy(prediction, target, reduction="none")
+    if name == "logistic":
+        return functional.binary_cross_entropy_with_logits(prediction, target, reduction="none")
     rate = prediction.clamp(min=POISSON_FLOOR)
     return prediction.abs() - target * (rate.log() + (prediction - rate) / POISSON_FLOOR)
 

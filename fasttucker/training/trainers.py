@@ -3,8 +3,7 @@
 import torch
 from torch import nn
 
-from fasttucker.data.observations import Observations
-from fasttucker.kernels.spec import Score, StepSettings, Trainer
+from fasttucker.kernels.spec import Entries, Score, StepSettings, Trainer
 from fasttucker.models import TensorModel
 from fasttucker.ops import _backend
 from fasttucker.training.autograd import AutogradTrainer
@@ -12,7 +11,7 @@ from fasttucker.training.autograd import AutogradTrainer
 _EQUATION = ("forward", "predict", "propagated_factors", "_convolve")
 
 
-def trainer_for(model: nn.Module, train: Observations, settings: StepSettings) -> Trainer:
+def trainer_for(model: nn.Module, train: Entries, settings: StepSettings) -> Trainer:
     score = _faithful_score(model)
     if score is not None:
         kernels = _backend.launchers("training", score.factors[0].device)

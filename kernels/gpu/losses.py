@@ -14,6 +14,13 @@ def sign(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log1p(values: tl.tensor) -> tl.tensor:
+    """The second term restores what rounding took from 1 + x. The interpreter has no log1p."""
+    shifted = 1 + values
+    return tl.log(shifted) + (values - (shifted - 1)) / shifted
+
+
+@triton.jit
 def loss_and_slope(
     predictions: tl.tensor, targets: tl.tensor, scale: tl.tensor, LOSS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -30,10 +37,15 @@ def loss_and_slope(
     elif LOSS == "cauchy":
         ratio = error / scale
         squared = ratio * ratio
-        shifted = 1 + squared
-        # The second term restores what rounding took from 1 + x; the interpreter has no log1p.
-        loss = tl.log(shifted) + (squared - (shifted - 1)) / shifted
-        slope = 2 * ratio / (scale * shifted)
+        loss = _log1p(squared)
+        slope = 2 * ratio / (scale * (1 + squared))
+    elif LOSS == "quantile":
+        slope = tl.where(error < 0, -scale, tl.where(error > 0, 1 - scale, 0.0))
+        loss = slope * error
+    elif LOSS == "logistic":
+        tail = tl.exp(-tl.abs(predictions))
+        loss = tl.maximum(predictions, 0.0) + _log1p(tail) - targets * predictions
+        slope = tl.where(predictions < 0, tail, 1.0) / (1 + tail) - targets
     else:
         tl.static_assert(LOSS == "poisson")
         floor = tl.full((), POISSON_FLOOR, predictions.dtype)

@@ -23,12 +23,13 @@ class Objective(NamedTuple):
     """`losses` gathers each position's loss over the steps, so that no two programs share a sum.
 
     `owners`, if not empty, has a table for each mode that receives, for each row in the batch,
-    the position of one entry that uses it.
+    the position of one entry that uses it. `weights` is None, or one for each entry of the batch.
     """
 
     scale: Any
     losses: Any
     owners: Any
+    weights: Any = None
 
 
 @triton.jit
@@ -48,11 +49,16 @@ def _slopes(
     expected = tl.load(targets + entries, mask=live, other=0.0)
     scale = tl.load(objective.scale)
     predictions = score(model, rows, live, PLAN)
-    if model.core is not None:
+    SQUASHED: tl.constexpr = model.core is not None and LOSS != "logistic"
+    if SQUASHED:
         predictions = 1 / (1 + tl.exp(-predictions))
     losses, slopes = loss_and_slope(predictions, expected, scale, LOSS)
-    if model.core is not None:
+    if SQUASHED:
         slopes *= predictions * (1 - predictions)
+    if objective.weights is not None:
+        weights = tl.load(objective.weights + entries, mask=live, other=0.0)
+        losses *= weights
+        slopes *= weights
     if records:
         tl.atomic_add(objective.losses + entries, losses.to(tl.float64), mask=live, sem="relaxed")
         for mode in tl.static_range(len(objective.owners)):

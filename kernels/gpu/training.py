@@ -30,12 +30,13 @@ class FusedTrainer:
         device, dtype = first.device, accumulator_dtype(first.dtype)
         self._score, self._settings = score, settings
         self._indices = torch.tensor(np.ascontiguousarray(indices), device=device)
-        self._values = torch.tensor(np.ascontiguousarray(values), dtype=dtype, device=device)
+        planes = np.ascontiguousarray(np.atleast_2d(values.T))  # The targets, and any weights.
+        self._values = torch.tensor(planes, dtype=dtype, device=device)
 
         self._batch_size = min(settings.batch_size, len(values))
         run_steps = min(GRAPH_STEPS, tile_count(GRAPH_ENTRIES, self._batch_size))
         self._staged_indices = torch.empty_like(self._indices[: run_steps * self._batch_size])
-        self._staged_values = torch.empty_like(self._values[: run_steps * self._batch_size])
+        self._staged_values = torch.empty_like(self._values[:, : run_steps * self._batch_size])
         self._slopes = self._values.new_empty(self._batch_size)
         self._objective = Objective(
             scale=self._values.new_tensor([settings.loss_scale]),
@@ -73,7 +74,7 @@ class FusedTrainer:
 
     @torch.no_grad()
     def run_epoch(self, epoch: int) -> float:
-        total, run_length = len(self._values), len(self._staged_values)
+        total, run_length = len(self._indices), len(self._staged_indices)
         order = self._order(epoch)
         earlier_steps = epoch * tile_count(total, self._batch_size)
         self._objective.losses.zero_()
@@ -81,7 +82,8 @@ class FusedTrainer:
             chosen = order[start : start + run_length]
             count = len(chosen)
             torch.index_select(self._indices, 0, chosen, out=self._staged_indices[:count])
-            torch.index_select(self._values, 0, chosen, out=self._staged_values[:count])
+            for plane, staged in zip(self._values, self._staged_values, strict=True):
+                torch.index_select(plane, 0, chosen, out=staged[:count])
             self._adam.start_run(earlier_steps + start // self._batch_size)
             # Deterministic steps allocate and sort through torch, which a capture may not do.
             if self._replayer is None or torch.are_deterministic_algorithms_enabled():
@@ -91,7 +93,7 @@ class FusedTrainer:
         return self._objective.losses.sum().item() / total
 
     def _order(self, epoch: int) -> Tensor:
-        total, device = len(self._values), self._values.device
+        total, device = len(self._indices), self._values.device
         dtype = torch.int32 if total < 2**31 else torch.int64
         if not self._settings.shuffle:
             return torch.arange(total, dtype=dtype, device=device)
@@ -101,14 +103,15 @@ class FusedTrainer:
 
     def _run_steps(self, count: int) -> None:
         """Train on the first `count` staged entries."""
-        score, objective = self._score, self._objective
+        score = self._score
         gradients = [slot.gradient for slot in self._adam.slots]
         batches = zip(
             self._staged_indices[:count].split(self._batch_size),
-            self._staged_values[:count].split(self._batch_size),
+            self._staged_values[:, :count].split(self._batch_size, dim=1),
             strict=True,
         )
-        for step, (indices, targets) in enumerate(batches):
+        for step, (indices, (targets, *weights)) in enumerate(batches):
+            objective = self._objective._replace(weights=weights[0] if weights else None)
             batch = Batch(
                 indices, score.factors, score.core, score.bias, score.row_biases, score.nonnegative
             )

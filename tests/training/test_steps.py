@@ -8,6 +8,8 @@ import fasttucker as ft
 from fasttucker.training.objective import entry_losses
 from tests.cases import SHAPE, unit_data
 
+WEIGHTS = np.arange(len(unit_data(count=150))) % 4
+
 
 def train_by_hand(
     model,
@@ -20,6 +22,8 @@ def train_by_hand(
     loss_scale=1.0,
     smoothness=None,
     sparse=False,
+    weights=None,
+    quantile=None,
 ):
     tables = [table for mode in model.row_tables() for table in mode] if sparse else []
     dense = [p for p in model.parameters() if p.requires_grad and all(p is not t for t in tables)]
@@ -29,14 +33,18 @@ def train_by_hand(
         torch.tensor(data.indices),
         torch.tensor(data.values).to(model.factors[0].dtype),
     )
+    weights = torch.ones_like(values) if weights is None else torch.tensor(weights / weights.mean())
     losses = np.zeros(epochs)
     for epoch in range(epochs):
-        batches = zip(indices.split(batch_size), values.split(batch_size), strict=True)
-        for step, (batch, targets) in enumerate(batches):
+        batches = zip(*(x.split(batch_size) for x in (indices, values, weights)), strict=True)
+        for step, (batch, targets, weight) in enumerate(batches):
             if isinstance(model, ft.TGL) and step % (model.rebuild_every or 10**9) == 0:
                 model.rebuild_graphs()
             model.zero_grad()
-            total = entry_losses(loss, loss_scale, model(batch), targets).mean()
+            each = entry_losses(
+                loss, quantile or loss_scale, model(batch), targets, model.sigmoid_output
+            )
+            total = (each * weight).mean()
             losses[epoch] += total.item() * len(batch) / len(data)
             total = total + l2 * sum(param.square().sum() for param in dense)
             for mode, own in enumerate(model.row_tables() if sparse else ()):
@@ -95,6 +103,25 @@ def test_losses_with_smoothness(device, name, loss):
     check(name, device, epochs=1, loss=loss, loss_scale=0.2, smoothness={0: 0.01, -1: 0.003})
 
 
+@pytest.mark.parametrize("name", ["KaBiN", "CP"])
+@pytest.mark.parametrize("options", [{"loss": "logistic"}, {"loss": "quantile", "quantile": 0.8}])
+def test_weighted_losses(device, name, options):
+    check(name, device, epochs=1, weights=WEIGHTS, **options)
+
+
+@pytest.mark.parametrize("library", [ft, ft.reference])
+def test_weights_follow_their_entries_through_the_shuffle(library):
+    """With several windows, and batches that are sorted for two threads."""
+    data, models = unit_data((900, 12, 300), 300_000), []
+    weights = np.arange(len(data)) % 3
+    for ignored in (0.0, 1.0):
+        values = np.where(weights == 0, ignored, data.values)
+        changed = ft.Observations(data.indices, values, data.shape, assume_unique=True)
+        models.append(library.KaBiN(data.shape, 3, seed=0))
+        ft.fit(models[-1], changed, epochs=1, batch_size=25_000, weights=weights)
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
 def test_the_poisson_loss_below_its_floor(device):
     check("CP", device, loss="poisson", prepare=lambda model: model.factors[0].detach()[::2].neg_())
 
@@ -123,7 +150,11 @@ def test_frozen_parameters(device, frozen):
 
 @pytest.mark.parametrize(
     "options",
-    [{"smoothness": {1: 0.01}, "loss": "huber", "l2": 1e-3}, {"sparse": True, "l2": 1e-3}],
+    [
+        {"smoothness": {1: 0.01}, "loss": "huber", "l2": 1e-3},
+        {"sparse": True, "l2": 1e-3},
+        {"loss": "logistic", "weights": WEIGHTS},
+    ],
 )
 def test_the_autograd_trainer(options):
     check("KaBiN", library=ft.reference, **options)

@@ -8,7 +8,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import float32, int32, int64
 
 from fasttucker.kernels.cpu.bayes.gibbs_algebra import (
@@ -58,7 +57,7 @@ class Prior(NamedTuple):
 
 def padded(*shape: int) -> np.ndarray:
     """Aligned float32 zeros whose last size is rounded up to whole vectors."""
-    return aligned_zeros((*shape[:-1], -(-shape[-1] // LANES) * LANES), torch.float32).numpy()
+    return aligned_zeros((*shape[:-1], -(-shape[-1] // LANES) * LANES), np.float32)
 
 
 def plan_tasks(starts: np.ndarray, reach: int) -> np.ndarray:

@@ -1,13 +1,63 @@
-"""Two changes to how Numba compiles and caches. They rest on its internals."""
+"""Every use of Numba's internals. Check this file before raising Numba's version limit."""
 
-import contextlib
+import functools
 import hashlib
+import inspect
+import pickle
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import caching, codegen, compiler
+from numba import types
+from numba.core import caching, cgutils, codegen, compiler, serialize
+from numba.core.runtime import rtsys
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.extending import infer_getattr
+
+from fasttucker.kernels.cpu.runtime.cache import read_entry, write_entry
+
+__all__ = ["cgutils"]  # Helpers for writing LLVM code.
+
+
+def target_features() -> list[str]:
+    """The instruction sets that kernels are compiled for, such as "+avx2"."""
+    chosen = numba.config.CPU_FEATURES
+    return str(codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
+
+
+def type_operator(function: Any, typer: Callable[..., Any]) -> None:
+    """`typer(*types)` gives a signature or None. Unlike `type_callable`, it binds no arguments."""
+
+    @infer_global(function)
+    class Template(AbstractTemplate):
+        def generic(self, arguments: Any, _: Any) -> Any:
+            return typer(*arguments)
+
+
+def type_attributes(owner: type, typer: Callable[[Any, str], Any]) -> None:
+    """`typer(type, name)` gives the type of any attribute of `owner`."""
+
+    @infer_getattr
+    class Template(AttributeTemplate):
+        key = owner
+
+        def generic_resolve(self, kind: Any, name: str) -> Any:
+            return typer(kind, name)
+
+
+def ignore_literals(dispatcher: Any) -> None:
+    """Compile a function once for all values of its literal arguments."""
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
+
+
+def emit_call(context: Any, builder: Any, function: Any, call: Any, arguments: Any) -> None:
+    """Call a compiled function from plain LLVM code, which has no way to pass on an exception."""
+    compiled = function.overloads[call.args]
+    context.add_linking_libs([compiled.library])
+    context.call_internal_no_propagate(builder, compiled.fndesc, call, arguments)
 
 
 class _LinkOnlyLibrary(codegen.JITCodeLibrary):
@@ -43,36 +93,61 @@ class LinkOnlyCompiler(compiler.Compiler):
         return super().define_pipelines()
 
 
-def _sources_digest() -> bytes:
-    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
-    for path in sorted(Path(__file__).parents[2].glob("**/*.py")):
-        if path.parent.name != "gpu":
-            digest.update(path.read_bytes())
-    return digest.digest()
+def _modules_of(kind: Any) -> Iterator[str]:
+    """The modules whose functions or classes an argument of this type brings along."""
+    yield from getattr(kind, "modules", ())
+    if isinstance(kind, types.BaseNamedTuple):
+        yield kind.instance_class.__module__
+    for member in kind if isinstance(kind, tuple | types.BaseTuple) else ():
+        yield from _modules_of(member)
 
 
-_SOURCES_DIGEST = _sources_digest()  # Now, in case the package is upgraded under this process.
+class _Cache(caching.NullCache):
+    """One checked file for each signature.
 
-
-class FilePerSignatureCache(caching.FunctionCache):
-    """Numba's cache shares one unlocked index among signatures and watches one source file.
-
-    Here each signature has its own files, stamped with every kernel source, so processes cannot
-    mix up each other's entries and an edited helper never leaves stale code behind.
+    Numba's own cache shares an unlocked index among signatures, watches a single source file,
+    raises on a damaged entry, and imports its whole compiler before it loads anything.
     """
 
-    def _select(self, signature: Any, machine: Any) -> None:
-        key = hashlib.sha256(repr((signature, machine.magic_tuple())).encode())
-        key.update(_SOURCES_DIGEST)
-        name = f"{self._impl.filename_base}.{key.hexdigest()[:24]}"
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = caching.IndexDataCacheFile(self._cache_path, name, stamp)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @functools.cached_property
+    def _files(self) -> Any:
+        try:
+            return caching.CompileResultCacheImpl(self._function)
+        except RuntimeError:  # No folder is writable: compile in each process.
+            return None
+
+    def _path(self, signature: Any, machine: Any) -> Path:
+        function, config = self._function, numba.config
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        settings = numba.__version__, config.BOUNDSCHECK, machine.magic_tuple()
+        key = hashlib.sha256(repr((signature, settings, cells)).encode())
+        if not function.__module__.startswith("fasttucker.kernels."):
+            key.update(inspect.getsource(inspect.getmodule(function) or function).encode())
+        name = f"{self._files.filename_base}.{key.hexdigest()[:24]}.nbc"
+        return Path(self._files.locator.get_cache_path(), name)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        self._select(signature, context.codegen())
-        return super().load_overload(signature, context)
+        code = self._files and read_entry(self._path(signature, context.codegen()))
+        if not code:
+            return None
+        rtsys.initialize(context)
+        return self._files.rebuild(context, pickle.loads(code))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        self._select(signature, result.codegen)
-        with contextlib.suppress(OSError):  # A full disk costs a recompile, not the call.
-            super().save_overload(signature, result)
+        if self._files and self._files.check_cachable(result):
+            code = serialize.dumps(self._files.reduce(result))
+            modules = self._function.__module__, *_modules_of(signature)
+            write_entry(self._path(signature, result.codegen), code, modules)
+
+
+def cache_on_disk(dispatcher: Any) -> None:
+    dispatcher._cache = _Cache(dispatcher.py_func)
+
+
+def cache_folder() -> str | None:
+    """Where the runtime's own kernels are kept. None if no folder is writable."""
+    files = _Cache(cache_folder)._files
+    return files and files.locator.get_cache_path()

@@ -1,6 +1,5 @@
 """The decorators that compile kernels and the functions they call."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.runtime.compiler import FilePerSignatureCache, LinkOnlyCompiler
+from fasttucker.kernels.cpu.runtime.compiler import LinkOnlyCompiler, cache_on_disk, ignore_literals
 
 # Everything but the flags that would let LLVM drop NaN and infinity handling.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
@@ -18,8 +17,7 @@ _CALLEE = {"pipeline_class": LinkOnlyCompiler, "no_cpython_wrapper": True}
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = numba.njit(no_cfunc_wrapper=True, **options, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
-        dispatcher._cache = FilePerSignatureCache(function)
+    cache_on_disk(dispatcher)
     return dispatcher
 
 
@@ -36,8 +34,7 @@ def helper(function: Callable[..., Any]) -> Any:
 def subroutine(function: Callable[..., Any]) -> Any:
     """Compile a large function that kernels call, once whatever their literal arguments."""
     dispatcher = _compiled(function, **_CALLEE)
-    resolve = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
+    ignore_literals(dispatcher)
     return dispatcher
 
 
@@ -54,3 +51,13 @@ def next_rolled(_: Any, counter: Any) -> Any:
         return builder.asm(ir.FunctionType(word, [word]), "", "=r,0", [following], False)
 
     return types.int64(types.int64), emit
+
+
+@intrinsic
+def trailing_zeros(_: Any, bits: Any) -> Any:
+    """How many of a whole number's lowest bits are zero."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return bits(bits), emit

@@ -6,19 +6,20 @@ costs no conversion. `NUMBA_BOUNDSCHECK=1` checks every access, as it does for a
 
 import math
 import operator
+import sys
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import lower_builtin
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
-from torch import Tensor
+from numba.extending import intrinsic, lower_builtin, make_attribute_wrapper, models, register_model
+
+from fasttucker.kernels.cpu.runtime.compiler import cgutils, type_operator
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CACHE_LINE = 64
 Address = tuple[int, int]
@@ -26,25 +27,33 @@ _LARGEST_KEPT = 2**24  # Bytes of scratch that stay with a thread once a smaller
 _local = threading.local()
 
 
-def address(tensor: Tensor | None) -> Address:
-    """A contiguous tensor as a kernel argument. The caller keeps it alive. None is empty."""
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
+def address(data: "Tensor | np.ndarray | None") -> Address:
+    """Contiguous data as a kernel argument. The caller keeps it alive. None is empty."""
+    if isinstance(data, np.ndarray):
+        return data.ctypes.data, data.size
+    return (0, 0) if data is None else (data.data_ptr(), data.numel())
 
 
-def directory(tensors: Iterable[Tensor | None]) -> np.ndarray:
+def directory(tensors: "Iterable[Tensor | np.ndarray | None]") -> np.ndarray:
     """Many tensors as one kernel argument, which `spans` opens."""
     words: list[int] = []
     for tensor in tensors:
-        words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
+        words += address(tensor)
     return np.array(words, np.int64)
 
 
-def aligned_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros from NumPy, which unlike torch asks for huge pages: random access is much faster."""
-    size = math.prod(shape) * dtype.itemsize
-    buffer = torch.from_numpy(np.zeros(size + CACHE_LINE, np.uint8))
-    start = -buffer.data_ptr() % CACHE_LINE
-    return buffer[start : start + size].view(dtype).view(shape)
+def aligned_zeros(shape: Sequence[int], dtype: Any) -> Any:
+    """Zeros that start on a cache line: a tensor for a torch dtype, and otherwise an array.
+
+    They come from NumPy, which unlike torch asks for huge pages: random access is much faster.
+    """
+    is_torch = type(dtype).__module__ == "torch"
+    size = math.prod(shape) * (dtype if is_torch else np.dtype(dtype)).itemsize
+    buffer: Any = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    if is_torch:
+        buffer = sys.modules["torch"].from_numpy(buffer)
+    return buffer[start : start + size].view(dtype).reshape(shape)
 
 
 def scratch(size: int) -> Address:
@@ -155,24 +164,20 @@ def prefetch(_: Any, source: Any, offset: Any) -> Any:
     return types.void(source, types.int64), emit
 
 
-@infer_global(operator.getitem)
-class _GetItem(AbstractTemplate):
-    def generic(self, arguments: Any, _: Any) -> Any:
-        source, index = arguments
-        if not isinstance(source, Span):
-            return None
-        if isinstance(index, types.SliceType):
-            return signature(source, source, index)
-        return signature(source.dtype, source, types.int64)
+def _type_get_item(source: Any, index: Any) -> Any:
+    if not isinstance(source, Span):
+        return None
+    if isinstance(index, types.SliceType):
+        return source(source, index)
+    return source.dtype(source, types.int64)
 
 
-@infer_global(operator.setitem)
-class _SetItem(AbstractTemplate):
-    def generic(self, arguments: Any, _: Any) -> Any:
-        target = arguments[0]
-        if not isinstance(target, Span):
-            return None
-        return signature(types.void, target, types.int64, target.dtype)
+def _type_set_item(target: Any, *_: Any) -> Any:
+    return types.void(target, types.int64, target.dtype) if isinstance(target, Span) else None
+
+
+type_operator(operator.getitem, _type_get_item)
+type_operator(operator.setitem, _type_set_item)
 
 
 @lower_builtin(operator.getitem, Span, types.Integer)

@@ -5,10 +5,9 @@ import pkgutil
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import NativeValue, models, register_model, unbox
+from numba.extending import NativeValue, lower_getattr_generic, models, register_model, unbox
+
+from fasttucker.kernels.cpu.runtime.compiler import cgutils, type_attributes
 
 
 class Plan:
@@ -39,6 +38,13 @@ class PlanType(types.Dummy):
         digest = hashlib.sha256(repr(sorted(constants.items())).encode()).hexdigest()
         super().__init__(f"Plan{digest[:20]}")
 
+    @property
+    def modules(self) -> set[str]:
+        """Those of the plan's functions, on which a kernel's cache entry depends."""
+        values = self.constants.values()
+        own = {value.partition(":")[0] for value in values if isinstance(value, str)}
+        return own.union(*(value.modules for value in values if isinstance(value, PlanType)))
+
 
 register_model(PlanType)(models.OpaqueModel)
 
@@ -48,21 +54,20 @@ def _unbox_plan(plan: PlanType, value: Any, unboxer: Any) -> Any:
     return NativeValue(unboxer.context.get_dummy_value())
 
 
-@infer_getattr
-class _PlanAttributes(AttributeTemplate):
-    key = PlanType
+def _attribute_type(plan: PlanType, name: str) -> Any:
+    value = plan.constants[name]
+    if isinstance(value, types.Number):
+        return types.NumberClass(value)
+    if isinstance(value, PlanType):
+        return value
+    if isinstance(value, str):
+        return types.Dispatcher(pkgutil.resolve_name(value))
+    if isinstance(value, tuple):
+        return types.UniTuple(types.int64, len(value))
+    return types.literal(int(value))
 
-    def generic_resolve(self, plan: PlanType, name: str) -> Any:
-        value = plan.constants[name]
-        if isinstance(value, types.Number):
-            return types.NumberClass(value)
-        if isinstance(value, PlanType):
-            return value
-        if isinstance(value, str):
-            return types.Dispatcher(pkgutil.resolve_name(value))
-        if isinstance(value, tuple):
-            return types.UniTuple(types.int64, len(value))
-        return types.literal(int(value))
+
+type_attributes(PlanType, _attribute_type)
 
 
 @lower_getattr_generic(PlanType)

@@ -1,40 +1,76 @@
 """Running one kernel on a team of threads.
 
 The team is torch's own OpenMP team. Its threads spin between torch's ops, so they answer in a
-microsecond, and would take the cores from any other pool. Where torch has no such team, and after a
-fork, which breaks it, the threads come from Python.
+microsecond, and would take the cores from any other pool. Until torch is imported, only its OpenMP
+library is loaded. Where torch has no such team, and after a fork, which breaks it, the threads come
+from Python.
 """
 
+import contextlib
 import ctypes
+import functools
+import importlib.util
 import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fasttucker.kernels.cpu.runtime.compiler import cgutils, emit_call
 from fasttucker.kernels.cpu.runtime.jit import kernel, subroutine
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, scratch, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG
-from fasttucker.kernels.cpu.runtime.threads import run_tasks
+from fasttucker.kernels.cpu.runtime.threads import run_tasks, thread_count
+
+_ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 
 
-def _find_openmp() -> tuple[int, ...]:
-    library, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
+def _was_forked() -> bool:
+    """Asks Linux, since the fork may have come before this package was imported."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return True
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def _openmp_libraries(torch_is_loaded: bool) -> Iterator[str | None]:
+    """In the order in which torch's own calls are bound."""
+    yield None  # The process's global symbols, where a preloaded library comes first.
+    if torch_is_loaded:
+        yield sys.modules["torch._C"].__file__
+    elif (torch := importlib.util.find_spec("torch")) and torch.origin:
+        site = Path(torch.origin).parents[1]
+        for folder in ("torch/lib", "torch.libs"):
+            yield from map(str, (site / folder).glob("libgomp*.so*"))
+
+
+@functools.cache
+def _find_openmp(torch_is_loaded: bool, process: int) -> tuple[int, ...]:
     # An exception cannot cross OpenMP, and bounds checks raise them.
-    if numba.config.BOUNDSCHECK or not all(hasattr(library, name) for name in names):
+    if numba.config.BOUNDSCHECK or sys.platform != "linux" or process != _PROCESS or _was_forked():
         return ()
-    return tuple(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names)
+    for path in _openmp_libraries(torch_is_loaded):
+        with contextlib.suppress(AttributeError, OSError):
+            functions = [getattr(ctypes.CDLL(path), name) for name in _ENTRY_POINTS]
+            return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+    return ()
 
 
-_openmp = list(_find_openmp())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_openmp.clear)
+_PROCESS = os.getpid()
+
+
+def openmp() -> tuple[int, ...]:
+    """The addresses of OpenMP's entry points, or nothing where Python's threads stand in."""
+    return _find_openmp("torch._C" in sys.modules, os.getpid())
 
 
 def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -> bool:
@@ -43,14 +79,14 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
     Members are numbered from 0, and each has its own scratch memory. They may run one after
     another, so any one must be able to finish the job. Returns whether one called `raise_flag`.
     """
-    threads = torch.get_num_threads() if limit > 1 else 1
+    threads = thread_count() if limit > 1 else 1
     members, stride = min(limit, threads), -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
     counters = np.zeros(2 * COUNTERS, np.int64)  # A kernel may run two jobs side by side.
     shared = counters, scratch(members * stride)[0], stride, members
     if members == 1:
         _enter(plan, job, shared, (0, 0, 0))
-    elif _openmp:  # Asking for fewer threads than torch would make OpenMP end the others.
-        _enter(plan, job, shared, (*_openmp, threads))
+    elif entry_points := openmp():  # With fewer threads than torch, OpenMP would end the others.
+        _enter(plan, job, shared, (*entry_points, threads))
     else:
         run_tasks(lambda member: _enter(plan, job, shared, (0, 0, member)), members)
     return bool(counters[FLAG])
@@ -74,8 +110,6 @@ def _serve_on_openmp(typing: Any, plan: Any, job: Any, shared: Any, openmp: Any)
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         start_team, thread_number, threads = cgutils.unpack_tuple(builder, arguments[3])
         packed = cgutils.make_anonymous_struct(builder, [*arguments[:3], thread_number])
-        serve = _serve.overloads[call.args]
-        context.add_linking_libs([serve.library])
 
         body_type = ir.FunctionType(ir.VoidType(), [pointer])
         body = ir.Function(builder.module, body_type, builder.module.get_unique_name("team_member"))
@@ -85,7 +119,7 @@ def _serve_on_openmp(typing: Any, plan: Any, job: Any, shared: Any, openmp: Any)
         *values, ask = (inner.extract_value(unpacked, at) for at in range(4))
         member = inner.call(inner.inttoptr(ask, ir.FunctionType(word, []).as_pointer()), [])
         values.append(inner.sext(member, ir.IntType(64)))
-        context.call_internal_no_propagate(inner, serve.fndesc, call, values)
+        emit_call(context, inner, _serve, call, values)
         inner.ret_void()
 
         start_type = ir.FunctionType(ir.VoidType(), [body.type, pointer, word, word])

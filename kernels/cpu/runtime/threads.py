@@ -1,4 +1,4 @@
-"""A Python thread pool for `nogil` kernels, using as many threads as torch does.
+"""A Python thread pool for `nogil` kernels, and the number of threads that kernels use.
 
 Numba's own pool is unsafe after a fork and under concurrent callers, and it resets torch's thread
 count. Waking a thread from Python is slow, so work of under a millisecond belongs in `team`.
@@ -6,10 +6,9 @@ count. Waking a thread from Python is slow, so work of under a millisecond belon
 
 import itertools
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-
-import torch
 
 _pool: ThreadPoolExecutor
 
@@ -22,6 +21,16 @@ def _start_pool() -> None:
 _start_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)
+
+
+def thread_count() -> int:
+    """Torch's if it is loaded, and otherwise `OMP_NUM_THREADS` or this process's processors."""
+    if ask_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return int(ask_torch())
+    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if chosen.isdecimal() and int(chosen):
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def run_tasks(task: Callable[[int], object], count: int) -> None:
@@ -37,7 +46,7 @@ def run_tasks(task: Callable[[int], object], count: int) -> None:
             count = 0
             raise
 
-    futures = [_pool.submit(work) for _ in range(min(count, torch.get_num_threads()) - 1)]
+    futures = [_pool.submit(work) for _ in range(min(count, thread_count()) - 1)]
     try:
         work()
     finally:

@@ -4,10 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
+from fasttucker.kernels.cpu.runtime.jit import helper, subroutine, trailing_zeros
 from fasttucker.kernels.cpu.runtime.memory import carve, element_pointer, prefetch
 from fasttucker.kernels.cpu.scores.entries import row_of
 

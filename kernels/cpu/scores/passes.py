@@ -49,7 +49,7 @@ def _score_chunk(
         rows = params[0].size // plan.ranks[0]
         sort_entries(entries, count, (rows, 0, 1, 0), records, carry, free)
         entries = records, entries[1], entries[2]
-    plan.score(plan, task, params, grads, entries, count, items, (0, 0.0, 0.0), free)
+    plan.score(plan, task, params, grads, entries, count, items, (0, 0.0, 0.0, 0), free)
     if plan.grouped and task == PREDICT:
         for place in range(count):
             per_entry[positions[place]] = items[place]

@@ -7,6 +7,7 @@ from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.spec import LOSSES, POISSON_FLOOR
 
 _MSE, _MAE, _HUBER, _CAUCHY = (LOSSES.index(name) for name in ("mse", "mae", "huber", "cauchy"))
+_LOGISTIC, _QUANTILE = LOSSES.index("logistic"), LOSSES.index("quantile")
 _WIDTH = simd.VECTOR_BYTES // 4
 
 
@@ -29,6 +30,13 @@ def _loss_and_slope(kind: int, scale: float, prediction: Any, target: Any) -> An
         ratio = error / scale
         inner = 1 + ratio * ratio
         return simd.log(inner), (ratio + ratio) / (inner * scale)
+    if kind == _QUANTILE:
+        slope = simd.if_less(error, 0, -scale, simd.if_less(0, error, 1 - scale, 0))
+        return slope * error, slope
+    if kind == _LOGISTIC:
+        tail = simd.exp(0 - simd.absolute(prediction))
+        loss = simd.if_less(prediction, 0, 0, prediction) + simd.log(1 + tail) - target * prediction
+        return loss, simd.if_less(prediction, 0, tail, 1) / (1 + tail) - target
     rate = simd.if_less(prediction, POISSON_FLOOR, POISSON_FLOOR, prediction)
     log_rate = simd.log(rate) + (prediction - rate) / POISSON_FLOOR
     return simd.absolute(prediction) - target * log_rate, _sign(prediction) - target / rate
@@ -62,9 +70,11 @@ def differentiate_loss(
 ) -> float:
     """Return the summed loss, and write d(mean loss)/d(score) to `slopes`.
 
-    `scores` is overwritten. `objective` is (loss number, loss scale, 1 / batch size).
+    `scores` is overwritten. `objective` is (loss number, loss scale, 1 / batch size, how far after
+    its target an entry's weight lies). Without weights that distance is 0.
     """
-    kind, scale, weight = objective
+    kind, scale, per_entry, weights_at = objective
+    sigmoid = sigmoid and kind != _LOGISTIC
     for at in range(0, count, _WIDTH):
         prediction = simd.load_first(scores, at, count - at, _WIDTH)
         if sigmoid:
@@ -73,6 +83,9 @@ def differentiate_loss(
         loss, slope = _loss_and_slope(kind, scale, prediction, target)
         if sigmoid:
             slope *= prediction * (1 - prediction)
-        simd.store_first(slopes, at, count - at, slope * weight)
+        if weights_at:
+            weight = simd.load_first(targets, weights_at + at, count - at, _WIDTH)
+            loss, slope = loss * weight, slope * weight
+        simd.store_first(slopes, at, count - at, slope * per_entry)
         simd.store_first(scores, at, count - at, loss)
     return sum_of(scores, count)

@@ -141,23 +141,26 @@ def _gather_entries(
 
 
 @helper
-def _open(plan: Any, addresses: Any) -> Any:
-    return span(addresses[0], types.int32), span(addresses[1], plan.real)
+def _open(plan: Any, addresses: Any, plane: int) -> Any:
+    """Plane 1 is the weights, which are the second half of the values."""
+    values = span(addresses[1], plan.real)
+    return span(addresses[0], types.int32), values[plane * values.size // 2 :]
 
 
 @helper
-def _open_source(addresses: Any) -> Any:
-    values = span(addresses[1], types.float32), span(addresses[2], types.float64)
+def _open_source(addresses: Any, plane: int) -> Any:
+    singles, doubles = span(addresses[1], types.float32), span(addresses[2], types.float64)
+    values = singles[plane * singles.size // 2 :], doubles[plane * doubles.size // 2 :]
     return span(addresses[0], types.int32), values
 
 
 @helper
-def _fill_part(plan: Any, job: Any, source: Any, task: int, memory: Any) -> None:
+def _fill_part(plan: Any, job: Any, source: Any, plane: int, task: int, memory: Any) -> None:
     (_, _, _, unsorted, modes, numbers), target, (epoch, window, first, size) = job
-    seed, batch_size, piece, sort_key = numbers
+    seed, batch_size, piece, sort_key, _ = numbers
     picks, memory = carve(memory, _BLOCK + _AHEAD, _u32)
-    keys, (indices, values) = _keys(seed, epoch, window), _open(plan, target)
-    sorting, (own_indices, own_values) = sort_key[0] > 0, _open(plan, unsorted)
+    keys, (indices, values) = _keys(seed, epoch, window), _open(plan, target, plane)
+    sorting, (own_indices, own_values) = sort_key[0] > 0, _open(plan, unsorted, 0)
     own = own_indices[task * piece * plan.order :], own_values[task * piece :]
     for start in range(task * piece, size, _TASKS * piece):
         count, out = min(piece, size - start), (indices[start * plan.order :], values[start:])
@@ -174,20 +177,25 @@ def _fill_part(plan: Any, job: Any, source: Any, task: int, memory: Any) -> None
 
 @subroutine
 def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    """With a sort key, each batch is also sorted, and its columns put in the layout's order."""
+    """With a sort key, each batch is also sorted, and its columns put in the layout's order.
+
+    Weights take a second round, which moves the entries in the same way.
+    """
     (data, staging, staged, _, _, numbers), _, (epoch, _, first, size) = job
-    seed, source, ticket = numbers[0], _open_source(data), FIRST
-    in_runs = seed >= 0 and size < source[0].size // plan.order
+    seed, planes, ticket = numbers[0], numbers[4], FIRST
+    in_runs = seed >= 0 and size < data[0][1] // plan.order
     while size:
-        ticket = next_task(seat, (_TASKS if in_runs else 0, _TASKS), 1, ticket)
-        number, phase, task, _ = ticket
-        if number < 0:
+        ticket = next_task(seat, (_TASKS if in_runs else 0, _TASKS), planes, ticket)
+        plane, phase, task, _ = ticket
+        if plane < 0:
             return
+        source = _open_source(staged, 0) if phase and in_runs else _open_source(data, plane)
         if phase:
-            _fill_part(plan, job, _open_source(staged) if in_runs else source, task, memory)
+            _fill_part(plan, job, source, plane, task, memory)
             continue
         begin, end = task * size // _TASKS, (task + 1) * size // _TASKS
-        (indices, values), (picks, _) = _open(plan, staging), carve(memory, _BLOCK + _AHEAD, _u32)
+        indices, values = _open(plan, staging, 0)
+        picks, _ = carve(memory, _BLOCK + _AHEAD, _u32)
         target, keys = (indices[begin * plan.order :], values[begin:]), _keys(seed, epoch, -1)
         _gather_runs(plan, source, target, first + begin, first + end, keys, picks)
 
@@ -214,8 +222,8 @@ class Shuffler:
         grouping: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
     ) -> None:
         """`grouping` is an order of modes and a key for `sort_entries`, to sort each batch by."""
-        self._data = np.ascontiguousarray(indices), np.ascontiguousarray(values)
-        self._count, self._order = indices.shape
+        self._data = np.ascontiguousarray(indices), np.ascontiguousarray(values.T)
+        (self._count, self._order), planes = indices.shape, values.ndim
         batch_size = min(settings.batch_size, self._count)
         self._size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
         self.windows = -(-self._count // self._size)
@@ -223,13 +231,14 @@ class Shuffler:
         self.scratch_bytes = 16 * (_BLOCK + batch_size) + 4 * CACHE_LINE
         piece = max(1, 2 * _BLOCK // batch_size) * batch_size
         self._buffers = [
-            (aligned_zeros((size, self._order), torch.int32), aligned_zeros((size,), dtype))
+            (aligned_zeros((size, self._order), torch.int32), aligned_zeros((planes, size), dtype))
             for size in (self._size, self._size, self._size, min(self._size, _TASKS * piece))
         ]
         *self._targets, staging, unsorted = (tuple(map(address, pair)) for pair in self._buffers)
         modes, sort_key = grouping or (tuple(range(self._order)), (0, 0, 0, 0))
         data = _source([(a.ctypes.data, a.size) for a in self._data], values.itemsize)
-        numbers = settings.seed % 2**63 if settings.shuffle else -1, batch_size, piece, sort_key
+        seed = settings.seed % 2**63 if settings.shuffle else -1
+        numbers = seed, batch_size, piece, sort_key, planes
         self._fixed = data, staging, _source(staging, dtype.itemsize), unsorted, modes, numbers
 
     def size(self, number: int) -> int:
@@ -245,14 +254,17 @@ class Shuffler:
         return self._fixed, self._targets[number % 2], place
 
     def addresses(self, number: int, first: int, count: int) -> Any:
-        """Of the indices and values of `count` entries in a filled window."""
-        (indices, _), (values, _) = self._targets[number % 2]
+        """Of the indices and values of `count` entries in a filled window.
+
+        The values reach further by the distance from a target to its weight, if there are weights.
+        """
+        (indices, _), (values, size) = self._targets[number % 2]
         indices += first * self._order * 4
         values += first * self.plan.real.bitwidth // 8
-        return (indices, count * self._order), (values, count)
+        return (indices, count * self._order), (values, count + size - self._size)
 
     def fill(self, number: int) -> tuple[Tensor, Tensor]:
         """Fill a window now, and return its indices and values."""
         run_team(self.plan, self.job(number), _TASKS, self.scratch_bytes)
         (indices, values), size = self._buffers[number % 2], self.size(number)
-        return indices[:size], values[:size]
+        return indices[:size], values[:, :size].T.squeeze(1)

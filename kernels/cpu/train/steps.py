@@ -70,20 +70,22 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     tables, shares = (params, grads, means, squares, owner), phases[SCORE]
     scored, score_grads = spans(directories[4], plan.real), spans(directories[5], plan.real)
     described, values = (window[0], plan.order, plan.columns), span(window[1], plan.real)
-    ticket, steps = FIRST, -(-values.size // batch_size)
+    total = window[0][1] // plan.order
+    ticket, steps, weights_at = FIRST, -(-total // batch_size), values.size - total
     while True:
         ticket = next_task(seat, phases, steps, ticket)
         if ticket[0] < 0:
             return
         step, phase, task, _ = ticket
         start = step * batch_size
-        entries, count = open_entries(described, start), min(batch_size, values.size - start)
+        entries, count = open_entries(described, start), min(batch_size, total - start)
         if phase == UPDATE:
             settings = lr, l2, nonnegative != 0, sparse != 0, first_step + step + 1
             marks = spans(directories[6], types.uint8)
             _update(plan, tables, marks, (entries, count, memory), task, phases[UPDATE], settings)
         elif phase == SCORE:
-            own, objective = score_grads[task * scored.size :], (loss_kind, loss_scale, 1 / count)
+            own = score_grads[task * scored.size :]
+            objective = loss_kind, loss_scale, 1 / count, weights_at
             begin, end, loss = start, start + count, 0.0
             if shares > 1:
                 begin = start + first_at_least(entries, count, owner, cuts[task])

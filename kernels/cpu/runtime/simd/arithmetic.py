@@ -7,10 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.imputils import lower_builtin
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import intrinsic
+from numba.extending import intrinsic, lower_builtin
 
+from fasttucker.kernels.cpu.runtime.compiler import type_operator
 from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, Tile, call_llvm, common_tile, first_lanes
 
 
@@ -33,12 +32,7 @@ def _elementwise(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _register_operator(function: Any, instruction: str) -> None:
-    @infer_global(function)
-    class Broadcasting(AbstractTemplate):
-        def generic(self, arguments: Any, _: Any) -> Any:
-            tile = common_tile(*arguments)
-            return tile and signature(tile, *arguments)
-
+    type_operator(function, lambda *kinds: (tile := common_tile(*kinds)) and tile(*kinds))
     emit = _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=FUSE))
     for operands in ((Tile, Tile), (Tile, types.Number), (types.Number, Tile)):
         lower_builtin(function, *operands)(emit)

@@ -3,15 +3,13 @@
 import platform
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, register_model
 
-_features = numba.config.CPU_FEATURES
-_FEATURES = (get_host_cpu_features() if _features is None else _features).split(",")
+from fasttucker.kernels.cpu.runtime.compiler import cgutils, target_features
+
+_FEATURES = target_features()
 HAS_MASKS = "+avx512f" in _FEATURES
 VECTOR_BYTES = 64 if HAS_MASKS else 32 if "+avx" in _FEATURES else 16
 REGISTERS = 32 if HAS_MASKS or platform.machine().lower() in ("arm64", "aarch64") else 16
