@@ -1,0 +1,1 @@
+"""Multilayer perceptrons, on rows of features or of embedding tables."""

@@ -1,0 +1,156 @@
+"""A perceptron's forward and backward pass over a block of entries, with widths known at run time.
+
+`values` has one row of `STRIDE` for each unit, and the entries lie along the vector lanes. So no
+width is padded, and both passes read a weight matrix where and as the model keeps it. The backward
+pass replaces each unit's values with their gradients.
+
+`wiring` has `FIELDS` numbers for each layer, and `params` a weight matrix and a bias for each.
+A unit gives 0 below its entry in `floors`, which makes it a ReLU or leaves it linear.
+"""
+
+from typing import Any, NamedTuple
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
+from fasttucker.kernels.cpu.runtime.plan import Plan
+
+BLOCK = 256
+STRIDE = BLOCK + 16  # Rows a power of two apart would share a few of the cache's sets.
+_HEIGHT = 4
+SPARE_UNITS = _HEIGHT  # The weights' gradient reads whole tiles of units, and drops the excess.
+_TILE_ROWS = simd.REGISTERS // 8  # With `_HEIGHT`, half the registers are accumulators.
+
+
+class Layer(NamedTuple):
+    """Maps `inputs` units from `source` on to `outputs` units from `target` on.
+
+    It does so `repeats` times, on consecutive units, as a convolution does. With `gates` it ends in
+    a SiLU, whose slopes it keeps in the units from that one on.
+    """
+
+    inputs: int
+    outputs: int
+    source: int
+    target: int
+    repeats: int = 1
+    gates: int = 0
+
+
+FIELDS = len(Layer._fields)
+
+
+def layer_plan(real: Any) -> Plan:
+    lanes = simd.lanes_of(real)
+    return Plan(real=real, lanes=lanes, panel=_TILE_ROWS * lanes)
+
+
+@helper
+def _product_tile(plan: Any, operands: Any, shape: Any, unit: int, at: int, height: int) -> None:
+    out, matrix, source, bias, floors = operands
+    depth, unit_stride, depth_stride = shape
+    tile, place = simd.fill(plan.real(0), height, plan.panel), unit * STRIDE + at
+    for k in range(depth):
+        scales = simd.column(matrix, unit * unit_stride + k * depth_stride, unit_stride, height)
+        tile += scales * simd.load(source, k * STRIDE + at, plan.panel)
+    if bias.size:
+        tested = tile = tile + simd.column(bias, unit, 1, height)
+    else:
+        tested = simd.load_rows(out, place, STRIDE, height, plan.panel)
+    tile = simd.if_less(tested, simd.column(floors, unit, 1, height), 0, tile)
+    simd.store_rows(out, place, STRIDE, tile)
+
+
+@subroutine
+def _product(plan: Any, operands: Any, units: int, shape: Any, count: int) -> None:
+    """out = matrix @ source + bias, floored. With no bias, it is 0 where `out` was floored."""
+    whole = units - units % _HEIGHT
+    for at in range(0, count, plan.panel):
+        for unit in range(0, whole, _HEIGHT):
+            _product_tile(plan, operands, shape, unit, at, _HEIGHT)
+        for unit in range(whole, units):
+            _product_tile(plan, operands, shape, unit, at, 1)
+
+
+@helper
+def _add_sums(grad: Any, row: int, rows: int, at: int, inputs: int, tile: Any) -> None:
+    if row < rows:
+        place, left = row * inputs + at, inputs - at
+        summed = simd.load_first(grad, place, left, _HEIGHT) + simd.sum_each_row(tile)
+        simd.store_first(grad, place, left, summed)
+
+
+@subroutine
+def _add_weight_gradient(
+    plan: Any, grad: Any, slopes: Any, source: Any, inputs: int, outputs: int, count: int
+) -> None:
+    for row in range(0, outputs, _TILE_ROWS):
+        above = slopes[row * STRIDE :]
+        for unit in range(0, inputs, _HEIGHT):
+            first = second = third = fourth = simd.fill(plan.real(0), _HEIGHT, plan.lanes)
+            for at in range(0, count, plan.lanes):
+                tile = simd.load_rows(source, unit * STRIDE + at, STRIDE, _HEIGHT, plan.lanes)
+                first += tile * simd.load(above, at, plan.lanes)
+                second += tile * simd.load(above, STRIDE + at, plan.lanes)
+                if _TILE_ROWS > 2:
+                    third += tile * simd.load(above, 2 * STRIDE + at, plan.lanes)
+                    fourth += tile * simd.load(above, 3 * STRIDE + at, plan.lanes)
+            _add_sums(grad, row, outputs, unit, inputs, first)
+            _add_sums(grad, row + 1, outputs, unit, inputs, second)
+            if _TILE_ROWS > 2:
+                _add_sums(grad, row + 2, outputs, unit, inputs, third)
+                _add_sums(grad, row + 3, outputs, unit, inputs, fourth)
+
+
+@helper
+def _layer(wiring: Any, number: int) -> Any:
+    own = wiring[number * FIELDS :]
+    return own[0], own[1], own[2], own[3], own[4], own[5]
+
+
+@subroutine
+def forward(plan: Any, wiring: Any, floors: Any, params: Any, values: Any, count: int) -> None:
+    """`count` is a whole number of panels, and the input units are set for them all."""
+    for number in range(wiring.size // FIELDS):
+        inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
+        matrix, bias = params[2 * number], params[2 * number + 1]
+        for repeat in range(repeats):
+            first, below = target + repeat * outputs, values[(source + repeat * inputs) * STRIDE :]
+            operands = values[first * STRIDE :], matrix, below, bias, floors[first:]
+            _product(plan, operands, outputs, (inputs, inputs, 1), count)
+        for unit in range(outputs if gates else 0):
+            row, gate = values[(target + unit) * STRIDE :], values[(gates + unit) * STRIDE :]
+            for at in range(0, count, plan.lanes):
+                x = simd.load(row, at, plan.lanes)
+                share = 1 / (1 + simd.exp(0 - x))
+                x *= share
+                simd.store(row, at, x)
+                simd.store(gate, at, share + x * (1 - share))
+
+
+@subroutine
+def backward(
+    plan: Any, wiring: Any, floors: Any, tables: Any, values: Any, count: int, to_inputs: bool
+) -> None:
+    """Add to the gradients that are not empty, given the last layer's in its units' values."""
+    params, grads = tables
+    for number in range(wiring.size // FIELDS - 1, -1, -1):
+        inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
+        matrix, grad, bias_grad = params[2 * number], grads[2 * number], grads[2 * number + 1]
+        for repeat in range(repeats):
+            first, slopes = source + repeat * inputs, values[(target + repeat * outputs) * STRIDE :]
+            for unit in range(outputs):
+                summed = simd.fill(plan.real(0), 1, plan.lanes)
+                for at in range(0, count, plan.lanes):
+                    slope = simd.load(slopes, unit * STRIDE + at, plan.lanes)
+                    if gates:
+                        slope *= simd.load(values, (gates + unit) * STRIDE + at, plan.lanes)
+                        simd.store(slopes, unit * STRIDE + at, slope)
+                    summed += slope
+                if bias_grad.size:
+                    bias_grad[unit] += simd.total(summed)
+            below = values[first * STRIDE :]
+            if grad.size:
+                _add_weight_gradient(plan, grad, slopes, below, inputs, outputs, count)
+            if number or to_inputs:
+                operands = below, matrix, slopes, matrix[matrix.size :], floors[first:]
+                _product(plan, operands, inputs, (outputs, 1, inputs), count)
