@@ -8,6 +8,7 @@ from torch.nn import functional
 from fasttucker.training import perceptron
 from fasttucker.training.objective import entry_losses
 from fasttucker.training.perceptron import Perceptron, fit_perceptron
+from tests import processes
 
 
 def rows(count, width):
@@ -99,3 +100,19 @@ def test_copies_predict_the_same_and_damaged_states_are_refused():
 def test_bad_input_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         fit_perceptron(**{"features": np.zeros((20, 2)), "targets": np.zeros(20)} | change)
+
+
+def test_it_needs_no_torch_and_sees_ctrl_c():
+    code = """
+        import signal, sys, numpy as np
+        from fasttucker.training.perceptron import fit_perceptron
+        data = np.ones((4000, 50)), np.ones(4000)
+        fit_perceptron(*data, epochs=1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            fit_perceptron(*data, epochs=100_000)
+        except KeyboardInterrupt:
+            print("torch" in sys.modules)
+    """
+    assert processes.output_of(processes.start(code)) == "False"

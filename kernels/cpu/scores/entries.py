@@ -5,20 +5,22 @@ index that is in range lives wholly in its low word.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numba import types
-from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime.jit import helper
 from fasttucker.kernels.cpu.runtime.memory import span
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
 # it, or read targets from it and differentiate the loss.
 PREDICT, BACKWARD, TRAIN = range(3)
 
 
-def describe(indices: Tensor, modes: Sequence[int]) -> tuple[Any, ...]:
+def describe(indices: "Tensor", modes: Sequence[int]) -> tuple[Any, ...]:
     """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order."""
     words = indices.element_size() // 4
     row_stride, column_stride = indices.stride()
