@@ -1,6 +1,7 @@
 """Every use of Numba's internals. Check this file before raising Numba's version limit."""
 
 import functools
+import gc
 import hashlib
 import inspect
 import pickle
@@ -11,7 +12,17 @@ from typing import Any
 import numba
 from llvmlite import binding
 from numba import types
-from numba.core import caching, cgutils, codegen, compiler, serialize
+from numba.core import (
+    caching,
+    cgutils,
+    codegen,
+    compiler,
+    datamodel,
+    lowering,
+    serialize,
+    typed_passes,
+)
+from numba.core.compiler_machinery import register_pass
 from numba.core.runtime import rtsys
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.extending import infer_getattr
@@ -79,18 +90,82 @@ class _LinkOnlyLibrary(codegen.JITCodeLibrary):
         self._final_module = binding.parse_assembly("\n".join([empty, *kept]))
 
 
-class LinkOnlyCompiler(compiler.Compiler):
+@functools.cache
+def _is_counted(kind: Any) -> bool:
+    return bool(datamodel.default_manager[kind].contains_nrt_meminfo())
+
+
+class _Lower(lowering.Lower):
+    """Numba takes every tuple apart to count references, even one that holds no array."""
+
+    def incref(self, kind: Any, value: Any) -> None:
+        if _is_counted(kind):
+            super().incref(kind, value)
+
+    def decref(self, kind: Any, value: Any) -> None:
+        if _is_counted(kind):
+            super().decref(kind, value)
+
+    def delvar(self, name: str) -> None:
+        if _is_counted(self.typeof(name)):
+            super().delvar(name)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.NativeLowering):
+    _name = "fasttucker_lowering"
+    lowering_class = _Lower
+
+
+# For `with` blocks, closures, fused array expressions and inspection, which kernels do without.
+_UNUSED_PASSES = {
+    "with_lifting",
+    "inline_closure_likes",
+    "make_function_op_code_to_jit_function",
+    "inline_inlinables",
+    "nopython_rewrites",
+    "annotate_types",
+}
+
+
+class KernelCompiler(compiler.Compiler):
+    """Numba's compiler, less the work that kernels have no use for."""
+
+    library = codegen.JITCodeLibrary
+
+    def define_pipelines(self) -> Any:
+        state = self.state
+        state.library = self.library(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+        (pipeline,) = super().define_pipelines()
+        has_closure = any(map(inspect.iscode, state.func_id.code.co_consts))
+        pipeline.passes = [
+            (_Lowering if step is typed_passes.NativeLowering else step, description)
+            for step, description in pipeline.passes
+            if has_closure or step.name() not in _UNUSED_PASSES
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+    def compile_extra(self, function: Any) -> Any:
+        """With torch loaded, looking for garbage took a sixth of the time."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+class LinkOnlyCompiler(KernelCompiler):
     """For functions that only compiled code calls.
 
     Numba otherwise optimises and emits each function together with all its callees, so the time to
     compile a kernel multiplies with the depth of its calls.
     """
 
-    def define_pipelines(self) -> Any:
-        name = self.state.func_id.func_qualname
-        self.state.library = _LinkOnlyLibrary(self.state.targetctx.codegen(), name)
-        self.state.library.enable_object_caching()
-        return super().define_pipelines()
+    library = _LinkOnlyLibrary
 
 
 def _modules_of(kind: Any) -> Iterator[str]:

@@ -8,7 +8,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.runtime.compiler import LinkOnlyCompiler, cache_on_disk, ignore_literals
+from fasttucker.kernels.cpu.runtime.compiler import (
+    KernelCompiler,
+    LinkOnlyCompiler,
+    cache_on_disk,
+    ignore_literals,
+)
 
 # Everything but the flags that would let LLVM drop NaN and infinity handling.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
@@ -23,7 +28,7 @@ def _compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point that releases the GIL."""
-    return _compiled(function)
+    return _compiled(function, pipeline_class=KernelCompiler)
 
 
 def helper(function: Callable[..., Any]) -> Any:
