@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LOSSES = ("mse", "mae", "huber", "cauchy", "poisson", "logistic", "quantile")
+# One of `LOSSES` or, on autograd alone, a function of (predictions, targets).
+Loss = str | Callable[["Tensor", "Tensor"], "Tensor"]
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 # Below this rate the Poisson loss follows the tangent of its logarithm, so it stays finite.
@@ -88,7 +90,7 @@ class StepSettings:
     batch_size: int
     lr: float
     l2: float
-    loss: str
+    loss: Any
     loss_scale: float
     smoothness: tuple[float, ...]
     sparse: bool

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.checks import MAX_MODE_SIZE, check_order
+from fasttucker.checks import MAX_MODE_SIZE, check_order, check_whole
 from fasttucker.kernels.spec import Score, refuse_out_of_range
 from fasttucker.ops._checks import check_indices
 
 Rank = int | Sequence[int]
+_MEAN_ROWS = 4096
 
 
 class _Tables(nn.ParameterList):
@@ -74,6 +75,31 @@ class TensorModel(nn.Module):
     def row_tables(self) -> list[list[nn.Parameter]]:
         """For each mode, the parameters that its indices pick rows from."""
         return [[factor] for factor in self.factors]
+
+    def grow(self, mode: int, rows: int) -> range:
+        """Add `rows` rows to a mode, each the mean of those it has, and return their numbers.
+
+        The mode's tables are new parameters afterwards, so an optimiser must be built again.
+        """
+        mode = check_whole("mode", mode, -len(self.shape), len(self.shape) - 1) % len(self.shape)
+        old, tables = self.shape[mode], set(self.row_tables()[mode])
+        new = old + check_whole("rows", rows, 0, MAX_MODE_SIZE - old)
+        places = [(name, table) for name, table in self.named_parameters() if table in tables]
+        if len(places) < len(tables):
+            raise ValueError("a table with a parametrisation cannot grow")
+        for name, table in places if new > old else ():
+            owner, _, key = name.rpartition(".")
+            with torch.inference_mode(False):
+                grown = nn.Parameter(self._extended(table.detach(), new), table.requires_grad)
+            self.get_submodule(owner).register_parameter(key, grown)
+        self.shape = (*self.shape[:mode], new, *self.shape[mode + 1 :])
+        return range(old, new)
+
+    def _extended(self, table: Tensor, rows: int) -> Tensor:
+        sample = table[:: -(-len(table) // _MEAN_ROWS)].to("cpu", torch.float64).numpy()
+        sample = np.abs(sample) if getattr(self, "nonnegative", False) else sample
+        mean = table.new_tensor(sample.mean(0))  # Torch's own mean depends on the thread count.
+        return torch.cat([table, mean.expand(rows - len(table), -1)])
 
     def fused_score(self) -> Score | None:
         """What a fused trainer needs, if the class that defines `predict` has one."""

@@ -52,9 +52,17 @@ class KaBiN(TensorModel):
         self.register_parameter("bias", nn.Parameter(torch.zeros(1)) if bias else None)
 
     def predict(self, indices: Tensor) -> Tensor:
+        return self._scores(indices, sigmoid=True)
+
+    def logits(self, indices: Tensor) -> Tensor:
+        """The scores before the sigmoid, for a subclass whose `predict` has another activation."""
+        return self._scores(indices, sigmoid=False)
+
+    def _scores(self, indices: Tensor, sigmoid: bool) -> Tensor:
         if self.sparse:
-            return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias, True)
-        return tucker_dot(tuple(self.factors), self.core, indices, self.bias, sigmoid=True)
+            rows = self._rows(self.factors, indices)
+            return tucker_dot(rows, self.core, None, self.bias, sigmoid)
+        return tucker_dot(tuple(self.factors), self.core, indices, self.bias, sigmoid)
 
     def fused_score(self) -> Score | None:
         return Score("tucker", tuple(self.factors), self.core, self.bias)

@@ -68,6 +68,27 @@ class TGL(TensorModel):
             self.neighbor_lists(mode).copy_(self._nearest(factor))
         self._graphs.clear()
 
+    def grow(self, mode: int, rows: int) -> range:
+        """The new rows have no links until the graphs are rebuilt, so no prediction changes."""
+        added, mode = super().grow(mode, rows), mode % len(self.shape)
+        old, width = self.neighbor_lists(mode), min(self.neighbors, added.stop - 1)
+        own = torch.arange(added.stop, dtype=old.dtype, device=old.device)
+        lists = own[:, None].repeat(1, width)
+        lists[: len(old), : old.shape[1]] = old
+        setattr(self, f"neighbors_{mode}", lists)
+        return added
+
+    @torch.no_grad()
+    def unlink(self, mode: int, rows: Tensor) -> Tensor:
+        """Cut these rows' links. Returns what the mode's rows were when averaged over the graph."""
+        averaged, lists = self.factors[mode], self.neighbor_lists(mode)
+        for _ in range(self.layers):
+            averaged = gcn_propagate(self.graph(mode), averaged)
+        own = torch.arange(len(lists), dtype=lists.dtype, device=lists.device)[:, None]
+        is_cut = torch.zeros_like(own, dtype=torch.bool).index_fill_(0, rows, True)
+        lists.copy_(torch.where(is_cut | is_cut[lists, 0], own, lists))
+        return averaged
+
     def _nearest(self, factor: Tensor) -> Tensor:
         return nearest_neighbors(factor, self.neighbors)
 

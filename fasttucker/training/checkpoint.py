@@ -26,6 +26,10 @@ def _checksum(data: Entries | None) -> int | None:
     return zlib.crc32(values, zlib.crc32(indices))
 
 
+def _name_of(loss: object) -> str:
+    return getattr(loss, "__qualname__", type(loss).__qualname__)
+
+
 class Checkpoint:
     """One safetensors file of named groups of tensors, tied to one fit's data and settings."""
 
@@ -42,7 +46,7 @@ class Checkpoint:
         if not self._path.parent.is_dir():
             raise ValueError(f"the checkpoint's folder {self._path.parent} does not exist")
         identity = {"model": model, "train": _checksum(train), "valid": _checksum(valid)}
-        self._identity = json.loads(json.dumps(identity | dataclasses.asdict(settings)))
+        self._identity = json.loads(json.dumps(identity | vars(settings), default=_name_of))
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._interval

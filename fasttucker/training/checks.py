@@ -10,17 +10,29 @@ from torch import nn
 
 from fasttucker.checks import check_choice
 from fasttucker.data.observations import Observations, check_range, to_numpy
-from fasttucker.kernels.spec import LOSSES, Entries, StepSettings
+from fasttucker.kernels.spec import LOSSES, Entries, Loss, StepSettings
 from fasttucker.models import TGL, TensorModel
+
+
+def mode_number(name: str, mode: int, order: int) -> int:
+    if not -order <= operator.index(mode) < order:
+        raise ValueError(f"{name} names mode {mode}, but the data has {order} modes")
+    return mode % order
 
 
 def smoothness_by_mode(weights: Mapping[int, float] | None, order: int) -> tuple[float, ...]:
     by_mode = [0.0] * order
     for mode, weight in (weights or {}).items():
-        if not -order <= operator.index(mode) < order:
-            raise ValueError(f"smoothness names mode {mode}, but the data has {order} modes")
-        by_mode[mode] = float(weight)
+        by_mode[mode_number("smoothness", mode, order)] = float(weight)
     return tuple(by_mode)
+
+
+def check_loss(settings: StepSettings) -> None:
+    if not callable(settings.loss):
+        check_choice("loss", settings.loss, LOSSES)
+    for name, value in (("lr", settings.lr), ("loss_scale", settings.loss_scale)):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {value}")
 
 
 def check_settings(model: nn.Module, settings: StepSettings) -> None:
@@ -28,10 +40,7 @@ def check_settings(model: nn.Module, settings: StepSettings) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no parameter to train")
-    check_choice("loss", settings.loss, LOSSES)
-    for name, value in (("lr", settings.lr), ("loss_scale", settings.loss_scale)):
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {value}")
+    check_loss(settings)
     for name, value in (("l2", settings.l2), *(("smoothness", w) for w in settings.smoothness)):
         if not 0 <= value < math.inf:
             raise ValueError(f"{name} must be non-negative and finite, not {value}")
@@ -43,7 +52,9 @@ def check_settings(model: nn.Module, settings: StepSettings) -> None:
         )
 
 
-def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> None:
+def check_data(
+    model: nn.Module, data: Observations, name: str, loss: Loss, may_grow: bool = False
+) -> None:
     if not isinstance(data, Observations):
         raise TypeError(f"{name} must be Observations, not {type(data).__name__}")
     if not len(data):
@@ -53,12 +64,13 @@ def check_data(model: nn.Module, data: Observations, name: str, loss: str) -> No
         raise ValueError(
             f"{name} has {data.indices.shape[1]} modes, but the model has {len(shape)}"
         )
-    check_range(data.indices, shape)
+    check_range(data.indices, data.shape if may_grow else shape)
     low, high = data.values.min(), data.values.max()
     if name == "train" and getattr(model, "sigmoid_output", False) and (low < 0 or high > 1):
         raise ValueError(
             f"{type(model).__name__} predicts values in [0, 1], but the targets run from {low:g} "
-            f"to {high:g}; use fasttucker.Completer, which scales them"
+            f"to {high:g}; use fasttucker.Completer, which scales them, or set `sigmoid_output = "
+            "False` in a subclass with another activation"
         )
     if loss == "poisson" and low < 0:
         raise ValueError(f"the poisson loss needs non-negative targets, but {name} holds {low:g}")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fasttucker.checks import check_level, check_whole
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.spec import Entries, StepSettings, Trainer
+from fasttucker.kernels.spec import Entries, Loss, StepSettings, Trainer
 from fasttucker.models import CP, TGL, CoSTCo, TensorModel
 from fasttucker.training import checks
 from fasttucker.training.checkpoint import Checkpoint
@@ -32,7 +32,7 @@ def fit(
     lr: float = 1e-3,
     patience: int | None = 20,
     l2: float = 0.0,
-    loss: str = "mse",
+    loss: Loss = "mse",
     seed: int = 0,
     progress: bool | Report | None = None,
     *,
@@ -55,7 +55,8 @@ def fit(
         valid: picks the best epoch and stops early. Without it every epoch runs and the last stays.
         patience: epochs without a lower validation loss before stopping; None never stops.
         l2: adds l2 × the sum of every squared parameter to each step's mean loss.
-        loss: "mse", "mae", "huber", "cauchy", "poisson", "logistic" or "quantile".
+        loss: "mse", "mae", "huber", "cauchy", "poisson", "logistic" or "quantile". A function of
+            (predictions, targets) that gives each entry's loss runs on autograd.
         seed: fixes the order of the entries.
         progress: a bar (None: only on a terminal), or a function of (epoch, train, valid loss).
         weights, valid_weights: one number for each entry, which makes the loss a weighted mean.

@@ -14,8 +14,17 @@ def batch_losses(
 ) -> Tensor:
     """Each entry's weighted loss. `values` is as `spec.Trainer` takes it."""
     target = values if values.ndim == 1 else values[:, 0]
-    squashed = getattr(model, "sigmoid_output", False)
-    losses = entry_losses(settings.loss, settings.loss_scale, prediction, target, squashed)
+    if callable(settings.loss):
+        losses = settings.loss(prediction, target)
+        if not isinstance(losses, Tensor) or losses.shape != target.shape:
+            found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise ValueError(
+                f"loss must return a tensor of one loss for each of the {len(target)} entries, not "
+                f'{found}; torch\'s losses do so with reduction="none"'
+            )
+    else:
+        squashed = getattr(model, "sigmoid_output", False)
+        losses = entry_losses(settings.loss, settings.loss_scale, prediction, target, squashed)
     return losses if values.ndim == 1 else losses * values[:, 1]
 
 

@@ -13,7 +13,7 @@ _EQUATION = ("forward", "predict", "propagated_factors", "_convolve")
 
 def trainer_for(model: nn.Module, train: Entries, settings: StepSettings) -> Trainer:
     score = _faithful_score(model)
-    if score is not None:
+    if score is not None and not callable(settings.loss):
         kernels = _backend.launchers("training", score.factors[0].device)
         if score.family in kernels.FAMILIES:
             return kernels.FusedTrainer(score, train.indices, train.values, settings)

@@ -112,6 +112,37 @@ def test_a_changed_equation_is_not_fused_away():
         assert ft.fit(model, data, epochs=1).train_loss[0] == pytest.approx(before, rel=1e-5)
 
 
+def test_a_function_as_the_loss(tmp_path):
+    data, weights = unit_data(), np.arange(len(unit_data())) % 3
+    options = {"epochs": 3, "weights": weights, "valid_weights": weights[::-1]}
+    fused = ft.fit(kabin(), data, data, loss="mae", **options)
+    own = nn.L1Loss(reduction="none")
+    history = ft.fit(kabin(), data, data, loss=own, checkpoint=tmp_path / "fit", **options)
+    np.testing.assert_allclose(history.train_loss, fused.train_loss, 1e-5)
+    np.testing.assert_allclose(history.valid_loss, fused.valid_loss, 1e-5)
+    with pytest.raises(ValueError, match="other loss"):
+        ft.fit(kabin(), data, data, loss="mae", checkpoint=tmp_path / "fit", **options)
+
+
+def test_a_subclass_with_its_own_activation():
+    class Counts(ft.KaBiN):
+        sigmoid_output = False
+
+        def predict(self, indices):
+            return nn.functional.softplus(self.logits(indices))
+
+    data, model = unit_data(), Counts(SHAPE, 3, seed=0)
+    ft.fit(model, data.with_values(data.values + 4), epochs=60, lr=0.1, loss="poisson")
+    assert predict(model, data.indices).mean() == pytest.approx(4.5, abs=0.1)
+
+
+def test_the_quantile_loss_fits_its_level():
+    data, model = unit_data(count=3000), kabin()
+    ft.fit(model, data, epochs=100, lr=0.02, loss="quantile", quantile=0.9)
+    below = data.values < predict(model, data.indices).numpy()
+    assert below.mean() == pytest.approx(0.9, abs=0.02)
+
+
 def test_a_swapped_parameter_of_the_wrong_shape_is_refused():
     model = kabin()
     model.core = nn.Parameter(torch.zeros(2, 2, 2))
@@ -160,6 +191,13 @@ def test_bad_arguments():
         (ValueError, "lr", {"lr": float("nan")}),
         (ValueError, "l2", {"l2": -1}),
         (ValueError, "loss must be", {"loss": "hinge"}),
+        (ValueError, "reduction", {"loss": nn.L1Loss()}),
+        (ValueError, "quantile", {"loss": "quantile", "quantile": 1}),
+        (ValueError, "weights has shape", {"weights": [1.0]}),
+        (ValueError, "non-negative", {"weights": -data.values}),
+        (ValueError, "finite", {"weights": data.values * np.nan}),
+        (ValueError, "all zero", {"weights": data.values * 0}),
+        (ValueError, "needs valid", {"valid_weights": data.values}),
         (ValueError, "mode 3", {"smoothness": {3: 1}}),
         (ValueError, "sparse", {"smoothness": {0: 1}, "sparse": True}),
         (ValueError, "no parameter", {"model": kabin().requires_grad_(False)}),

@@ -1,0 +1,173 @@
+"""Fitting some rows of a trained model, and nothing else.
+
+With all else fixed, each row is a small problem of its own: its entries' loss, plus a Gaussian
+prior that the other rows of its mode give. Gauss-Newton steps solve these side by side. The model's
+fused ops give the slopes, from a table with one row for each entry.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasttucker.checks import check_level
+from fasttucker.data.observations import Observations, to_numpy
+from fasttucker.kernels.spec import Entries, Loss, StepSettings
+from fasttucker.models import TGL, TensorModel
+from fasttucker.ops import cp_dot
+from fasttucker.training import checks
+from fasttucker.training.objective import batch_losses
+from fasttucker.training.prediction import in_mode
+from fasttucker.training.row_solver import Linearised, solve_rows
+
+_ROUNDS = 4  # Over the modes, when an entry has rows to fit in several.
+_PRIOR_ROWS = 2048  # Enough for a covariance, and it keeps the cost apart from the table's size.
+
+
+def fold_in(
+    model: TensorModel,
+    data: Observations,
+    rows: Mapping[int, Any] | None = None,
+    *,
+    noise: float | None = None,
+    loss: Loss = "mse",
+    weights: Any = None,
+    loss_scale: float = 1.0,
+    quantile: float = 0.5,
+) -> None:
+    """Fit some rows of `model` to `data`, and leave every other parameter as it is.
+
+    A row stays near its present value unless its entries show otherwise.
+
+    Args:
+        rows: {mode: row numbers}. None grows the model to the data's shape, and fits the new rows.
+        noise: the model's mean squared error on held-out entries. It tells how far to trust a
+            few entries. Many entries show it themselves.
+        loss, weights, loss_scale, quantile: as for `fit`.
+    """
+    if not isinstance(model, TensorModel):
+        raise TypeError(f"model must be one of fasttucker's, not {type(model).__name__}")
+    check_level("quantile", quantile)
+    if noise is not None and not 0 <= noise < math.inf:
+        raise ValueError(f"noise must be non-negative and finite, not {noise}")
+    scale = float(quantile if loss == "quantile" else loss_scale)
+    settings = StepSettings(1, 1.0, 0.0, loss, scale, (), False, False, 0)
+    checks.check_loss(settings)
+    checks.check_data(model, data, "data", loss, may_grow=rows is None)
+    entries = checks.with_weights(data, weights, "weights")
+    if rows is None:
+        sizes = enumerate(zip(model.shape, data.shape, strict=True))
+        rows = {mode: model.grow(mode, new - old) for mode, (old, new) in sizes if new > old}
+    named = _checked_rows(rows, model.shape)
+    uses = {mode: np.isin(data.indices[:, mode], own) for mode, own in named.items()}
+    # The mode whose rows have the most entries each goes first, as it needs the others least.
+    modes = sorted((m for m in uses if uses[m].any()), key=lambda m: len(named[m]) / uses[m].sum())
+    with in_mode(model, training=False), torch.inference_mode(False):
+        problems = [
+            _Rows(model, mode, named[mode], Entries(*(x[uses[mode]] for x in entries)), settings)
+            for mode in modes
+        ]
+        coupled = len(modes) > 1 and np.sum(list(uses.values()), axis=0).max() > 1
+        for problem in problems * (_ROUNDS if coupled else 1):
+            problem.solve(noise)
+
+
+def _checked_rows(rows: Mapping[int, Any], shape: tuple[int, ...]) -> dict[int, np.ndarray]:
+    named = {}
+    for mode, numbers in rows.items():
+        mode, own = checks.mode_number("rows", mode, len(shape)), to_numpy(numbers).ravel()
+        if own.size and own.dtype.kind not in "iu":
+            raise TypeError(f"the rows of mode {mode} must be whole numbers, not {own.dtype}")
+        if own.size and not 0 <= own.min() <= own.max() < shape[mode]:
+            raise IndexError(f"mode {mode} has {shape[mode]} rows; `model.grow` adds more")
+        named[mode] = own
+    return named
+
+
+class _Rows:
+    """The rows to fit in one mode, each as one vector across the mode's tables."""
+
+    def __init__(
+        self, model: TensorModel, mode: int, named: Any, entries: Entries, settings: StepSettings
+    ) -> None:
+        self._model, self._mode, self._settings = model, mode, settings
+        self._tables = [table.detach() for table in model.row_tables()[mode]]
+        first, order = self._tables[0], np.argsort(entries.indices[:, mode], kind="stable")
+        indices = entries.indices[order]
+        rows, self._counts = np.unique(indices[:, mode], return_counts=True)
+        indices[:, mode] = np.arange(len(indices))
+        self._rows = torch.as_tensor(rows, dtype=torch.int64, device=first.device)
+        self._indices = torch.as_tensor(indices, device=first.device)
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        self._values = torch.as_tensor(entries.values[order], dtype=dtype, device=first.device)
+
+        spread = np.linspace(0, len(first) - 1, min(len(first), _PRIOR_ROWS)).round().astype(int)
+        others = np.setdiff1d(spread, named)
+        source = [model.unlink(mode, self._rows)] if isinstance(model, TGL) else self._tables
+        self._peers = _gathered(source, others if len(others) > 1 else spread)
+        self._start = _gathered(source, self._rows)
+        self._store(self._start)
+
+    def solve(self, noise: float | None) -> None:
+        predict = _with_a_row_for_each_entry(self._model, self._mode, self._indices)
+        current = _gathered(self._tables, self._rows)
+        self._store(
+            solve_rows(
+                lambda rows: self._linearised(predict, rows),
+                current, self._counts, self._start, self._peers, noise,
+            )
+        )  # fmt: skip
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split([table.shape[1] for table in self._tables], dim=1)
+
+    def _store(self, rows: np.ndarray) -> None:
+        rows = np.abs(rows) if getattr(self._model, "nonnegative", False) else rows
+        for table, part in zip(self._tables, self._split(torch.from_numpy(rows)), strict=True):
+            table[self._rows] = part.to(table)
+
+    @torch.enable_grad()
+    def _linearised(self, predict: Callable[..., Tensor], rows: np.ndarray) -> Linearised:
+        model, settings, values = self._model, self._settings, self._values
+        each = torch.from_numpy(rows.repeat(self._counts, axis=0)).to(self._tables[0])
+        tables = [part.contiguous().requires_grad_() for part in self._split(each)]
+        prediction = predict(*tables).to(values.dtype)
+        slopes = torch.autograd.grad(prediction, tables, torch.ones_like(prediction))
+        prediction = prediction.detach().requires_grad_()
+        losses = batch_losses(model, settings, prediction, values)
+        (pull,) = torch.autograd.grad(losses.sum(), prediction)
+        prediction, targets = prediction.detach(), values.reshape(len(values), -1)[:, 0]
+        errors = prediction - targets
+        if settings.loss == "logistic" and not model.sigmoid_output:  # The prediction is a logit.
+            chance = prediction.sigmoid()
+            errors = (chance - targets) / (chance * (1 - chance)).clamp(min=1e-6)
+        parts = losses.detach(), pull, errors, torch.cat([x.to_dense() for x in slopes], dim=1)
+        return Linearised(*(x.to("cpu", torch.float64).numpy() for x in parts))
+
+
+def _gathered(tables: list[Tensor], rows: Any) -> np.ndarray:
+    return torch.cat([table[rows] for table in tables], dim=1).to("cpu", torch.float64).numpy()
+
+
+def _with_a_row_for_each_entry(model: TensorModel, mode: int, indices: Tensor) -> Any:
+    """The model's predictions as a function of the mode's tables, with all else frozen."""
+    if isinstance(model, TGL):
+        with torch.no_grad():
+            factors = model.propagated_factors()
+
+        def predict_unlinked(h: Tensor) -> Tensor:
+            *hidden, last = model.weights[mode].detach()
+            for weight in hidden:
+                h = (h @ weight).relu()
+            return cp_dot([*factors[:mode], h @ last, *factors[mode + 1 :]], indices)
+
+        return predict_unlinked
+    names = {param: name for name, param in model.named_parameters()}
+    frozen = {name: param.detach() for param, name in names.items()}
+    own = [names[table] for table in model.row_tables()[mode]]
+    return lambda *tables: torch.func.functional_call(
+        model, frozen | dict(zip(own, tables, strict=True)), (indices,), tie_weights=False
+    )
