@@ -29,7 +29,7 @@ def planted(build):
     for mode in (0, 2):
         added = larger.grow(mode, NEW[mode] - OLD[mode])
         for table in larger.row_tables()[mode]:
-            table.detach()[added] = table.detach()[: len(added)]
+            table.detach()[added] = table.detach()[: len(added)].clone()
     return model, predict(larger, CELLS).numpy()
 
 
