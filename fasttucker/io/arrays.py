@@ -12,7 +12,9 @@ from fasttucker.checks import MAX_MODES, MIN_MODES
 from fasttucker.data.observations import to_numpy
 from fasttucker.io import gaps
 from fasttucker.io.atomic import atomic
-from fasttucker.io.labels.axes import Axis, build_axis
+from fasttucker.io.form import Form
+from fasttucker.io.labels.axes import Axis, Rows
+from fasttucker.io.labels.building import build_axis
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent, ReadOptions, as_list
 from fasttucker.io.source import Fill, round_into
@@ -79,6 +81,9 @@ class ArraySource:
         result[self._cells(fill)] = round_into(fill.values, result.dtype)
         return original.copy(data=result) if hasattr(original, "dims") else result
 
+    def form(self) -> Form:
+        return self.data.form
+
     def check_output(self, path: Path, interval: bool) -> None:
         formats = (".npz", ".mat") if interval else (".npy", ".npz", ".mat")
         check_format(path, formats, "an array" + " with intervals" * interval)
@@ -100,11 +105,11 @@ class ArraySource:
                 with draft.open("wb") as file:
                     np.save(file, arrays[self._name])
 
-    def _axes(self, layout: ReadOptions) -> tuple[list[Axis], list[np.ndarray]]:
+    def _axes(self, layout: ReadOptions) -> tuple[list[Axis], list[Rows]]:
         """The axes, and the row on each of the array's positions along it."""
         array, shape = self._original, self._values.shape
         if not hasattr(array, "dims"):
-            return counting_axes(shape, layout), [np.arange(size) for size in shape]
+            return counting_axes(shape, layout), [Rows(np.arange(size)) for size in shape]
         time = None if layout.time is None else [str(name) for name in as_list(layout.time)]
         if time and not set(time) <= set(map(str, array.dims)):
             raise ValueError(
@@ -118,7 +123,7 @@ class ArraySource:
             axis, places = build_axis(labels, layout, is_time)
             if len(np.unique(places)) < len(places):
                 raise ValueError(f"dimension {name!r} has the same label twice")
-            axes.append(axis)
+            axes.append(axis.given_as(places))
             rows.append(places)
         return axes, rows
 

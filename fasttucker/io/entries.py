@@ -15,6 +15,7 @@ from fasttucker.data.observations import Observations, to_numpy
 from fasttucker.io import gaps
 from fasttucker.io.arrays import counting_axes
 from fasttucker.io.atomic import atomic
+from fasttucker.io.form import Form
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent, ReadOptions
 from fasttucker.io.source import Fill, round_into
@@ -139,8 +140,7 @@ class EntrySource:
     def filled(self, fill: Fill) -> Any:
         indices, values = self._entries(fill)
         if self._original is None:
-            data = self.data
-            return Labelled(indices, values, data.axes, data.value, data.variable_mode, (), True)
+            return self.data.with_entries(indices, values)
         import torch
 
         like = self._original._values()
@@ -150,6 +150,9 @@ class EntrySource:
             self.data.shape,
             check_invariants=False,
         ).coalesce()
+
+    def form(self) -> Form:
+        return self.data.form
 
     def check_output(self, path: Path, interval: bool) -> None:
         check_entry_format(path, interval)

@@ -2,11 +2,22 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
+
+if TYPE_CHECKING:
+    from fasttucker.io.form import Form
+    from fasttucker.io.labels.axes import Axis
 
 AddRows = Literal["none", "steps", "all"]
 Names = Hashable | Sequence[Hashable]
 _Settings = TypeVar("_Settings", "ReadOptions", "Extent")
+
+
+class Fitted(NamedTuple):
+    """How the data that a model was fitted to was read."""
+
+    axes: Sequence["Axis"]
+    form: "Form"
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class ReadOptions:
         day_first: Whether 01/02/2024 is in February, where the dates do not tell.
         case_sensitive: Keep labels that differ only in letter case apart.
         encoding: Of a text file.
+        categories: Columns of values that hold categories.
+        fitted: What to read the data like; `open_like` sets it.
     """
 
     modes: Names | None = None
@@ -32,10 +45,15 @@ class ReadOptions:
     day_first: bool | None = None
     case_sensitive: bool = False
     encoding: str = "utf-8"
+    categories: Names | None = None
+    fitted: Fitted | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+
+    def fitted_axis(self, name: str) -> "Axis | None":
+        return next((a for a in self.fitted.axes if a.name == name), None) if self.fitted else None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +18,14 @@ import pyarrow.parquet
 from fasttucker.data.observations import Observations
 from fasttucker.io.arrays import ArraySource
 from fasttucker.io.entries import EntrySource, entry_dialect, read_entries
+from fasttucker.io.form import Form
+from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
-from fasttucker.io.options import ReadOptions, as_list
+from fasttucker.io.labels.queries import layout_of
+from fasttucker.io.options import Fitted, ReadOptions, as_list
 from fasttucker.io.source import Source
 from fasttucker.io.tables.filling import FrameSource, TableSource
+from fasttucker.io.tables.wide import WideSource
 from fasttucker.io.text.cells import listing
 from fasttucker.io.text.delimited import Dialect, read_delimited, read_head
 from fasttucker.io.write import PARQUET, format_of
@@ -54,7 +58,7 @@ def open_source(data: Any, layout: ReadOptions, for_tables: dict[str, Any] | Non
         with naming(path):
             return _open_file(path, layout, table_layout)
     if isinstance(data, pd.DataFrame):
-        return FrameSource(data, table_layout)
+        return WideSource.of(data, layout) or FrameSource(data, table_layout)
     if layout.value is not None:
         raise ValueError("value names a table's column, and this is not a table")
     if isinstance(data, Observations):
@@ -69,6 +73,13 @@ def open_source(data: Any, layout: ReadOptions, for_tables: dict[str, Any] | Non
     raise TypeError(
         f"cannot read a {type(data).__name__}; give a path, DataFrame, array, DataArray, "
         "dense or sparse COO tensor, or Observations"
+    )
+
+
+def open_like(data: Any, layout: ReadOptions, axes: Sequence[Axis], form: Form) -> Source:
+    """Read more data the way that the data of these axes and this form was read."""
+    return open_source(
+        data, replace(layout, fitted=Fitted(axes, form)), layout_of(axes, form.value)
     )
 
 

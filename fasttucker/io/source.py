@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fasttucker.io.form import Form
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent
 
@@ -29,6 +30,10 @@ class Source(Protocol):
 
     def filled(self, fill: Fill) -> Any:
         """The input with its gaps filled, in the type that it came in."""
+        ...
+
+    def form(self) -> Form:
+        """What a model keeps, to read more data like this and to forecast in its form."""
         ...
 
     def check_output(self, path: Path, interval: bool) -> None:

@@ -34,6 +34,13 @@ SAMPLES = {
 }
 
 
+def roles_of(data):
+    if data.axes[0].kind == "index":
+        return {}
+    last, modes = data.axes[-1], [axis.name for axis in data.axes if not axis.of_columns]
+    return {"modes": modes, "value": list(last.labels) if last.of_columns else data.value}
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files(tmp_path, name):
     output, outcomes = tmp_path / f"out-{name}", set()
@@ -48,8 +55,12 @@ def test_damaged_files(tmp_path, name):
             continue
         assert np.isfinite(source.data.values).all(), seed
         source.write(output, fill)
+        # What was read survives, and every gap has a value.
+        again = ft.read(output, **roles_of(source.data))
+        assert len(again) == len(source.data) + len(fill.indices), seed
+        assert np.isin(source.data.values, again.values).all(), seed
         outcomes.add("read")
-    assert "refused" in outcomes
+    assert outcomes == {"read", "refused"} or name.endswith((".mat", ".npz"))
 
 
 def test_a_matlab_file_that_crashes_its_reader_is_refused(tmp_path):

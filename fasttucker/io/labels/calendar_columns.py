@@ -18,7 +18,7 @@ _CHAINS = (
 )
 _RANGES = {"year": (1500, 2500), "quarter": (1, 4), "month": (1, 12), "day": (1, 31)}
 _RANGES |= {"hour": (0, 24), "minute": (0, 59), "second": (0, 59)}
-_UNITS = {"day": "D", "hour": "h", "minute": "m", "second": "s"}
+_UNITS: dict[str, Any] = {"hour": "h", "minute": "m", "second": "s"}
 _MONTHS = {
     name.lower(): number
     for names in (calendar.month_name, calendar.month_abbr)
@@ -52,24 +52,23 @@ def _roles(frame: pd.DataFrame) -> tuple[str, ...]:
 
 def combine(frame: pd.DataFrame, day_first: bool | None) -> tuple[pd.DatetimeIndex, bool | None]:
     """The moment of each row, and whether its dates had the day first."""
-    moments: Any = None
-    for role, (_, column) in zip(_roles(frame), frame.items(), strict=True):
-        if role in ("date", "time"):
-            dates, day_first = _dates(_with_colons(column) if role == "time" else column, day_first)
-            part = dates.to_numpy("M8[us]")
-            moments = part if role == "date" else moments + (part - np.datetime64("1900-01-01"))
-            continue
-        numbers = _numbers(column, role)
-        if role == "year":
-            moments = (numbers - 1970).astype("M8[Y]")
-        elif role in ("quarter", "month"):
-            moments = moments + ((numbers - 1) * (3 if role == "quarter" else 1)).astype("m8[M]")
-        else:
-            later = moments + (numbers - (role == "day")).astype(f"m8[{_UNITS[role]}]")
-            if role == "day" and (spilled := later.astype("M8[M]") != moments).any():
-                raise cell_error(column, spilled.argmax(), "is not a day of that month")
-            moments = later
-    return pd.DatetimeIndex(moments.astype("M8[us]")), day_first
+    columns = dict(zip(_roles(frame), (column for _, column in frame.items()), strict=True))
+    numbers: dict[str, Any] = {
+        role: _numbers(column, role) for role, column in columns.items() if role in _RANGES
+    }
+    if "date" in columns:
+        days, day_first = _dates(columns["date"], day_first)
+    else:
+        month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
+        parts = {"year": numbers["year"], "month": month, "day": numbers.get("day", 1)}
+        days = pd.DatetimeIndex(pd.to_datetime(pd.DataFrame(parts), errors="coerce"))
+        if days.hasnans:
+            raise cell_error(columns["day"], days.isna().argmax(), "is not a day of that month")
+    if "time" in columns:
+        days += _dates(_with_colons(columns["time"]), None)[0] - pd.Timestamp("1900-01-01")
+    for role in _UNITS.keys() & numbers.keys():
+        days += pd.to_timedelta(numbers[role], _UNITS[role])
+    return days.as_unit("us"), day_first
 
 
 def separate(

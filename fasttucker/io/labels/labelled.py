@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from fasttucker.data.observations import Observations
-from fasttucker.io.labels.axes import Axis, time_rank
+from fasttucker.io.form import Form
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.names import time_rank
 
 _CHUNK = 1 << 20
 
@@ -16,9 +18,10 @@ class Labelled(Observations):
 
     Attributes:
         axes: The labels of each mode.
-        value: The name of the values.
+        form: The name of the values, and what their codes stand for.
         variable_mode: The mode whose rows are different quantities, if one is known to be.
         notes: What the reader did that the user should know of.
+        features: For some modes, a row of numbers that describes each of the mode's rows.
     """
 
     def __init__(
@@ -26,16 +29,17 @@ class Labelled(Observations):
         indices: Any,
         values: Any,
         axes: Sequence[Axis],
-        value: str = "value",
+        form: Form | None = None,
         variable_mode: int | None = None,
         notes: Sequence[str] = (),
         assume_unique: bool = False,
     ) -> None:
         super().__init__(indices, values, [len(axis) for axis in axes], assume_unique)
         self.axes = tuple(axes)
-        self.value = value
+        self.form = form or Form()
         self.variable_mode = variable_mode
         self.notes = list(notes)
+        self.features: dict[int, np.ndarray] = {}
 
     @classmethod
     def of(cls, data: Observations, axes: Sequence[Axis] | None = None) -> "Labelled":
@@ -48,14 +52,31 @@ class Labelled(Observations):
         return labelled
 
     @property
+    def value(self) -> str:
+        return self.form.value
+
+    @property
+    def kinds(self) -> dict[int, str]:
+        """The rows of the variable mode, or 0 without one, whose values are codes of categories."""
+        if not self.form.categories:
+            return {}
+        names = [self.value] if self.variable_mode is None else self.axes[self.variable_mode].labels
+        return {row: "category" for row, name in enumerate(names) if name in self.form.categories}
+
+    @property
     def time_modes(self) -> list[int]:
         """The modes that are time, from coarse to fine."""
         modes = [mode for mode, axis in enumerate(self.axes) if axis.time]
         return sorted(modes, key=lambda mode: time_rank(self.axes[mode].name) or 0)
 
     def take(self, entries: np.ndarray | slice) -> "Labelled":
-        indices, values = self.indices[entries], self.values[entries]
-        return Labelled(indices, values, self.axes, self.value, self.variable_mode, (), True)
+        return self.with_entries(self.indices[entries], self.values[entries])
+
+    def with_entries(self, indices: np.ndarray, values: np.ndarray) -> "Labelled":
+        """Other distinct entries under the same labels."""
+        other = Labelled(indices, values, self.axes, self.form, self.variable_mode, (), True)
+        other.features = self.features
+        return other
 
     def summary(self) -> dict[str, Any]:
         """What was read, ready for JSON."""

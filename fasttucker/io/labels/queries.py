@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.data.observations import Observations, as_indices, check_range
+from fasttucker.io.labels.alignment import matching_modes
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.text.cells import (
@@ -74,13 +75,8 @@ def has_columns(axis: Axis, frame: pd.DataFrame) -> bool:
 
 def translate(axes: Sequence[Axis], own: Sequence[Axis], indices: np.ndarray) -> np.ndarray:
     """Coordinates on `axes` for `indices` into `own`. Axes that only count agree by position."""
-    if len(own) != len(axes):
-        raise ValueError(f"the model has {len(axes)} modes, but the data has {len(own)}")
-    by_name = {axis.name: mode for mode, axis in enumerate(own)}
-    same_names = all(axis.name in by_name for axis in axes)
     result = np.empty_like(indices)
-    for mode, axis in enumerate(axes):
-        source = by_name[axis.name] if same_names else mode
+    for mode, (axis, source) in enumerate(zip(axes, matching_modes(axes, own), strict=True)):
         rows, given = indices[:, source], own[source]
         if given is not axis and "index" not in (given.kind, axis.kind) and len(rows):
             codes, used = pd.factorize(rows)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fasttucker.data.groups import flat_keys
 from fasttucker.io import gaps
+from fasttucker.io.labels.axes import Labels
 from fasttucker.io.options import Extent
 from fasttucker.io.tables.table import Table
 from fasttucker.io.text.cells import (
@@ -64,7 +65,7 @@ def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
         new = np.flatnonzero(donors < 0)
         before = np.maximum.accumulate(np.where(donors < 0, 0, np.arange(len(axis))))
         like = data_rows[list(axis.columns)].iloc[donors[before[new]]]
-        spelled = axis.spell(new, like, data_rows) if len(new) else {}
+        spelled = axis.spell(Labels(axis.labels[new]), like, data_rows) if len(new) else {}
         donors = table.rows[donors]
         donors[new] = len(frame) + np.arange(len(new))
         for name in axis.columns:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pandas.api.types import is_string_dtype
 
 from fasttucker.io import gaps
+from fasttucker.io.form import Form
 from fasttucker.io.options import Extent, ReadOptions
 from fasttucker.io.source import Fill, round_into
 from fasttucker.io.tables import added_rows
@@ -52,6 +53,9 @@ class TableSource(Table):
 
     def filled(self, fill: Fill) -> pd.DataFrame:
         return self._filled(fill, numbers_as_text=self.dialect is not None)
+
+    def form(self) -> Form:
+        return self.data.form
 
     def check_output(self, path: Path, interval: bool) -> None:
         check_format(path, TEXT + PARQUET, "a table")
@@ -116,19 +120,19 @@ class FrameSource(TableSource):
     """A pandas frame, whose index may hold labels."""
 
     def __init__(self, frame: pd.DataFrame, layout: ReadOptions) -> None:
-        self._index, self._columns = frame.index, frame.columns
+        self._original = frame
         flat, self._levels = index_as_columns(frame)
         super().__init__(flat, layout)
 
     def filled(self, fill: Fill) -> pd.DataFrame:
         frame = super().filled(fill)
         labels, frame = frame.iloc[:, : self._levels], frame.iloc[:, self._levels :]
-        if frame.shape[1] == len(self._columns):
-            frame.columns = self._columns
-        if len(frame) == len(self._index):
-            frame.index = self._index
+        if frame.shape[1] == len(self._original.columns):
+            frame.columns = self._original.columns
+        if len(frame) == len(self._original.index):
+            frame.index = self._original.index
         elif self._levels:
-            index = pd.MultiIndex.from_frame(labels, names=self._index.names)
+            index = pd.MultiIndex.from_frame(labels, names=self._original.index.names)
             frame.index = index if self._levels > 1 else index.get_level_values(0)
         return frame
 

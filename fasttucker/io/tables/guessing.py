@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fasttucker.io.gaps import is_determined, number_groups
-from fasttucker.io.labels.axes import TIME_WORDS, is_identifier, time_rank
+from fasttucker.io.labels.names import TIME_WORDS, is_identifier, time_rank
 from fasttucker.io.text.cells import (
     as_text,
     distinct,

@@ -10,9 +10,12 @@ import pandas as pd
 import pyarrow as pa
 
 from fasttucker.checks import MAX_MODES
+from fasttucker.io.form import Form
 from fasttucker.io.gaps import is_determined, number_groups
-from fasttucker.io.labels.axes import Axis, build_axis, time_rank
+from fasttucker.io.labels.axes import Axis, Labels, Rows
+from fasttucker.io.labels.building import build_axis
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.labels.names import time_rank
 from fasttucker.io.options import ReadOptions
 from fasttucker.io.tables.roles import assign_roles
 from fasttucker.io.text.cells import (
@@ -84,10 +87,10 @@ class Table:
                 frame[list(group)], layout, group in time if time else None, encoded[group[0]]
             )
             for group in roles.modes
-        ] or [(replace(Axis.counting(0, len(frame)), name="row", time=True), self.rows)]
+        ] or [(replace(Axis.counting(0, len(frame)), name="row", time=True), Rows(self.rows))]
         axes = _prefer_dates([axis for axis, _ in built]) if not time else [b[0] for b in built]
         self.codes = np.stack([codes for _, codes in built], axis=1, dtype=np.int32)
-        self.data = self._observations(axes, layout, frame)
+        self.data = self._observations(axes, layout)
         self._check_spellings(encoded)
         if layout.modes is None:
             self._check_guessed_modes(axes)
@@ -105,15 +108,17 @@ class Table:
                 if 1 < len(distinct(self.frame[name])[1]) <= len(self.frame) / 3:
                     raise ValueError(f"cannot tell whether {name!r} names series; name the --modes")
 
-    def _observations(self, axes: list[Axis], layout: ReadOptions, frame: pd.DataFrame) -> Labelled:
+    def _observations(self, axes: list[Axis], layout: ReadOptions) -> Labelled:
         names = self.value_columns
         if len(names) == 1 and len(axes) > 1:
-            variable_mode = self._variable_mode(axes, frame)
-            data = Labelled(self.codes, self.values[:, 0], axes, names[0], variable_mode)
+            variable_mode = self._variable_mode(axes)
+            data = Labelled(self.codes, self.values[:, 0], axes, Form(names[0]), variable_mode)
         else:
             axis, self.column_rows = _column_axis(names, axes, layout)
             if len(axes) >= MAX_MODES:
                 raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")
+            if len(axes) == 1:
+                axes = [axes[0].given_as(Rows(self.codes[:, 0]))]
             rows, columns = np.nonzero(~np.isnan(self.values))
             indices = np.column_stack([self.codes[rows], self.column_rows[columns]])
             is_variable = 1 < len(names) <= _FEW_VARIABLES and axis.kind == "text" and not axis.time
@@ -121,21 +126,21 @@ class Table:
                 indices,
                 self.values[rows, columns],
                 [*axes, axis],
-                names[0] if len(names) == 1 else "value",
+                Form(names[0] if len(names) == 1 else "value"),
                 len(axes) if is_variable else None,
             )
         data.notes = self.notes
         return data
 
-    def _variable_mode(self, axes: list[Axis], frame: pd.DataFrame) -> int | None:
+    def _variable_mode(self, axes: list[Axis]) -> int | None:
         """The mode that is named like a variable, or that decides a column of units."""
         named = [
             m for m, axis in enumerate(axes) if re.fullmatch(_VARIABLE_NAMES, name_key(axis.name))
         ]
-        unit = next((name for name in frame.columns if name_key(name) in ("unit", "units")), None)
+        unit = next((name for name in self.frame if name_key(name) in ("unit", "units")), None)
         if named or unit is None:
             return named[0] if named else None
-        units, spelled = distinct(frame[unit])
+        units, spelled = distinct(self.frame[unit].iloc[self.rows])
         for mode in np.argsort([len(axis) for axis in axes]):
             if len(spelled) > 1 and is_determined(units, self.codes[:, mode], len(axes[mode])):
                 return None if axes[mode].time else int(mode)
@@ -233,8 +238,13 @@ def _column_axis(
             pd.DataFrame({name: names}), replace(layout, case_sensitive=True), None
         )
         if axis.time and len(set(rows)) == len(names):
-            return replace(axis, of_columns=True), rows
+            return replace(axis, of_columns=True).given_as(rows), rows
     axis = Axis(
-        name, "text", pd.Index(names, dtype=object), (name,), case_sensitive=True, of_columns=True
+        name,
+        "text",
+        Labels(pd.Index(names, dtype=object)),
+        (name,),
+        case_sensitive=True,
+        of_columns=True,
     )
     return axis, np.arange(len(names), dtype=np.int32)

@@ -1,0 +1,197 @@
+"""Putting new data on a fitted model's axes, which grow to hold it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fasttucker.io.labels import parsing, steps
+from fasttucker.io.labels.axes import MAX_NEW_STEPS, Axis, Labels, Rows
+from fasttucker.io.labels.building import is_even
+from fasttucker.io.labels.labelled import Labelled
+
+
+class _Growth(NamedTuple):
+    """`axis` builds the grown axis, which takes as long as the axis is."""
+
+    axis: Callable[[], Axis]
+    size: int
+    rows: Rows
+    moved: Rows | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """How new data lies on the grown axes. Everything is in the order of the fitted modes.
+
+    Attributes:
+        modes: The new data's own mode for each.
+        by_position: Whether one side only counts, so that nothing shows if the rows are the same.
+    """
+
+    modes: tuple[int, ...]
+    by_position: tuple[bool, ...]
+    _growths: tuple[_Growth, ...]
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        """The grown axes. One that gained no row is the fitted object itself."""
+        return tuple(growth.axis() for growth in self._growths)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(growth.size for growth in self._growths)
+
+    @property
+    def rows(self) -> tuple[Rows, ...]:
+        """The grown row of each of the new data's rows."""
+        return tuple(growth.rows for growth in self._growths)
+
+    @property
+    def moved(self) -> tuple[Rows | None, ...]:
+        """The grown row of each fitted row, or None where they all stay."""
+        return tuple(growth.moved for growth in self._growths)
+
+    def coordinates(self, indices: np.ndarray) -> np.ndarray:
+        """Coordinates on the grown axes, for `indices` into the new data's."""
+        columns = [rows[indices[:, mode]] for rows, mode in zip(self.rows, self.modes, strict=True)]
+        return np.stack(columns, axis=1, dtype=np.int32)
+
+
+def align(
+    axes: Sequence[Axis],
+    data: Labelled,
+    following: Collection[int] = (),
+    ordered: Collection[int] = (),
+) -> Alignment:
+    """Grow fitted `axes` by the labels of `data`.
+
+    New labels go last, except that times, fractions and numbers in the modes `ordered` stay sorted.
+    Rows that only count are the fitted rows, or in the modes `following` the ones after them.
+    """
+    modes = matching_modes(axes, data.axes)
+    pairs = [(axis, data.axes[mode]) for axis, mode in zip(axes, modes, strict=True)]
+    by_position = tuple("index" in (axis.kind, own.kind) for axis, own in pairs)
+    growths = [
+        _by_position(axis, own, mode in following)
+        if by_position[mode]
+        else _by_label(axis, own, mode in ordered)
+        for mode, (axis, own) in enumerate(pairs)
+    ]
+    return Alignment(modes, by_position, tuple(growths))
+
+
+def matching_modes(axes: Sequence[Axis], own: Sequence[Axis]) -> tuple[int, ...]:
+    """Which of `own` is each of `axes`: by name if all agree, or else time to time and by place."""
+    if len(own) != len(axes):
+        raise ValueError(f"the model has {len(axes)} modes, but the data has {len(own)}")
+    names, modes = [axis.name for axis in own], list(range(len(own)))
+    if sorted(names) == sorted(axis.name for axis in axes):
+        return tuple(names.index(axis.name) for axis in axes)
+    fitted, new = ([m for m in modes if side[m].kind == "date"] for side in (axes, own))
+    if len(fitted) == len(new) == 1:
+        modes.insert(fitted[0], modes.pop(new[0]))
+    return tuple(modes)
+
+
+def _by_position(axis: Axis, own: Axis, follows: bool) -> _Growth:
+    """The rows agree in the order in which they came, whatever the order of their labels."""
+    count, fitted = len(own), np.arange(0) if follows else axis.given
+    if fitted is None or (axis.time and not follows and count != len(fitted)):
+        rows, extra = np.arange(count), count - len(axis)
+    else:
+        extra = count - len(fitted)
+        rows = np.concatenate([fitted[:count], len(axis) + np.arange(extra)])
+    if own.given is not None and len(own.given) == count and not follows:
+        rows = rows[np.argsort(own.given)]
+    if extra <= 0:
+        return _Growth(lambda: axis, len(axis), Rows(rows))
+    if axis.kind != "index" and not axis.time:
+        raise ValueError(
+            f"the model knows {len(axis):,} of {axis.name!r} and the data has {count:,}; "
+            "give it labels, to say which are new"
+        )
+
+    def grown() -> Axis:
+        if axis.kind != "index":
+            return _with_labels(axis, replace(axis, time=False).extended(extra), axis.even)
+        start = axis.labels[0]
+        return replace(axis, labels=Labels(pd.RangeIndex(start, start + len(axis) + extra)))
+
+    return _Growth(grown, len(axis) + extra, Rows(rows))
+
+
+def _by_label(axis: Axis, own: Axis, ordered: bool) -> _Growth:
+    if axis.kind == "number" and own.kind == "text" and not axis.time:
+        # Stations 1 and 2 are joined by station 2b.
+        text = Labels(parsing.read_text(axis.labels))
+        axis = replace(axis, kind="text", labels=text, even=True, case_sensitive=True)
+    labels = _as_kind(axis, own)
+    rows = axis.rows_of(labels)
+    if rows.min() >= 0:
+        return _Growth(lambda: axis, len(axis), rows)
+    new: pd.Index = labels[rows < 0].unique()
+    even = axis.even
+    in_order = axis.kind != "text" and (ordered or axis.time or axis.labels.dtype.kind != "i")
+    if in_order:
+        new, even = _with_steps(axis, new.sort_values())
+    if not in_order or new[0] > axis.labels[-1]:
+        places = labels[rows < 0]
+        found = new.searchsorted(places) if in_order else new.get_indexer(places)
+        rows[rows < 0] = len(axis) + found
+        return _Growth(lambda: _with_labels(axis, Labels(new), even), len(axis) + len(new), rows)
+    merged = axis.labels.append(new).sort_values()
+    moved = Rows(merged.get_indexer(axis.labels))
+    given = moved if axis.given is None else Rows(moved[axis.given])
+    grown = replace(axis, labels=Labels(merged), even=even).given_as(given)
+    return _Growth(lambda: grown, len(grown), Rows(merged.get_indexer(labels)), moved)
+
+
+def _as_kind(axis: Axis, own: Axis) -> Labels:
+    if own.kind == axis.kind and (axis.kind != "date" or own.labels.dtype == axis.labels.dtype):
+        return own.labels
+    codes, cells, complain = parsing.distinct_lines(pd.DataFrame({axis.name: own.labels}))
+    return Labels(axis.read(cells, complain)[codes])
+
+
+def _with_labels(axis: Axis, new: Labels, even: bool) -> Axis:
+    given = axis.given
+    if given is not None:
+        given = Rows(np.concatenate([given, len(axis) + np.arange(len(new))], dtype=np.int32))
+    grown = replace(axis, labels=Labels(axis.labels.append(new)), even=even, given=given)
+    return replace(grown, step=steps.find_step(grown.labels)) if _lacks_step(axis) else grown
+
+
+def _lacks_step(axis: Axis) -> bool:
+    return axis.time and len(axis) == 1 and axis.kind != "text"
+
+
+def _with_steps(axis: Axis, new: pd.Index) -> tuple[pd.Index, bool]:
+    """Sorted new labels with the steps that lead to them, and whether the axis stays even."""
+    fitted = axis.labels[axis.body]
+    later = new[0] > fitted[-1]
+    fitted = fitted[-steps.RECENT :] if later else fitted
+    body = new[steps.without_strays(new)] if axis.time and len(new) > 1 else new
+    both = fitted.append(body) if later else fitted.append(body).sort_values()
+    step = steps.find_step(both) if _lacks_step(axis) else axis.step
+    if step is None:
+        return new, axis.even and is_even(both)
+    limit = max(MAX_NEW_STEPS, steps.longest_gap(len(axis)))
+    ends, own = steps.as_numbers(both), steps.as_numbers(fitted)
+    before, after = own[0] - ends[0], ends[-1] - own[-1]
+    if (before + after) / step.length > limit + 20 * len(new):
+        raise ValueError(
+            f"{axis.name} {both[0 if before > after else -1]!s} lies "
+            f"{max(before, after) / step.length:,.0f} steps from the fitted times, "
+            f"{axis.labels[0]!s} to {axis.labels[-1]!s}; the limit is {limit:,}"
+        )
+    added, even = step.missing(both, limit)
+    if len(added):
+        added = added[
+            ((added < fitted[0]) | (added > fitted[-1])) & (axis.rows_of(Labels(added)) < 0)
+        ]
+    even &= axis.even and len(body) == len(new)
+    return (new.union(added) if len(added) else new), even
