@@ -2,23 +2,21 @@
 
 import hashlib
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import safetensors
 import safetensors.numpy
 
-from fasttucker.checks import MAX_MODE_SIZE
 from fasttucker.completion.labelling import labelled_report
 from fasttucker.completion.networks import resolve_device
 from fasttucker.completion.options import Options
 from fasttucker.completion.pipeline import Pipeline
 from fasttucker.completion.state import decode, encode
 from fasttucker.io.atomic import atomic
-from fasttucker.io.labels.axes import Axis, Kind
+from fasttucker.io.labels.axes import Axis
 from fasttucker.io.read import naming
 
 FORMAT, VERSION = "fasttucker", "1"
@@ -37,8 +35,8 @@ def save_model(path: Path, fitted: Fitted, options: Options) -> None:
     pipeline, arrays = fitted.pipeline.state()
     axes = []
     for mode, axis in enumerate(fitted.axes):
-        meta, arrays[f"labels.{mode}"] = _axis_state(axis)
-        axes.append(meta)
+        axes.append(replace(axis, given=None).state())
+        arrays[f"labels.{mode}"] = axes[-1].pop("labels")
     # Neither says anything about the model, and a path is private.
     settings = encode(vars(replace(options, device=None, checkpoint=None)), "options", arrays)
     content = {"pipeline": pipeline, "axes": axes, "data": fitted.summary, "options": settings}
@@ -51,7 +49,10 @@ def load_model(path: Path, device: Any) -> tuple[Fitted, Options]:
         content, arrays = read_model(path)
         try:
             pipeline = Pipeline.from_state(content["pipeline"], arrays, device)
-            axes = [_axis(meta, arrays[f"labels.{m}"]) for m, meta in enumerate(content["axes"])]
+            axes = [
+                Axis.from_state(meta | {"labels": arrays[f"labels.{m}"]})
+                for m, meta in enumerate(content["axes"])
+            ]
             if tuple(map(len, axes)) != pipeline.shape or not str.strip(content["data"]["value"]):
                 raise ValueError("the saved model is damaged: its labels do not fit it")
             labelled_report(pipeline.report, axes, content["data"])
@@ -101,38 +102,3 @@ def _digest(text: str, arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def _axis_state(axis: Axis) -> tuple[dict[str, Any], np.ndarray]:
-    meta = {
-        field.name: getattr(axis, field.name) for field in fields(axis) if field.name != "labels"
-    }
-    if axis.kind == "text":
-        return meta, np.frombuffer(json.dumps(axis.labels.tolist()).encode(), np.uint8)
-    if isinstance(axis.labels, pd.DatetimeIndex):
-        meta["zoned"] = axis.labels.tz is not None
-        return meta, axis.labels.to_numpy("M8[us]").astype(np.int64)
-    if axis.kind == "index":
-        return meta, np.array([axis.labels[0], len(axis)], np.int64)
-    return meta, axis.labels.to_numpy()
-
-
-def _axis(meta: dict[str, Any], array: np.ndarray) -> Axis:
-    meta, kind = dict(meta), meta["kind"]
-    columns = tuple(meta.pop("columns"))
-    if kind not in get_args(Kind) or array.ndim != 1:
-        raise ValueError("a mode is of no known kind")
-    labels: pd.Index
-    if kind == "text":
-        labels = pd.Index(json.loads(array.tobytes()), dtype=object)
-    elif kind == "date":
-        labels = pd.DatetimeIndex(array.astype("M8[us]"), tz="UTC" if meta.pop("zoned") else None)
-    elif kind == "index":
-        start, size = array.tolist()
-        labels = pd.RangeIndex(start, start + min(size, MAX_MODE_SIZE))
-    else:
-        labels = pd.Index(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
-    names = [meta["name"], *columns, *(labels if kind == "text" else ())]
-    if not labels.is_unique or not all(isinstance(name, str) for name in names):
-        raise ValueError("a mode's labels are repeated or malformed")
-    return Axis(labels=labels, columns=columns, **meta)

@@ -34,20 +34,13 @@ SAMPLES = {
 }
 
 
-def roles_of(data):
-    if data.axes[0].kind == "index":
-        return {}
-    last, modes = data.axes[-1], [axis.name for axis in data.axes if not axis.of_columns]
-    return {"modes": modes, "value": list(last.labels) if last.of_columns else data.value}
-
-
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files(tmp_path, name):
     output, outcomes = tmp_path / f"out-{name}", set()
     for seed in range(4 if name.endswith(".mat") else CASES):
         path = saved(tmp_path, damaged(SAMPLES[name], seed), name)
         try:
-            source, fill = guessed(path)
+            source, fill = guessed(path, marks=False)
         except (ValueError, TypeError, IndexError) as error:
             # Ours are of exactly these types; a library's leak through as subclasses or causes.
             assert type(error.__cause__ or error) in (ValueError, TypeError, IndexError), seed
@@ -56,7 +49,7 @@ def test_damaged_files(tmp_path, name):
         assert np.isfinite(source.data.values).all(), seed
         source.write(output, fill)
         # What was read survives, and every gap has a value.
-        again = ft.read(output, **roles_of(source.data))
+        again = ft.read(output)
         assert len(again) == len(source.data) + len(fill.indices), seed
         assert np.isin(source.data.values, again.values).all(), seed
         outcomes.add("read")

@@ -190,8 +190,7 @@ def _with_steps(axis: Axis, new: pd.Index) -> tuple[pd.Index, bool]:
         )
     added, even = step.missing(both, limit)
     if len(added):
-        added = added[
-            ((added < fitted[0]) | (added > fitted[-1])) & (axis.rows_of(Labels(added)) < 0)
-        ]
+        outside = (added < fitted[0]) | (added > fitted[-1])
+        added = added[outside & (axis.rows_of(Labels(added)) < 0)]
     even &= axis.even and len(body) == len(new)
     return (new.union(added) if len(added) else new), even
