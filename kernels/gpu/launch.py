@@ -1,6 +1,11 @@
 """What every Triton launch shares: the device, compiler options and arithmetic precision."""
 
+import os
+import shutil
+import subprocess
+import sysconfig
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,9 +51,27 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 def launch(kernel: Any, grid: tuple[int, ...], place: Tensor, *args: Any, **options: Any) -> None:
     """Run a kernel on the current stream of the device that holds `place`."""
-    if all(grid):
+    if not all(grid):
+        return
+    try:
         with on_device_of(place):
             kernel[grid](*args, enable_fp_fusion=True, sanitize_overflow=False, **options)
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        if missing := _missing_build_tools():
+            raise OSError(
+                f"Triton builds its launcher at first use, and needs {missing}. On Debian and "
+                f"Ubuntu: apt install gcc python3-dev. It failed with: {error}"
+            ) from error
+        raise
+
+
+def _missing_build_tools() -> str:
+    missing, compilers = [], [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        missing.append(f"a C compiler ({' or '.join(compilers)} was not found)")
+    if not (header := Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")).exists():
+        missing.append(f"Python's headers ({header} was not found)")
+    return " and ".join(missing)
 
 
 @triton.jit
@@ -71,4 +94,10 @@ def zeros_for(table: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl
 def add_product(
     total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
+    # On an H100 this shape would be a tf32 `wgmma` m64n8k8, for which Triton's issue 10629 reports
+    # illegal addresses. So few columns cost little as plain multiply-adds.
+    if left.shape[0] >= 64 and right.shape[1] < 16:
+        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
+    else:
+        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
+    return total

@@ -1,4 +1,4 @@
-"""Compile what the real launchers would launch, for a GPU that is not there.
+"""Compile and launch what the real launchers ask for, on a GPU that is not there.
 
     python -m tests.kernels.gpu.offline 90 tucker-5 knn-16-10
 
@@ -12,15 +12,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from fasttucker.kernels.gpu import cp, gcn, knn, training, tucker
-from fasttucker.kernels.spec import Score, StepSettings
+from fasttucker.kernels.gpu import cp, gcn, knn, replay, training, tucker
+from fasttucker.kernels.spec import LOSSES, Score, StepSettings
+from tests.kernels.gpu.driver import StandIn
 
 SIZES = (30, 30, 1464, 7, 200, 64)
 EVERY_RANK = [f"tucker-{rank}{job}" for rank in range(5, 33) for job in ("", "-fit")]
@@ -58,7 +57,7 @@ def run_fit(family, ranks, flags, dtype):
         batch_size,
         lr=1e-3,
         l2=0.0,
-        loss=next(iter(flags & {"mae", "huber", "cauchy", "poisson"}), "mse"),
+        loss=next(iter(flags & set(LOSSES)), "mse"),
         loss_scale=1.0,
         smoothness=(float("smooth" in flags), *[0.0] * (len(ranks) - 1)),
         sparse="sparse" in flags,
@@ -66,7 +65,11 @@ def run_fit(family, ranks, flags, dtype):
         seed=0,
     )
     indices = np.zeros((batch_size, len(ranks)), np.int32)
-    training.FusedTrainer(score, indices, np.zeros(batch_size), settings).run_epoch(0)
+    values = np.ones((batch_size, 2) if "weights" in flags else batch_size)
+    training.replayer_for = replay.Replayer
+    trainer = training.FusedTrainer(score, indices, values, settings)
+    for epoch in range(3 if "replay" in flags else 1):
+        trainer.run_epoch(epoch)
 
 
 def run_gcn(width, out_width, dtype):
@@ -106,30 +109,21 @@ def describe(kernel):
         "spilled_bytes": int(stack),
         "shared_bytes": kernel.metadata.shared,
         "asserts": "__assertfail" in kernel.asm["ptx"],
-        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "tensor_cores": sorted(
+            set(re.findall(r"(w?g?mma)\.\S*?(m\d+n\d+k\d+)", kernel.asm["ptx"]))
+        ),
     }
 
 
 def main(architecture, cases):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-    )
-    compiled = []
-    run = triton.JITFunction.run
-
-    def compile_only(function, *args, warmup, **options):
-        compiled.append(run(function, *args, warmup=True, **options))
-
-    triton.JITFunction.run = compile_only
+    driver = StandIn(architecture)
     for case in cases:
-        compiled.clear()
+        driver.kernels.clear()
+        driver.calls.clear()
         run_case(case)
-        for kernel in compiled:
-            print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+        calls = {"driver_calls": driver.calls} if "replay" in case else {}
+        for kernel in dict.fromkeys(driver.kernels):
+            print(json.dumps({"case": case, **describe(kernel), **calls}), flush=True)
 
 
 if __name__ == "__main__":

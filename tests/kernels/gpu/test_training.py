@@ -1,7 +1,5 @@
 """How the Triton trainer cuts an epoch into launches and CUDA graphs."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
@@ -87,14 +85,11 @@ class OnlyViews(TorchDispatchMode):
 class RecordedGraph:
     """Like a CUDA graph, runs nothing while it captures, and replays with frozen arguments."""
 
-    def capture_begin(self, capture_error_mode):
-        self.launches, self.capture = [], contextlib.ExitStack()
-        self.capture.enter_context(OnlyViews())
-        patch = self.capture.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(InterpretedFunction, "run", lambda *a, **k: self.launches.append((a, k)))
-
-    def capture_end(self):
-        self.capture.close()
+    def __init__(self, job):
+        self.launches = []
+        with OnlyViews(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(InterpretedFunction, "run", lambda *a, **k: self.launches.append((a, k)))
+            job()
 
     def replay(self):
         for args, options in self.launches:
@@ -104,9 +99,7 @@ class RecordedGraph:
 @pytest.mark.parametrize("options", [{"smoothness": {1: 0.01}}, {"sparse": True}])
 def test_replayed_steps_follow_adam(backend, device, monkeypatch, launches, options):
     if backend == "interpreter":
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
-        monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
-        monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+        monkeypatch.setattr(replay, "CapturedGraph", RecordedGraph)
         monkeypatch.setattr(training, "replayer_for", replay.Replayer)
     monkeypatch.setattr(training, "GRAPH_STEPS", 2)
     # An epoch is two runs of two steps, then one short step.
