@@ -1,6 +1,7 @@
 """Imports point down only, and the two back ends mirror each other."""
 
 import ast
+import re
 
 import pytest
 
@@ -40,3 +41,11 @@ def test_launchers_have_the_same_signatures(name):
     )
     assert cpu
     assert cpu == gpu
+
+
+def test_one_file_uses_the_internals_of_numba():
+    public = r"(extending|types|config|njit|core\.errors)\b"
+    internal = re.compile(rf"numba\.(?!{public})\w|from numba import.*core")
+    paths = {*PACKAGE.glob("**/*.py"), *(PACKAGE / "kernels").glob("**/*.py")}
+    users = {path.name for path in paths if internal.search(path.read_text("utf-8"))}
+    assert users == {"compiler.py"}

@@ -94,6 +94,12 @@ def demo(plot: Plot = None, json: Json = False) -> None:
 
 
 @app.command()
+def doctor() -> None:
+    """Show the versions and devices, and check every kernel."""
+    import_module("fasttucker.cli.doctor").doctor()
+
+
+@app.command()
 def impute(
     data: Data, output: Output, overwrite: Overwrite = False, plot: Plot = None, json: Json = False,
     modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
