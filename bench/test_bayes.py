@@ -12,8 +12,8 @@ from bench.accuracy import cases
 from bench.contest import OURS, Case, Entry, contest
 from bench.jobs import short, training_step
 from bench.workloads import TAXI, generated
+from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.options import Options
-from fasttucker.completion.pipeline import fit_pipeline
 from fasttucker.data import synthetic
 from fasttucker.data.splits import hide
 from fasttucker.training.gibbs import Sampler
@@ -58,7 +58,7 @@ def sweep(lags, contender):
 def kabin_epochs():
     """The fused `fit` follows the naive model, so it says how long that would need."""
     return len(
-        fit_pipeline(observed(), Options("kabin", seed=42, patience=20), False).history.train_loss
+        fit_predictor(observed(), Options("kabin", seed=42, patience=20), False).history.train_loss
     )
 
 
@@ -66,7 +66,7 @@ def whole_fit(contender):
     """Naive KaBiN is timed over one epoch, without validation, and counted for all its epochs."""
     data = observed()
     if contender == OURS:
-        return Entry(lambda: fit_pipeline(data, Options(), False), len(data))
+        return Entry(lambda: fit_predictor(data, Options(), False), len(data))
     train, _ = data.split(0.9, 0.1)
     targets = torch.tensor(np.log1p(train.values) / np.log1p(train.values.max())).float()
     batches = list(zip(torch.tensor(train.indices).split(1024), targets.split(1024), strict=True))
@@ -76,7 +76,7 @@ def whole_fit(contender):
 
 def scaling(contender):
     data = generated(TAXI, 1_000_000 if contender == OURS else 100_000)
-    return Entry(lambda: fit_pipeline(data, Options("bayes", rank=16), False), len(data))
+    return Entry(lambda: fit_predictor(data, Options("bayes", rank=16), False), len(data))
 
 
 test_speed = contest(

@@ -7,23 +7,43 @@ import pytest
 
 from tests.processes import ROOT
 
-LAYERS = ["kernels", "ops", "models", "training", "completion", "cli"]
 PACKAGE = ROOT / "fasttucker"
+# From the bottom up. A module imports only from its own layer and from those below.
+LAYERS = """
+    checks kernels.spec kernels.cpu.runtime kernels data metrics reference ops models training
+    io datasets completion.state completion.options completion.analysis completion.validation
+    completion.new_data completion.components completion estimator plots cli __main__
+""".split()  # noqa: SIM905
 
 
-def imported_parts(path):
+def layer(module):
+    owners = [name for name in LAYERS if f"{module}.".startswith(f"{name}.")]
+    return LAYERS.index(max(owners, key=len))
+
+
+def imported_modules(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("fasttucker"):
-            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_imports_point_down(layer):
-    paths, above = list((PACKAGE / layer).rglob("*.py")), set(LAYERS[LAYERS.index(layer) + 1 :])
-    assert paths
-    assert {
-        path.name: found for path in paths if (found := above & set(imported_parts(path)))
-    } == {}
+def test_imports_point_down():
+    paths = {
+        ".".join(p.relative_to(PACKAGE).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")
+    }
+    paths |= {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("kernels/**/*.py")
+    }
+    pairs = [
+        (module, name.removeprefix("fasttucker."))
+        for module, path in paths.items()
+        for name in imported_modules(path)
+        if name.startswith("fasttucker.") and name != "fasttucker.__version__"
+    ]
+    assert len(pairs) > 500
+    assert [(module, name) for module, name in pairs if layer(name) > layer(module)] == []
 
 
 @pytest.mark.parametrize("name", ["tucker", "cp", "knn", "gcn"])

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -29,7 +31,7 @@ def test_the_learning_curve_and_held_out_entries_are_the_fits_own():
     assert list(training.get_ydata()) == completer.history.train_loss
     assert list(validation.get_ydata()) == completer.history.valid_loss
     points = ft.plots.held_out(completer).axes[0].collections[0].get_offsets()
-    np.testing.assert_array_equal(points.T, completer.pipeline.held_out)
+    np.testing.assert_array_equal(points.T, completer.predictor.held_out)
 
 
 def test_the_command_line_draws_all_three(frame, tmp_path, monkeypatch):
@@ -37,5 +39,6 @@ def test_the_command_line_draws_all_three(frame, tmp_path, monkeypatch):
     frame.to_csv("in.csv", index=False)
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "in.csv", "-o", "model", "--model", "interpolate", "--plot", "fit.svg"])
-    picture = (tmp_path / "fit.svg").read_text()
-    assert all(title in picture for title in ("90% interval", "Learning curve", "Held-out"))
+    drawn = set(re.findall(r"<!-- (.*?) -->", (tmp_path / "fit.svg").read_text()))
+    assert {"90% interval", "Learning curve", "Held-out entries", "pm25"} <= drawn
+    assert ft.Completer.load(tmp_path / "model").report["data"]["value"] == "pm25"

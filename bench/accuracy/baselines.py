@@ -7,7 +7,7 @@ import pandas as pd
 import tensorly
 from tensorly.decomposition import parafac
 
-from bench.accuracy.cases import ReadOptions
+from bench.accuracy.cases import Layout
 from fasttucker.data.observations import Observations
 
 CP_RANK = 10
@@ -63,9 +63,7 @@ def masked_cp(train: Observations) -> np.ndarray:
     return tensorly.cp_to_tensor(fitted)
 
 
-def predictions(
-    train: Observations, queries: np.ndarray, layout: ReadOptions
-) -> dict[str, np.ndarray]:
+def predictions(train: Observations, queries: np.ndarray, layout: Layout) -> dict[str, np.ndarray]:
     """Every baseline that applies to the tensor."""
     found = {"means": added_means(train, queries)}
     if layout.time:

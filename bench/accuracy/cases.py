@@ -19,7 +19,7 @@ MAX_TEST_ENTRIES = 100_000
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class Layout:
     """What the baselines and the scoring are told about a tensor. `auto` is told nothing."""
 
     time: tuple[int, ...]  # slowest mode first
@@ -28,13 +28,13 @@ class ReadOptions:
 
 
 TENSORS = {
-    "guangzhou_small": ReadOptions(time=(2, 0), fibre=0),
-    "bbc_cooc": ReadOptions(time=(), fibre=2),
-    "movielens_small": ReadOptions(time=(2,), fibre=1),
-    "nyc_flights_airtime": ReadOptions(time=(3, 4), fibre=4),
-    "nyc_taxi": ReadOptions(time=(2,), fibre=2),
-    "pacific_oisst": ReadOptions(time=(2,), fibre=2),
-    "beijing_air": ReadOptions(time=(1, 2), fibre=2, variable=3),
+    "guangzhou_small": Layout(time=(2, 0), fibre=0),
+    "bbc_cooc": Layout(time=(), fibre=2),
+    "movielens_small": Layout(time=(2,), fibre=1),
+    "nyc_flights_airtime": Layout(time=(3, 4), fibre=4),
+    "nyc_taxi": Layout(time=(2,), fibre=2),
+    "pacific_oisst": Layout(time=(2,), fibre=2),
+    "beijing_air": Layout(time=(1, 2), fibre=2, variable=3),
 }
 
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from bench.accuracy import cases
 from fasttucker import metrics
+from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.options import Options
-from fasttucker.completion.pipeline import fit_pipeline
 from fasttucker.data.observations import Observations
 
 
 def measure(name: str, train: Observations, test: Observations, **options: Any) -> dict[str, Any]:
     """Test errors, the coverage of 90% intervals, and the processor time of the fit."""
     start = time.process_time()
-    pipeline = fit_pipeline(train, Options(**options), progress=False)
+    predictor = fit_predictor(train, Options(**options), progress=False)
     seconds = time.process_time() - start
-    predicted, (low, high) = pipeline.predict(test.indices), pipeline.interval(test.indices)
+    predicted, (low, high) = predictor.predict(test.indices), predictor.interval(test.indices)
     covered = (low <= test.values) & (test.values <= high)
     deciles = np.array_split(covered[np.argsort(predicted, kind="stable")], 10)
     return {
@@ -27,7 +27,7 @@ def measure(name: str, train: Observations, test: Observations, **options: Any) 
         "coverage": covered.mean(),
         "worst_decile": min(decile.mean() for decile in deciles),
         "seconds": seconds,
-        "report": pipeline.report,
+        "report": predictor.report,
     }
 
 

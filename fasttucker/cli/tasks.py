@@ -46,15 +46,14 @@ def impute(
     with summary.status("reading"):
         source = open_source(data, layout)
         source.check_output(output, interval is not None)
-        cells = source.gaps(extent)
-    report = {"data": source.data.summary()}
-    if len(cells) or plot or not len(source.data):
-        report = completer.fit(source.data).report
+    if plot:
+        completer.fit(source.data)
+    fill = completer.impute(source, extent, interval, marks)
+    report = completer.report if completer.is_fitted else {"data": source.data.summary()}
     with summary.status("writing"):
-        fill = completer.fill(source.data, cells, interval, marks)
         _draw(plot, completer, source.data, interval)
         source.write(output, fill)
-    summary.show(report | {"filled": len(cells), "output": str(output)}, json)
+    summary.show(report | {"filled": len(fill.values), "output": str(output)}, json)
 
 
 def fit(
@@ -78,11 +77,11 @@ def predict(
     _check_outputs([model, queries], output, None, overwrite)
     with summary.status("predicting"):
         completer = Completer.load(model, device)
-        value, pipeline = completer.report["data"]["value"], completer.pipeline
+        value, predictor = completer.report["data"]["value"], completer.predictor
         questions = Questions(queries, completer.axes, value, ReadOptions(**layout))
         questions.check_output(output, interval is not None)
-        ends = () if interval is None else pipeline.interval(questions.indices, interval)
-        questions.write(output, pipeline.predict(questions.indices), ends)
+        ends = () if interval is None else predictor.interval(questions.indices, interval)
+        questions.write(output, predictor.predict(questions.indices), ends)
     summary.show({"predicted": len(questions.indices), "output": str(output)}, json)
 
 

@@ -1,28 +1,40 @@
 """The whole task, in the user's own labels and units."""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from torch import nn
+from numba import NumbaError
 
 from fasttucker import metrics
-from fasttucker.completion.labelling import labelled_report, with_hints
-from fasttucker.completion.options import Options
-from fasttucker.completion.pipeline import Interrupted, Pipeline, fit_pipeline
-from fasttucker.completion.saving import Fitted, load_model, save_model
+from fasttucker.checks import check_level
+from fasttucker.completion.fit import fit_predictor
+from fasttucker.completion.labelling import _axis, _axis_state, labelled_report, with_hints
+from fasttucker.completion.model_file import read_model, write_model
+from fasttucker.completion.options import Options, check_device
+from fasttucker.completion.predictor import Predictor
 from fasttucker.data.observations import Observations
 from fasttucker.io.labels import queries
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent, ReadOptions, take_settings
-from fasttucker.io.read import open_source, read
+from fasttucker.io.read import naming, open_source, read
 from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
+
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
+
+
+class _Fitted(NamedTuple):
+    """A model, its labels, and a summary of the data that it was fitted to."""
+
+    predictor: Predictor
+    axes: tuple[Axis, ...]
+    summary: dict[str, Any]
 
 
 class Completer:
@@ -54,10 +66,10 @@ class Completer:
             raise TypeError(f"Completer has no option {unknown[0]!r}")
         self.options = Options(model, rank, transform, seed, device, **options)
         self.progress = progress
-        self._result: Fitted | None = None
+        self._result: _Fitted | None = None
 
     def __repr__(self) -> str:
-        shape = "×".join(map(str, self.pipeline.shape)) if self._result else "not fitted"
+        shape = "×".join(map(str, self.predictor.shape)) if self._result else "not fitted"
         return f"Completer({self.options.model!r}, {shape})"
 
     def fit(self, data: Any, **layout: Any) -> Self:
@@ -66,27 +78,22 @@ class Completer:
         After Ctrl-C, one of the papers' models holds its best epoch so far.
         """
         observed = read(data, **layout)
-
-        def keep(pipeline: Pipeline) -> None:
-            self._result = Fitted(pipeline, observed.axes, observed.summary())
-
         entries = Observations(
             observed.indices, observed.values, observed.shape, assume_unique=True
         )
-        try:
-            keep(fit_pipeline(entries, with_hints(self.options, observed), self.progress))
-        except Interrupted as interrupted:
-            keep(interrupted.pipeline)
-            raise
+        predictor = fit_predictor(entries, with_hints(self.options, observed), self.progress)
+        self._result = _Fitted(predictor, observed.axes, observed.summary())
+        if predictor.report.get("interrupted"):
+            raise KeyboardInterrupt
         return self
 
     def predict(self, coordinates: Any) -> np.ndarray:
         """(n,) values for a DataFrame of labels, Observations, or (n, order) zero-based indices."""
-        return self.pipeline.predict(queries.resolve(self.axes, coordinates))
+        return self.predictor.predict(queries.resolve(self.axes, coordinates))
 
     def interval(self, coordinates: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(low, high), between which a share `level` of the true values is expected to lie."""
-        return self.pipeline.interval(queries.resolve(self.axes, coordinates), level)
+        return self.predictor.interval(queries.resolve(self.axes, coordinates), level)
 
     def score(self, test: Any, **layout: Any) -> dict[str, float]:
         """MAE, RMSE, MRE and NRE on known entries. A table has the fitted one's columns."""
@@ -99,15 +106,22 @@ class Completer:
         """`data` with its gaps filled by this fitted model; see the function `complete`."""
         extent, marks = _extent_and_marks(data, settings, interval, marks)
         source = self.open(data, **settings)
-        return source.filled(self.fill(source.data, source.gaps(extent), interval, marks))
+        return source.filled(self.impute(source, extent, interval, marks))
+
+    def impute(self, source: Source, extent: Extent, level: float | None, marks: bool) -> Fill:
+        """Values for the gaps of a source. An unfitted model is first fitted to it, if need be."""
+        cells = source.gaps(extent)
+        if self._result is None and (len(cells) or not len(source.data)):
+            self.fit(source.data)
+        return self.fill(source.data, cells, level, marks)
 
     def fill(self, data: Labelled, cells: np.ndarray, level: float | None, marks: bool) -> Fill:
         """Values for some coordinates of `data`, whose labels the model knows."""
         if not len(cells):
             return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
         rows = queries.translate(self.axes, data.axes, cells)
-        ends = None if level is None else self.pipeline.interval(rows, level)
-        return Fill(cells, self.pipeline.predict(rows), ends, marks)
+        ends = None if level is None else self.predictor.interval(rows, level)
+        return Fill(cells, self.predictor.predict(rows), ends, marks)
 
     def open(self, data: Any, **layout: Any) -> Source:
         """Read other data the way the fitted data was read."""
@@ -116,20 +130,43 @@ class Completer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        save_model(Path(path), self._fitted, self.options)
+        predictor, axes, summary = self._fitted
+        state = {
+            "predictor": predictor.state(),
+            "axes": [m | {"labels": a} for m, a in map(_axis_state, axes)],
+            "data": summary,
+            "options": self.options.state(),
+        }
+        write_model(Path(path), state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = None) -> Self:
         """Read what `save` wrote. No code in the file is ever run."""
-        completer = cls()
-        completer._result, options = load_model(Path(path).expanduser(), device)
-        completer.options = replace(options, device=device)
+        check_device(device)
+        completer, file = cls(), Path(path).expanduser()
+        with naming(file):
+            try:
+                state = read_model(file)
+                predictor = Predictor.from_state(state["predictor"], device)
+                predictor.check()
+                axes = tuple(_axis(x, x.pop("labels")) for x in state["axes"])
+                if tuple(map(len, axes)) != predictor.shape or not state["data"]["value"].strip():
+                    raise ValueError("the saved model is damaged: its labels do not fit it")
+                labelled_report(predictor.report, axes, state["data"])
+                completer.options = Options.from_state(state["options"], device)
+            except _DAMAGE as error:
+                raise ValueError(f"the saved model is damaged: {error!r}") from error
+        completer._result = _Fitted(predictor, axes, state["data"])
         return completer
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._result is not None
 
     @property
     def report(self) -> dict[str, Any]:
         """What was read, what was chosen, the held-out errors and the suspects, ready for JSON."""
-        return labelled_report(self.pipeline.report, self.axes, self._fitted.summary)
+        return labelled_report(self.predictor.report, self.axes, self._fitted.summary)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -138,19 +175,19 @@ class Completer:
 
     @property
     def history(self) -> History:
-        return self.pipeline.history
+        return self.predictor.history
 
     @property
-    def model(self) -> nn.Module | None:
+    def model(self) -> Any:
         """The torch module of one of the papers' models. It predicts transformed values."""
-        return self.pipeline.model
+        return self.predictor.model
 
     @property
-    def pipeline(self) -> Pipeline:
-        return self._fitted.pipeline
+    def predictor(self) -> Predictor:
+        return self._fitted.predictor
 
     @property
-    def _fitted(self) -> Fitted:
+    def _fitted(self) -> _Fitted:
         if self._result is None:
             raise ValueError("this Completer is not fitted; call fit first")
         return self._result
@@ -172,10 +209,7 @@ def complete(
     extent, marks = _extent_and_marks(data, settings, interval, marks)
     layout = take_settings(ReadOptions, settings)
     completer, source = Completer(**settings), open_source(data, layout)
-    cells = source.gaps(extent)
-    if len(cells) or not len(source.data):
-        completer.fit(source.data)
-    return source.filled(completer.fill(source.data, cells, interval, marks))
+    return source.filled(completer.impute(source, extent, interval, marks))
 
 
 def _extent_and_marks(
@@ -187,8 +221,7 @@ def _extent_and_marks(
         if interval is not None or marks:
             raise ValueError("only a DataFrame has room for intervals and marks; see Completer")
         return take_settings(Extent, settings), False
-    if interval is not None and not 0 < interval < 1:
-        raise ValueError(f"interval must be a level between 0 and 1, not {interval}")
+    check_level("interval", interval)
     is_table = "modes" in settings or "value" in settings
     settings.setdefault("add_rows", "steps" if is_table else "none")
     return take_settings(Extent, settings), is_table if marks is None else marks

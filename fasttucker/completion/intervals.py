@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fasttucker.completion.rows import RowEffects, backfit
-from fasttucker.completion.series import Axis, Known
-from fasttucker.completion.variables import Variables
+from fasttucker.completion.analysis.effects import RowEffects, backfit
+from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 _BANDS, _MIN_BAND_ENTRIES = 10, 70
@@ -19,7 +20,7 @@ _CROSS_FITS = 5
 _KEPT_SCORES = 2000
 
 
-def surroundings(known: Known | None, axis: Axis, queries: np.ndarray) -> list[np.ndarray]:
+def surroundings(known: SeriesIndex | None, axis: Axis, queries: np.ndarray) -> list[np.ndarray]:
     """How far each query is from an entry of its series, and how much its two neighbours differ."""
     if known is None or not axis:
         return []
@@ -41,6 +42,29 @@ class Calibration:
     log_size: RowEffects
     band_edges: np.ndarray
     scores: tuple[np.ndarray, ...]
+
+    def state(self) -> State:
+        return {
+            "variables": self.variables.state(),
+            "unit": self.unit,
+            "row_counts": self.row_counts,
+            "edges": self.edges,
+            "log_size": self.log_size.state(),
+            "band_edges": self.band_edges,
+            "scores": self.scores,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Calibration":
+        return cls(
+            Variables.from_state(state["variables"]),
+            state["unit"],
+            tuple(state["row_counts"]),
+            tuple(state["edges"]),
+            RowEffects.from_state(state["log_size"]),
+            state["band_edges"],
+            tuple(state["scores"]),
+        )
 
     def half_width(
         self,

@@ -1,13 +1,15 @@
 """Every setting of a `Completer`."""
 
 import math
-import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from fasttucker.checks import check_choice, check_whole
+from fasttucker.completion.state import State
 
 NETWORKS = ("kabin", "neutucf", "cp", "tgl", "costco", "ncf", "neumf")
 MODELS = ("auto", *NETWORKS, "bayes", "interpolate")
@@ -75,21 +77,20 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in (("model", MODELS), ("transform", TRANSFORMS), ("gaps", GAPS)):
-            if (choice := getattr(self, name)) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {choice!r}")
+            check_choice(name, getattr(self, name), choices)
         unused: tuple[str, ...] = (*FIT_SETTINGS, "model_options")
         if self.model in NETWORKS:
             unused = ("lags", "sweeps")
         elif self.model == "interpolate":
             unused += ("lags", "sweeps", "rank")
         elif self.rank is not None:
-            _check_whole("rank", self.rank, 1, MAX_BAYES_RANK)
+            check_whole("rank", self.rank, 1, MAX_BAYES_RANK)
         for name in unused:
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} does not apply to the model {self.model!r}")
-        _check_whole("seed", self.seed, 0, 2**63 - 1)
+        check_whole("seed", self.seed, 0, 2**63 - 1)
         if self.sweeps is not None:
-            _check_whole("sweeps", self.sweeps, 1, 10**9)
+            check_whole("sweeps", self.sweeps, 1, 10**9)
         low, high = self.limits
         if not low <= high or low == math.inf or high == -math.inf:
             raise ValueError(f"bounds must be (low, high) with low ≤ high, not {self.bounds}")
@@ -98,6 +99,19 @@ class Options:
     def limits(self) -> tuple[float, float]:
         low, high = (None, None) if self.bounds is None else self.bounds
         return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+
+    @property
+    def corrects(self) -> bool:
+        return self.model in ("auto", "interpolate") if self.correction is None else self.correction
+
+    def state(self) -> State:
+        """Under the keywords' names. Neither a device nor a private path is part of a model."""
+        kept = replace(self, device=None, checkpoint=None)
+        return {name: _tagged(value) for name, value in vars(kept).items()}
+
+    @classmethod
+    def from_state(cls, state: State, device: Any) -> "Options":
+        return cls(**{name: _untagged(value) for name, value in state.items()} | {"device": device})
 
     @property
     def known_ordered(self) -> set[int]:
@@ -109,6 +123,7 @@ class Options:
 
     def check_against(self, shape: Sequence[int]) -> None:
         """Refuse settings that do not fit a tensor of this shape."""
+        check_device(self.device)
         named = {
             "ordered": self.ordered,
             "unordered": self.unordered,
@@ -118,7 +133,7 @@ class Options:
         }
         for name, modes in named.items():
             for mode in modes:
-                _check_whole(f"a mode in {name}", mode, 0, len(shape) - 1)
+                check_whole(f"a mode in {name}", mode, 0, len(shape) - 1)
         if both := self.known_ordered & {*self.unordered, self.variable_mode}:
             raise ValueError(f"mode {min(both)} is given as ordered and also as not ordered")
         for mode, given in self.positions.items():
@@ -128,13 +143,33 @@ class Options:
                 raise ValueError(f"positions of mode {mode} must be {shape[mode]} rising numbers")
         for mode, lags in (self.lags or {}).items():
             for lag in lags:
-                _check_whole(f"a lag of mode {mode}", lag, 1, shape[mode] - 1)
+                check_whole(f"a lag of mode {mode}", lag, 1, shape[mode] - 1)
 
 
-def _check_whole(name: str, value: Any, low: int, high: int) -> None:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+def check_device(device: Any) -> None:
+    if device is not None:
+        import torch
+
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(f"the device {str(device)!r} is not available: {error}") from None
+
+
+def _tagged(value: Any) -> Any:
+    """JSON has no tuples, and only text for keys."""
+    if isinstance(value, Mapping):
+        return {"type": "mapping", "items": [[key, _tagged(x)] for key, x in value.items()]}
+    if isinstance(value, tuple):
+        return {"type": "tuple", "items": [_tagged(item) for item in value]}
+    if isinstance(value, np.ndarray | np.generic | str) or not hasattr(value, "__iter__"):
+        return None if callable(value) else value
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+def _untagged(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value["type"] == "tuple":
+        return tuple(map(_untagged, value["items"]))
+    return {key: _untagged(item) for key, item in value["items"]}

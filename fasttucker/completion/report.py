@@ -5,26 +5,30 @@ from typing import Any
 import numpy as np
 
 from fasttucker import metrics
-from fasttucker.completion.ensemble import Ensemble, with_stand_in
-from fasttucker.completion.members import Bench
-from fasttucker.completion.structure import Structure
+from fasttucker.completion.blend import Blend, with_stand_in
+from fasttucker.completion.components.protocol import Candidate
+from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.holdout import GapPattern
 from fasttucker.data.observations import Observations
 
 _MAX_LISTED = 1000
+# Above this, a model is reported without interpolation's error, which costs a sort.
+_MAX_COMPARED_ENTRIES = 5_000_000
 
 
-def describe_ensemble(ensemble: Ensemble, structure: Structure, bench: Bench) -> dict[str, Any]:
+def describe_blend(
+    blend: Blend, chosen: dict[str, Candidate], pattern: GapPattern, validation: Validation
+) -> dict[str, Any]:
     """Weights are averaged over the held-out entries."""
-    shares = ensemble.weights[bench.kinds, ensemble.variables.of(bench.truth.indices)].mean(axis=0)
-    names = [*(member.name for member in ensemble.members), "linear"]
-    leader = ensemble.members[shares[:-1].argmax()]
-    pattern = ensemble.pattern
+    structure = validation.structure
+    at = validation.kinds, blend.variables.of(validation.truth.indices)
+    shares = {name: float(weights[at].mean()) for name, weights in blend.weights.items()}
+    leader = max((name for name in shares if chosen[name].choices), key=shares.__getitem__)
     return {
-        "blend": {name: round(float(x), 3) for name, x in zip(names, shares, strict=True) if x},
-        "transform": leader.transform.name,
-        "correction": [list(stage.smoother.axis) for stage in leader.stages],
+        "blend": {name: round(share, 3) for name, share in shares.items() if share},
+        **chosen[leader].choices,
         "ordered_modes": list(structure.ordered),
-        "interpolation_axis": list(ensemble.axis),
+        "interpolation_axis": list(structure.axis),
         "variable_mode": structure.variables.mode,
         "scale_slices": structure.units.mode is not None,
         "gaps": pattern.kind,
@@ -32,14 +36,15 @@ def describe_ensemble(ensemble: Ensemble, structure: Structure, bench: Bench) ->
     }
 
 
-def describe_errors(
-    bench: Bench, predicted: np.ndarray, interpolated: np.ndarray
-) -> dict[str, Any]:
+def describe_errors(validation: Validation, predicted: np.ndarray) -> dict[str, Any]:
     """Errors overall and by variable. Interpolation gives an empty series the mean."""
-    truth, variables = bench.truth, bench.structure.variables
-    train = bench.folds[0].known.data
+    truth, variables = validation.truth, validation.structure.variables
+    train = validation.folds[0].known.data
     means = variables.spread(variables.means(train.indices, train.values), truth.indices)
-    lines = None if np.isnan(interpolated).all() else with_stand_in(interpolated, means)
+    axis, lines = validation.structure.axis, None
+    if axis and len(train) <= _MAX_COMPARED_ENTRIES:
+        parts = [x.known.interpolate(axis, x.valid.indices, True) for x in validation.folds]
+        lines = with_stand_in(np.concatenate(parts), means)
 
     def errors(part: np.ndarray) -> dict[str, Any]:
         actual = truth.values[part]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.options import Options
-from fasttucker.completion.pipeline import fit_pipeline
 from fasttucker.data.observations import Observations
 
 
@@ -12,11 +12,11 @@ def entries(array):
 
 
 def fitted(data, model="auto", **options):
-    return fit_pipeline(data, Options(model, **options), progress=False)
+    return fit_predictor(data, Options(model, **options), progress=False)
 
 
-def rmse(pipeline, test):
-    return np.sqrt(np.mean((pipeline.predict(test.indices) - test.values) ** 2))
+def rmse(predictor, test):
+    return np.sqrt(np.mean((predictor.predict(test.indices) - test.values) ** 2))
 
 
 def low_rank(shape, rank, noise=0.0, seed=0):

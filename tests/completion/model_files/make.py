@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 import fasttucker as ft
+from fasttucker.completion.model_file import VERSION
 from fasttucker.completion.options import MODELS, NETWORKS
-from fasttucker.completion.saving import VERSION
 
 FOLDER = Path(__file__).parent
 
@@ -37,12 +37,42 @@ def answers(completer):
     return np.array([completer.predict(asked), *completer.interval(asked)]).tolist()
 
 
+def of_other_labels():
+    """The remaining kinds of label, and of gap: runs, empty fibres, and blank rows at the end."""
+    rng = np.random.default_rng(0)
+    wave = 5 + np.sin(np.arange(60) / 4)[:, None] * [1, 2, 3] + rng.normal(0, 0.1, (60, 3))
+    wave[10:22, 0] = wave[30:42, 1] = wave[44:50, 2] = wave[-2:] = np.nan
+    cube = rng.uniform(1, 2, (5, 1, 1)) * rng.uniform(1, 2, (4, 1)) * np.arange(1, 9)
+    cube[[0, 1, 3, 4], [1, 2, 0, 3]] = np.nan
+    days = pd.date_range("2024-01-01", periods=60, name="day")
+    wide = pd.DataFrame(wave * [1, 100, 0.01], days, ["a", "B", "c"])
+    months = pd.DataFrame({"year": 2000 + np.arange(60) // 12, "month": 1 + np.arange(60) % 12})
+    years = pd.DataFrame(wave[:20].T, pd.Index([3, 5, 11], name="id"), range(1990, 2010))
+    small = {"rank": 3, "sweeps": 4}
+    yield "positions", ft.Completer(**small).fit(wave)
+    yield "fibres", ft.Completer(**small).fit(cube)
+    yield "columns", ft.Completer(**small).fit(wide)
+    yield "calendar", ft.Completer("interpolate").fit(months.assign(level=wave[:, 0]))
+    yield "years", ft.Completer("cp", rank=2, epochs=3, correction=True).fit(years)
+
+
+def description(completer):
+    cells = np.argwhere(np.ones([len(axis) for axis in completer.axes]))[2::7]
+    asked = ft.Observations(cells, np.zeros(len(cells)), [len(axis) for axis in completer.axes])
+    found = [completer.predict(asked), *completer.interval(asked), *completer.interval(asked, 0.5)]
+    return {
+        "answers": np.round(found, 7).tolist(),
+        "labels": {axis.name: list(map(str, axis.labels)) for axis in completer.axes},
+        "report": json.loads(json.dumps(completer.report)),
+    }
+
+
 if __name__ == "__main__":
     folder = FOLDER / f"version{VERSION}"
     folder.mkdir(exist_ok=True)
-    expected = {}
-    for model in MODELS:
-        completer = fitted(model)
-        completer.save(folder / f"{model}.safetensors")
-        expected[model] = answers(completer)
+    for name, completer in [*((model, fitted(model)) for model in MODELS), *of_other_labels()]:
+        if not (path := folder / f"{name}.safetensors").exists():
+            completer.save(path)
+    paths = sorted(folder.glob("*.safetensors"))
+    expected = {path.stem: description(ft.Completer.load(path)) for path in paths}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

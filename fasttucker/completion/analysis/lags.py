@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import fft
 
-from fasttucker.completion.series import Known
-from fasttucker.completion.variables import ranks_of
+from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.variables import ranks_of
 
 _MAX_LAGS, _LONGEST = 4, 2000
 _MAX_CELLS = 1 << 20
@@ -15,7 +15,7 @@ _STRONG = 0.5
 _MIN_ROWS_FOR_SLOPE = 20
 
 
-def choose_lags(known: Known, mode: int) -> tuple[int, ...]:
+def choose_lags(known: SeriesIndex, mode: int) -> tuple[int, ...]:
     """Lags 1 and 2, and the seasons that help to predict the series, by Yule-Walker."""
     size = known.data.shape[mode]
     if size < _MIN_ROWS_FOR_SLOPE:
@@ -44,7 +44,7 @@ def choose_lags(known: Known, mode: int) -> tuple[int, ...]:
     return tuple(sorted(lags.tolist()))
 
 
-def _autocorrelation(known: Known, mode: int) -> tuple[np.ndarray, np.ndarray]:
+def _autocorrelation(known: SeriesIndex, mode: int) -> tuple[np.ndarray, np.ndarray]:
     """Of the ranks within the longest series, and the number of pairs behind each lag."""
     series, size = known.along((mode,)), known.data.shape[mode]
     chosen = np.argsort(-series.lengths, kind="stable")[: max(1, _MAX_CELLS // size)]

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 
 from fasttucker import models
+from fasttucker.completion.analysis.effects import fill_empty_rows
+from fasttucker.completion.analysis.transforms import Scaling, Transform, fit_transform
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.components.corrected import Corrected
+from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.options import FIT_SETTINGS, Options
-from fasttucker.completion.rows import fill_empty_rows
-from fasttucker.completion.transforms import Scaling, Transform, fit_transform
-from fasttucker.completion.variables import Variables
+from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 from fasttucker.training.history import History
 from fasttucker.training.loop import fit, prefers_sparse
@@ -44,13 +47,6 @@ _RECIPES = {
 }
 
 
-def resolve_device(device: Any) -> torch.device:
-    try:
-        return torch.empty(0, device=device or "cpu").device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"the device {str(device)!r} is not available: {error}") from None
-
-
 @dataclass(frozen=True)
 class Network:
     """A torch model, and the arguments that build it again."""
@@ -66,21 +62,23 @@ class Network:
         extras = {key: np.asarray(x).tolist() for key, x in (options.model_options or {}).items()}
         arguments = {**extras, "shape": shape, "rank": rank}
         module = recipe.build(**arguments, seed=options.seed)
-        return cls(options.model, arguments, module.to(resolve_device(options.device)))
+        return cls(options.model, arguments, module.to(options.device or "cpu"))
 
     @classmethod
-    def restored(
-        cls, name: str, arguments: dict[str, Any], weights: dict[str, np.ndarray], device: Any
-    ) -> "Network":
+    def from_state(cls, state: State, device: Any) -> "Network":
+        name, arguments, weights = state["name"], state["arguments"], state["weights"]
         # On the meta device nothing is allocated before the weights are seen to match.
         with torch.device("meta"):
             module = _RECIPES[name].build(**arguments, seed=0)
-        tensors = {key: torch.tensor(array, device=device) for key, array in weights.items()}
+        tensors = {
+            key: torch.tensor(array, device=device or "cpu") for key, array in weights.items()
+        }
         module.load_state_dict(tensors, assign=True)
         return cls(name, arguments, module)
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
+    def state(self) -> State:
+        weights = {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
+        return {"name": self.name, "arguments": self.arguments, "weights": weights}
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         return predict(self.module, indices).cpu().numpy()
@@ -130,3 +128,35 @@ def paper_transform(
     if name == "auto":
         name = "none" if signed else recipe.transform
     return fit_transform(name, train, units, recipe.scaling)
+
+
+def _for_training(transform: Transform, data: Observations, network: Network) -> Observations:
+    values = transform.forward(data).values.astype(np.float32)
+    # Held-out values may lie beyond the training range, where a sigmoid cannot follow.
+    return data.with_values(values.clip(0, 1) if network.module.sigmoid_output else values.clip(0))
+
+
+class PaperModel(Corrected):
+    base: Network
+    read_base = Network.from_state
+
+    @classmethod
+    def fit(cls, search: Search) -> Candidate | None:
+        options, validation = search.options, search.validation
+        structure, known, valid = validation.structure, *validation.folds[0][:2]
+        network = Network.untrained(search.data.shape, options)
+        signed = search.data.values.min() < 0
+        transform = paper_transform(known.data, structure.units, options, signed)
+        train, watched = (_for_training(transform, part, network) for part in (known.data, valid))
+        try:
+            search.history = network.train(train, watched, options, search.progress)
+        except KeyboardInterrupt:
+            search.choices["interrupted"] = True
+        network.fill_untrained_rows(train, structure.ordered)
+        search.choices["rank"] = network.arguments["rank"]
+        axes = structure.directions if options.corrects else ()
+        return cls.tuned(validation, transform, [network], lambda _: network, axes, unbias=False)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self.base.module

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fasttucker.completion.analysis.effects import fit_row_effects
+from fasttucker.completion.analysis.series import Axis, Positions, Series, SeriesIndex
+from fasttucker.completion.analysis.transforms import fit_transform
+from fasttucker.completion.analysis.variables import Variables, mixed_unit_mode, ranks_of
 from fasttucker.completion.options import Options
-from fasttucker.completion.rows import fit_row_effects
-from fasttucker.completion.series import Axis, Known, Positions, Series
-from fasttucker.completion.transforms import fit_transform
-from fasttucker.completion.variables import Variables, mixed_unit_mode, ranks_of
 from fasttucker.data.observations import Observations
 
 _SURVEY_ENTRIES = 150_000
@@ -30,6 +30,18 @@ class Structure:
     ordered: tuple[int, ...]
     axes: tuple[Axis, ...]
     positions: Positions
+    order: int
+
+    @property
+    def axis(self) -> Axis:
+        """The main axis, or () if nothing is ordered."""
+        return self.axes[0] if self.axes else ()
+
+    @property
+    def directions(self) -> tuple[Axis, ...]:
+        """The axes, and each mode that is not the fast end of one."""
+        ends = {axis[-1] for axis in self.axes}
+        return *self.axes, *((mode,) for mode in range(self.order) if mode not in ends)
 
 
 def thinned(data: Observations, size: int, seed: int) -> Observations:
@@ -50,7 +62,7 @@ def survey(data: Observations, options: Options) -> Structure:
     variables = Variables() if mode is None else Variables(int(mode), data.shape[mode])
     # Ranks within each variable, so that neither skew nor wild readings sway the tests.
     ranks = ranks_of(fit_transform("none", sample, variables).forward(sample).values)
-    known = Known(sample.with_values(ranks / len(sample)), positions)
+    known = SeriesIndex(sample.with_values(ranks / len(sample)), positions)
     effects = fit_row_effects(known.data).effects
     ordered = sorted(
         {int(mode) for mode in options.known_ordered}
@@ -71,7 +83,7 @@ def survey(data: Observations, options: Options) -> Structure:
         if variables.mode is None:
             raise ValueError("scale_slices needs variable_mode, because no mode stands out")
         units = variables
-    return Structure(variables, units, tuple(ordered), tuple(axes), positions)
+    return Structure(variables, units, tuple(ordered), tuple(axes), positions, data.order)
 
 
 def _in_steps(given: object) -> np.ndarray:
@@ -99,7 +111,7 @@ def _has_smooth_effects(effects: np.ndarray) -> bool:
     return bool(correlation > max(0.3, _SIGNIFICANCE / np.sqrt(len(seen))))
 
 
-def _has_smooth_series(known: Known, mode: int, rng: np.random.Generator) -> bool:
+def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) -> bool:
     """Whether an entry is nearer in value to its close successor than to others of its series."""
     series = known.along((mode,))
     values, first = known.data.values[series.order], _consecutive(series)

@@ -1,14 +1,12 @@
 """Quality floors for whole fits on made-up data, and awkward values."""
 
-import json
+import pickle
 
 import numpy as np
 import pytest
 
-from fasttucker.completion import bayes
-from fasttucker.completion.holdout import GapPattern, make_folds
+from fasttucker.completion.components import bayes
 from fasttucker.completion.options import NETWORKS
-from fasttucker.completion.pipeline import Pipeline
 from fasttucker.data.observations import Observations
 from fasttucker.data.splits import hide
 from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
@@ -25,8 +23,8 @@ def test_a_planted_tensor_is_recovered_to_its_noise(shape):
 
 def test_a_noiseless_tensor_is_recovered_and_its_extremes_are_no_suspects():
     data, test = hide(entries(low_rank((20, 18, 16), 2)), 0.4)
-    pipeline = fitted(data)
-    assert rmse(pipeline, test) < 0.01 and pipeline.report["suspect_count"] == 0
+    predictor = fitted(data)
+    assert rmse(predictor, test) < 0.01 and predictor.report["suspect_count"] == 0
 
 
 @pytest.mark.parametrize("model", ["auto", "interpolate"])
@@ -62,12 +60,12 @@ def test_a_correction_helps_a_papers_model():
 def test_wild_readings_are_listed_and_spoil_nothing(wild):
     data, test = hide(entries(seasonal()), 0.7)
     spoilt = np.where(np.arange(len(data)) < 10, wild, data.values)
-    clean, pipeline = fitted(data), fitted(data.with_values(spoilt))
-    assert sorted(x["index"] for x in pipeline.report["suspects"]) == sorted(
+    clean, predictor = fitted(data), fitted(data.with_values(spoilt))
+    assert sorted(x["index"] for x in predictor.report["suspects"]) == sorted(
         data.indices[:10].tolist()
     )
-    assert clean.report["suspects"] == [] and rmse(pipeline, test) < 1.1 * rmse(clean, test)
-    assert pipeline.interval(test.indices, 0.999)[0].min() >= 0
+    assert clean.report["suspects"] == [] and rmse(predictor, test) < 1.1 * rmse(clean, test)
+    assert predictor.interval(test.indices, 0.999)[0].min() >= 0
 
 
 def test_an_event_is_kept_and_a_stuck_sensor_is_not():
@@ -85,9 +83,9 @@ def test_intervals_cover_and_widen_with_the_noise(model):
     data, test = hide(
         entries(10 + clean + noise * np.random.default_rng(1).normal(size=clean.shape)), 0.6
     )
-    pipeline = fitted(data, model, **({"epochs": 15, "lr": 0.01} if model in NETWORKS else {}))
+    predictor = fitted(data, model, **({"epochs": 15, "lr": 0.01} if model in NETWORKS else {}))
     for level in (0.5, 0.9):
-        low, high = pipeline.interval(test.indices, level)
+        low, high = predictor.interval(test.indices, level)
         assert ((low <= test.values) & (test.values <= high)).mean() == pytest.approx(
             level, abs=0.05
         )
@@ -98,10 +96,10 @@ def test_intervals_cover_and_widen_with_the_noise(model):
 def test_intervals_are_wider_in_long_gaps():
     data, test = hide(entries(walks((10, 800))), 0.7, "blocks", length=20)
     data, single = data.split(0.95, 0.05)
-    pipeline = fitted(data, "interpolate")
+    predictor = fitted(data, "interpolate")
     widths = []
     for part in (single, test):
-        low, high = pipeline.interval(part.indices)
+        low, high = predictor.interval(part.indices)
         assert 0.82 < ((low <= part.values) & (part.values <= high)).mean() < 0.97
         widths.append((high - low).mean())
     assert widths[1] > 2 * widths[0]
@@ -112,8 +110,8 @@ def test_bounds_hold_and_default_to_each_variables_sign():
     data, test = hide(entries(array), 0.5)
     low, _ = fitted(data, variable_mode=1).interval(test.indices)
     assert low[test.indices[:, 1] == 0].min() == 0 > low[test.indices[:, 1] == 1].min()
-    pipeline = fitted(data, "interpolate", bounds=(-1, 2))
-    results = np.array([pipeline.predict(test.indices), *pipeline.interval(test.indices)])
+    predictor = fitted(data, "interpolate", bounds=(-1, 2))
+    results = np.array([predictor.predict(test.indices), *predictor.interval(test.indices)])
     assert (results.min(), results.max()) == (-1, 2)
 
 
@@ -128,13 +126,13 @@ def test_units_do_not_matter(model, scale, shift):
 def test_variables_keep_their_own_units_even_if_constant_or_absent(model):
     units = np.array([1e-9, 1, 1e9, 0, 1])
     data, test = hide(entries(seasonal() * units[:, None]), 0.7)
-    pipeline = fitted(data.take(data.indices[:, 1] < 4), model)
+    predictor = fitted(data.take(data.indices[:, 1] < 4), model)
     for row, unit in enumerate(units[:4]):
         assert (
-            rmse(pipeline, test.take(test.indices[:, 1] == row))
+            rmse(predictor, test.take(test.indices[:, 1] == row))
             <= (1.1 if model == "interpolate" else 0.45) * unit
         )
-    assert np.isfinite(pipeline.interval(test.indices)).all()
+    assert np.isfinite(predictor.interval(test.indices)).all()
 
 
 @pytest.mark.parametrize("model", ["auto", "bayes", "interpolate", "cp", "costco"])
@@ -143,11 +141,11 @@ def test_an_empty_row_gets_its_neighbours_or_the_average(model):
     data = entries(array)
     between, unseen = data.indices[:, 0] == 35, data.indices[:, 1] == 7
     options = {"lr": 0.01, "epochs": 60} if model in NETWORKS else {}
-    pipeline = fitted(data.take(~between & ~unseen), model, unordered=[1, 2], **options)
+    predictor = fitted(data.take(~between & ~unseen), model, unordered=[1, 2], **options)
     near = data.take(between & ~unseen)
-    assert rmse(pipeline, near) < 0.1 * near.values.mean()
+    assert rmse(predictor, near) < 0.1 * near.values.mean()
     average = array[:, :7].mean(axis=1).ravel()
-    assert np.abs(pipeline.predict(data.indices[unseen]) / average - 1).mean() < 0.15
+    assert np.abs(predictor.predict(data.indices[unseen]) / average - 1).mean() < 0.15
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -163,40 +161,41 @@ def test_small_odd_tensors_give_finite_bounded_results_that_survive_saving(seed)
     )
     data = Observations(rng.integers(shape, size=(count, len(shape))), kinds[seed % 4], shape)
     ordered = [0] if seed % 5 < 2 else []
-    pipeline = fitted(data, STATISTICAL[seed % 3], ordered=ordered)
+    predictor = fitted(data, STATISTICAL[seed % 3], ordered=ordered)
     queries = rng.integers(shape, size=(50, len(shape)))
-    low, high = pipeline.interval(queries)
-    predicted = pipeline.predict(queries)
+    low, high = predictor.interval(queries)
+    predicted = predictor.predict(queries)
     assert np.isfinite([low, high]).all() and (low <= predicted).all() and (predicted <= high).all()
     assert np.abs(predicted).max() <= 4 * np.abs(data.values).max()
-    meta, arrays = pipeline.state()
-    loaded = Pipeline.from_state(json.loads(json.dumps(meta, allow_nan=False)), arrays)
+    loaded = pickle.loads(pickle.dumps(predictor))
     np.testing.assert_array_equal(loaded.interval(queries), (low, high))
 
 
 @pytest.mark.parametrize("model", ["bayes", "ncf"])
 def test_a_negative_value_is_never_logged_even_when_it_is_held_out(model):
-    data = entries(np.exp(low_rank((6, 5), 1)))
-    held = make_folds(data, GapPattern(), {}, 0, repeat=False)[0].valid.values[0]
-    data = data.with_values(np.where(data.values == held, -0.5, data.values))
+    data = entries(np.exp(low_rank((25, 20, 15), 3, noise=0.02) / 2))
     options = {"epochs": 1} if model in NETWORKS else {"robust": False}
-    assert fitted(data, model, gaps="random", **options).report["transform"] == "none"
+    assert fitted(data, model, gaps="random", **options).report["transform"] in ("log", "log1p")
+    held = fitted(data, model, gaps="random", **options).held_out[0][0]
+    data = data.with_values(np.where(data.values == held, -0.5, data.values))
+    predictor = fitted(data, model, gaps="random", **options)
+    assert -0.5 in predictor.held_out[0] and predictor.report["transform"] == "none"
 
 
 def test_kept_samples_have_a_size_limit(monkeypatch):
     monkeypatch.setattr(bayes, "_KEPT_BYTES", 40_000)
-    _, arrays = fitted(entries(seasonal()), "bayes", rank=32).state()
-    assert 10_000 < arrays["ensemble.members.0.base.table"].nbytes < 42_000
+    state = fitted(entries(seasonal()), "bayes", rank=32).state()
+    assert 10_000 < state["blend"]["components"][0]["state"]["base"]["table"].nbytes < 42_000
 
 
 @pytest.mark.parametrize("model", ["interpolate", "costco"])
 @pytest.mark.parametrize("dtype", [np.int64, np.int16])
 def test_queries_are_checked(model, dtype):
-    pipeline = fitted(
+    predictor = fitted(
         entries(seasonal((3, 3, 9))), model, **({"epochs": 1} if model in NETWORKS else {})
     )
-    assert pipeline.predict(np.zeros((0, 3), dtype)).shape == (0,)
+    assert predictor.predict(np.zeros((0, 3), dtype)).shape == (0,)
     with pytest.raises(IndexError, match=r"index 9 .*mode 2"):
-        pipeline.predict(np.array([[0, 0, 9]], dtype))
+        predictor.predict(np.array([[0, 0, 9]], dtype))
     with pytest.raises(ValueError, match="level"):
-        pipeline.interval([[0, 0, 0]], 90)
+        predictor.interval([[0, 0, 0]], 90)

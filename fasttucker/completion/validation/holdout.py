@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.series import Axis, Known, Positions
+from fasttucker.completion.analysis.series import Axis, Positions, SeriesIndex
+from fasttucker.completion.state import State
 from fasttucker.data.groups import flat_keys, gap_groups, partition
 from fasttucker.data.observations import Observations
 
@@ -19,7 +20,7 @@ _PATTERN_ENTRIES = 5_000_000
 
 
 class Fold(NamedTuple):
-    known: Known
+    known: SeriesIndex
     valid: Observations
     long: np.ndarray  # whether each held-out entry lies in a long gap
 
@@ -40,12 +41,25 @@ class GapPattern:
         """Number the run of this length that each entry falls into."""
         return gap_groups(data.indices, data.shape, "blocks", self.mode, self.length)
 
-    def is_long(self, known: Known, queries: np.ndarray) -> np.ndarray:
+    def kinds(self, known: SeriesIndex | None, queries: np.ndarray) -> np.ndarray:
+        """1 for a query in a long gap, else 0."""
+        if known is None:
+            return np.zeros(len(queries), np.int8)
+        return self.is_long(known, queries).astype(np.int8)
+
+    def state(self) -> State:
+        return {"kind": self.kind, "mode": self.mode, "length": self.length, "axis": self.axis}
+
+    @classmethod
+    def from_state(cls, state: State) -> "GapPattern":
+        return cls(state["kind"], state["mode"], state["length"], tuple(state["axis"]))
+
+    def is_long(self, known: SeriesIndex, queries: np.ndarray) -> np.ndarray:
         """Whether each query lies in a long gap."""
         long = self._in_run(known, queries)
         return long | (known.along(self.axis).find(queries) < 0) if self.axis else long
 
-    def _in_run(self, known: Known, queries: np.ndarray) -> np.ndarray:
+    def _in_run(self, known: SeriesIndex, queries: np.ndarray) -> np.ndarray:
         if self.kind == "random":
             return np.zeros(len(queries), bool)
         series = known.along((self.mode,))
@@ -100,7 +114,7 @@ def make_folds(
 ) -> list[Fold]:
     """Hold out single entries and, if the data has them, runs of entries."""
     if len(data) < 5:  # Too few to spare one, so errors are measured on the training entries.
-        return [Fold(Known(data, positions), data, np.zeros(len(data), bool))]
+        return [Fold(SeriesIndex(data, positions), data, np.zeros(len(data), bool))]
     share = max(min(_SHARE, _MAX_ENTRIES / len(data)), 1 / len(data))
     wanted = _WANTED_ENTRIES / (share * len(data))
     if pattern.kind != "random":
@@ -121,7 +135,7 @@ def make_folds(
         held = np.zeros(len(data), bool)
         for parts in deals:
             held[parts[number]] = True
-        known, valid = Known(data.take(~held), positions), data.take(held)
+        known, valid = SeriesIndex(data.take(~held), positions), data.take(held)
         folds.append(Fold(known, valid, pattern.is_long(known, valid.indices)))
     return folds
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from fasttucker.completion.series import Known
-from fasttucker.completion.smoothers import (
+from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.components.smoothers import (
     AcrossFibres,
     AlongSeries,
     fit_along_series,
     row_covariance,
 )
-from fasttucker.completion.variables import Variables
 from fasttucker.data.observations import Observations
 from tests.completion.planted import entries, walks
 
@@ -40,7 +40,7 @@ def test_series_are_kriged_exactly(axis):
 
     smoother, noise = AlongSeries(axis, Variables(0, 2), TERMS), TERMS[data.indices[:, 0], 6]
     check_against_dense_kriging(
-        smoother, Known(data, {2: positions}), everything.indices, covariance, noise
+        smoother, SeriesIndex(data, {2: positions}), everything.indices, covariance, noise
     )
 
 
@@ -57,14 +57,14 @@ def test_fibres_are_kriged_exactly_and_opposite_rows_are_found():
 
     noise = np.zeros(len(data))
     check_against_dense_kriging(
-        AcrossFibres(1), Known(data, {}), everything.indices, covariance, noise
+        AcrossFibres(1), SeriesIndex(data, {}), everything.indices, covariance, noise
     )
 
 
 @pytest.mark.parametrize(("noise", "best"), [(0, 0.5**0.5), (3, 3.28)])
 def test_the_fitted_covariance_nears_the_best_error(noise, best):
     data = entries(walks((4, 1000)) + np.random.default_rng(1).normal(0, noise, (4, 1000)))
-    known = Known(data, {})
+    known = SeriesIndex(data, {})
     smoother = fit_along_series(known, data.values, (1,), Variables(), ordered=True)
     assert smoother.condition(known, data.values)[1].std() == pytest.approx(best, rel=0.04)
 
@@ -73,5 +73,5 @@ def test_linear_interpolation_is_numpys_even_where_flat_keys_overflow():
     size, steps, values = 2**30, [2, 3, 9], [1.0, -1, 5]
     data = Observations([[size - 1, 7, size - 2, t] for t in steps], values, (size, size, size, 12))
     queries = np.array([[size - 1, 7, size - 2, t] for t in range(12)] + [[size - 1, 8, 0, 3]])
-    found = Known(data, {}).interpolate((3,), queries, flat_ends=True)
+    found = SeriesIndex(data, {}).interpolate((3,), queries, flat_ends=True)
     np.testing.assert_allclose(found, [*np.interp(range(12), steps, values), np.nan])

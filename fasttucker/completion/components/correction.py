@@ -4,19 +4,22 @@ Each stage smooths the leave-one-out errors of the one before, so it adds only w
 full grid with a separable covariance, that sequence is exact kriging.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fasttucker.completion.series import Axis, Known
-from fasttucker.completion.smoothers import (
+from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.structure import Structure
+from fasttucker.completion.components.smoothers import (
     MAX_ACROSS_ROWS,
     AcrossFibres,
     AlongSeries,
-    Predictor,
+    Smoothed,
     fit_along_series,
 )
-from fasttucker.completion.structure import Structure
+from fasttucker.completion.state import State
 
 _MIN_GAIN = 0.002
 # A fibre's covariance costs its length squared for each entry.
@@ -30,12 +33,20 @@ class Stage:
     smoother: AlongSeries | AcrossFibres
     gains: np.ndarray
 
+    def state(self) -> State:
+        return {"gains": self.gains, **self.smoother.state()}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Stage":
+        kind: Any = {"along": AlongSeries, "across": AcrossFibres}[state["smoother"]]
+        return cls(kind.from_state(state), state["gains"])
+
 
 @dataclass(frozen=True)
 class Trial:
     """A model's working residuals in one fold, with what judges a correction of them."""
 
-    known: Known
+    known: SeriesIndex
     residuals: np.ndarray
     queries: np.ndarray
     errors: np.ndarray
@@ -43,8 +54,8 @@ class Trial:
 
 
 def condition_stages(
-    stages: tuple[Stage, ...], known: Known, residuals: np.ndarray
-) -> list[Predictor]:
+    stages: tuple[Stage, ...], known: SeriesIndex, residuals: np.ndarray
+) -> list[Smoothed]:
     predictors = []
     for stage in stages:
         predictor, errors = stage.smoother.condition(known, residuals)
@@ -58,13 +69,10 @@ def _passed_on(residuals: np.ndarray, errors: np.ndarray, gains: np.ndarray) -> 
 
 
 def fit_correction(
-    trials: list[Trial], structure: Structure, main_only: bool
+    trials: list[Trial], structure: Structure, axes: Sequence[Axis]
 ) -> tuple[tuple[Stage, ...], np.ndarray]:
     """The stages that lower the held-out error, and the held-out errors that remain."""
     first = trials[0].known
-    ordered_ends = {axis[-1] for axis in structure.axes}
-    plain = [(mode,) for mode in range(first.data.order) if mode not in ordered_ends]
-    axes = list(structure.axes[:1] if main_only else (*structure.axes, *plain))
     axes = [axis for axis in axes if _has_company(first, axis)]
     alone = {axis: _try_stage(trials, axis, structure) for axis in axes}
     stages: list[Stage] = []
@@ -76,7 +84,7 @@ def fit_correction(
     return tuple(stages), np.concatenate([trial.errors for trial in trials])
 
 
-def _has_company(known: Known, axis: Axis) -> bool:
+def _has_company(known: SeriesIndex, axis: Axis) -> bool:
     return len(known.along(axis).lengths) < 0.95 * len(known.data)
 
 

@@ -4,19 +4,25 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from fasttucker.completion.holdout import Fold
-from fasttucker.completion.lags import choose_lags
+from fasttucker.completion.analysis.effects import fill_empty_rows
+from fasttucker.completion.analysis.lags import choose_lags
+from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.structure import Structure, thinned
+from fasttucker.completion.analysis.transforms import Transform
+from fasttucker.completion.components.corrected import Corrected
+from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.options import Options
-from fasttucker.completion.rows import fill_empty_rows
-from fasttucker.completion.series import Known
-from fasttucker.completion.structure import Structure, thinned
-from fasttucker.completion.transforms import Transform
+from fasttucker.completion.state import State
+from fasttucker.completion.validation.holdout import Fold
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import padded, sum_of_products
 from fasttucker.training.gibbs import Sampler
+from fasttucker.training.history import History
+from fasttucker.training.progress import reporter
 
 _RANKS = (4, 16, 32, 64)
 _PILOT_ENTRIES = 200_000
@@ -51,6 +57,9 @@ class Posterior:
         table = padded(*self.table.shape)
         table[:, : self.table.shape[1]] = self.table
         return table
+
+    def state(self) -> State:
+        return {"rows": self.rows, "table": self.table}
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         places = [rows[column] for rows, column in zip(self.rows, indices.T, strict=True)]
@@ -177,7 +186,9 @@ class BayesSearch:
 
     def _choose_lags(self, data: Observations) -> dict[int, tuple[int, ...]]:
         given, lags = self.options.lags or {}, {}
-        known = Known(self.rows.renumber(thinned(data, _PILOT_ENTRIES, self.options.seed)), {})
+        known = SeriesIndex(
+            self.rows.renumber(thinned(data, _PILOT_ENTRIES, self.options.seed)), {}
+        )
         for mode in self.structure.ordered:
             steps = sorted(set(given[mode])) if mode in given else choose_lags(known, mode)
             lags[mode] = tuple(int(lag) for lag in steps if lag < self.rows.shape[mode])
@@ -228,3 +239,34 @@ class BayesSearch:
                 samples[slot] += sampler.table[:, : sampler.rank]
         samples /= np.bincount(slots)[:, None, None]
         return list(samples)
+
+
+class Bayes(Corrected):
+    @classmethod
+    def fit(cls, search: Search) -> Candidate | None:
+        validation, options, steps = search.validation, search.options, itertools.count()
+        rivals = [x.predicted for x in search.candidates.values() if x.stands_in]
+        with reporter(search.progress, PROGRESS_STEPS) as report:
+            chains = BayesSearch(
+                search.data, validation.folds, validation.structure, options,
+                lambda loss: report(next(steps), loss, None),
+            )  # fmt: skip
+            chain = chains.search(
+                search.transforms, min(map(validation.loss, rivals), default=np.inf)
+            )
+            posteriors = chains.fold_posteriors(chain)
+        sampler = chain.sampler
+        lags = {str(mode): list(lags) for mode, lags in sampler.lags.items()}
+        search.choices |= {"rank": sampler.rank, "lags": lags}
+
+        def refit(data: Observations) -> Posterior:
+            posterior = chains.final_posterior(chain, data)
+            search.history = History(sampler.losses, [], len(sampler.losses) - 1)
+            return posterior
+
+        axes = validation.structure.directions if options.corrects else ()
+        return cls.tuned(validation, chain.transform, posteriors, refit, axes)
+
+    @staticmethod
+    def read_base(state: State, device: Any) -> Posterior:
+        return Posterior(tuple(state["rows"]), state["table"])

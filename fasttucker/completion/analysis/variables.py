@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 # Neighbouring rows of an ordered mode differ little, and rows in one unit differ by less than this.
@@ -35,6 +36,13 @@ class Variables:
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         return np.bincount(self.of(indices), minlength=self.count)
+
+    def state(self) -> State:
+        return {"mode": self.mode, "count": self.count}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Variables":
+        return cls(state["mode"], state["count"])
 
     def loss(self, truth: Observations, predicted: np.ndarray, long: np.ndarray) -> float:
         """The mean log of each variable's RMSE × MAE, in each kind of gap.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fasttucker.completion.rows import fit_row_effects
-from fasttucker.completion.series import Series
-from fasttucker.completion.structure import Structure
-from fasttucker.completion.variables import row_quantiles
+from fasttucker.completion.analysis.effects import fit_row_effects
+from fasttucker.completion.analysis.series import Series
+from fasttucker.completion.analysis.structure import Structure
+from fasttucker.completion.analysis.variables import row_quantiles
 from fasttucker.data.observations import Observations
 
 _MIN_ENTRIES = 30

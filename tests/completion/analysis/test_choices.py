@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from fasttucker.completion.blend import fit_weights
-from fasttucker.completion.holdout import gap_pattern, make_folds
-from fasttucker.completion.lags import choose_lags
+from fasttucker.completion.analysis.lags import choose_lags
+from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.structure import survey
+from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.options import Options
-from fasttucker.completion.series import Known
-from fasttucker.completion.structure import survey
-from fasttucker.completion.variables import Variables
+from fasttucker.completion.validation.holdout import gap_pattern, make_folds
+from fasttucker.completion.validation.weights import fit_weights
 from fasttucker.data import synthetic
 from fasttucker.data.splits import hide
 from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
@@ -41,7 +41,7 @@ def test_growth_over_time_is_not_mixed_units():
 
 def test_the_day_and_the_week_are_found():
     data = hide(entries(synthetic.traffic(zones=8, days=140)), 0.3)[0]
-    assert choose_lags(Known(data, {}), 2) == (1, 2, 24, 168)
+    assert choose_lags(SeriesIndex(data, {}), 2) == (1, 2, 24, 168)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_validation_has_the_datas_kind_of_gap(gaps, mode, observed):
     data, test = hide(entries(seasonal((12, 10, 120))), observed, gaps, mode=mode, length=10)
     pattern = gap_pattern(data, "auto")
     assert (pattern.kind, pattern.mode) == (gaps, mode)
-    assert pattern.is_long(Known(data, {}), test.indices).mean() == pytest.approx(
+    assert pattern.is_long(SeriesIndex(data, {}), test.indices).mean() == pytest.approx(
         int(gaps != "random"), abs=0.35
     )
     for known, valid, long in make_folds(data, pattern, {}, 0, repeat=True):
@@ -73,16 +73,16 @@ def test_multiplicative_noise_gets_a_log_whose_bias_is_undone():
     logs = low_rank((25, 20, 15), 1) / 2
     noisy = np.exp(logs + np.random.default_rng(1).normal(0, 0.5, logs.shape))
     data, test = hide(entries(noisy), 0.6)
-    pipeline = fitted(data, "bayes", transform="log", rank=2)
-    assert pipeline.predict(test.indices).mean() == pytest.approx(test.values.mean(), rel=0.04)
+    predictor = fitted(data, "bayes", transform="log", rank=2)
+    assert predictor.predict(test.indices).mean() == pytest.approx(test.values.mean(), rel=0.04)
     wide = hide(entries(np.exp(low_rank((25, 20, 15), 3, noise=0.02) / 2)), 0.5)[0]
     assert fitted(wide, "bayes").report["transform"] == "log"
 
 
 def test_the_rank_grows_when_the_data_needs_it():
     data, test = hide(entries(low_rank((30, 30, 30), 22, noise=0.1)), 0.8)
-    pipeline = fitted(data, "bayes")
-    assert pipeline.report["rank"] >= 32 and rmse(pipeline, test) < 0.12
+    predictor = fitted(data, "bayes")
+    assert predictor.report["rank"] >= 32 and rmse(predictor, test) < 0.12
 
 
 def test_every_choice_can_be_overridden():

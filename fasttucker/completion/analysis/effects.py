@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 # With this many entries a row, further passes of backfitting change little.
@@ -38,6 +39,13 @@ class RowEffects:
             if len(effects):
                 total += effects[rows]
         return total
+
+    def state(self) -> State:
+        return {"mean": self.mean, "effects": self.effects}
+
+    @classmethod
+    def from_state(cls, state: State) -> "RowEffects":
+        return cls(float(state["mean"]), tuple(state["effects"]))
 
 
 def fit_row_effects(

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, sparse
 
-from fasttucker.completion.series import Axis, Known, Series
-from fasttucker.completion.variables import Variables
+from fasttucker.completion.analysis.series import Axis, Series, SeriesIndex
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.state import State
 from fasttucker.kernels.cpu.bayes import smoothing as kernels
 
-Predictor = Callable[[np.ndarray], np.ndarray]
+Smoothed = Callable[[np.ndarray], np.ndarray]
 MAX_ACROSS_ROWS = 256
 _LIKELIHOOD_ENTRIES, _PIECE = 10_000, 500
 # A variable has its own covariance if there are few variables and it has enough entries.
@@ -29,7 +30,15 @@ class AlongSeries:
         if self.terms.shape != (self.variables.count, 7) or self.terms.dtype != np.float64:
             raise ValueError("a smoother needs seven float64 terms for each variable")
 
-    def condition(self, known: Known, residuals: np.ndarray) -> tuple[Predictor, np.ndarray]:
+    def state(self) -> State:
+        variables = self.variables.state()
+        return {"smoother": "along", "axis": self.axis, "variables": variables, "terms": self.terms}
+
+    @classmethod
+    def from_state(cls, state: State) -> "AlongSeries":
+        return cls(tuple(state["axis"]), Variables.from_state(state["variables"]), state["terms"])
+
+    def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
         """The function that smooths these residuals, and their leave-one-out errors."""
         series, record = known.along(self.axis), np.empty((len(residuals), 8))
         heads = known.data.indices[series.order[series.starts[:-1]]]
@@ -58,7 +67,14 @@ class AcrossFibres:
     def axis(self) -> Axis:
         return (self.mode,)
 
-    def condition(self, known: Known, residuals: np.ndarray) -> tuple[Predictor, np.ndarray]:
+    def state(self) -> State:
+        return {"smoother": "across", "mode": self.mode}
+
+    @classmethod
+    def from_state(cls, state: State) -> "AcrossFibres":
+        return cls(state["mode"])
+
+    def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
         series, size = known.along(self.axis), known.data.shape[self.mode]
         if size > MAX_ACROSS_ROWS:
             raise ValueError(f"mode {self.mode} is too long for a covariance matrix")
@@ -109,7 +125,7 @@ def row_covariance(
 
 
 def fit_along_series(
-    known: Known, residuals: np.ndarray, axis: Axis, variables: Variables, ordered: bool
+    known: SeriesIndex, residuals: np.ndarray, axis: Axis, variables: Variables, ordered: bool
 ) -> AlongSeries:
     """Choose the covariance by maximum likelihood. An unordered axis only shares a level."""
     series = known.along(axis)

@@ -1,36 +1,31 @@
 """Mapping values to the scale that a model works on, and back."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fasttucker.completion.variables import Variables
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 Scaling = Literal["standard", "range", "magnitude"]
 
 
 class _Function(NamedTuple):
-    """`edge` is the value that the data must exceed or, for the root, reach.
-
-    The inverse works in place, on torch's threads: it is most of a prediction's overhead.
-    """
+    """`edge` is the value that the data must exceed or, for the root, reach."""
 
     apply: np.ufunc
-    invert: Callable[[Tensor], Tensor]
+    invert: np.ufunc
     edge: float
 
 
 _FUNCTIONS = {
-    "none": _Function(np.positive, lambda values: values, -np.inf),
-    "sqrt": _Function(np.sqrt, Tensor.square_, 0.0),
-    "log": _Function(np.log, Tensor.exp_, 0.0),
-    "log1p": _Function(np.log1p, Tensor.expm1_, -1.0),
+    "none": _Function(np.positive, np.positive, -np.inf),
+    "sqrt": _Function(np.sqrt, np.square, 0.0),
+    "log": _Function(np.log, np.exp, 0.0),
+    "log1p": _Function(np.log1p, np.expm1, -1.0),
 }
 
 
@@ -61,29 +56,35 @@ class Transform:
         return data.with_values(values)
 
     def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
-        bent, *tables = self._spread(indices, self.bent, self.centre, self.scale, *self._range)
-        centre, scale, low, high = map(torch_operand, tables)
-        # NumPy asks for huge pages, which are much faster to touch for the first time.
-        values = torch.from_numpy(np.empty(len(working))).copy_(torch.from_numpy(working))
-        if self.variables.mode is None:  # One pass instead of two.
-            torch.add(centre, values, alpha=scale, out=values)
-        else:
-            values.mul_(scale).add_(centre)
-        values.clamp_(low, high)
-        invert = _FUNCTIONS[self.name].invert
-        if self.bent.all():
-            return invert(values).numpy()
-        return (
-            np.where(bent, invert(values.clone()).numpy(), values.numpy())
-            if self.bent.any()
-            else values.numpy()
+        bent, centre, scale, low, high = self._spread(
+            indices, self.bent, self.centre, self.scale, *self._range
         )
+        values = np.multiply(working, scale, dtype=np.float64)
+        values += centre
+        np.clip(values, low, high, out=values)
+        return _FUNCTIONS[self.name].invert(values, out=values, where=bool(self.bent.all()) or bent)
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""
         bent, scale = self._spread(indices, self.bent, self.scale)
         curvature = {"none": 0 * values, "sqrt": np.ones_like(values), "log": values / 2}
         return curvature.get(self.name, (values + 1) / 2) * np.where(bent, scale, 0) ** 2
+
+    def state(self) -> State:
+        return {
+            "name": self.name,
+            "variables": self.variables.state(),
+            "bent": self.bent,
+            "centre": self.centre,
+            "scale": self.scale,
+            "low": self.low,
+            "high": self.high,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Transform":
+        tables = (state[key] for key in ("bent", "centre", "scale", "low", "high"))
+        return cls(state["name"], Variables.from_state(state["variables"]), *tables)
 
     @cached_property
     def _range(self) -> list[np.ndarray]:
@@ -92,11 +93,6 @@ class Transform:
 
     def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
         return [self.variables.spread(table, indices) for table in tables]
-
-
-def torch_operand(spread: np.ndarray) -> Any:
-    """A tensor, or else a Python number, with which torch clamps twice as fast."""
-    return torch.from_numpy(spread) if spread.ndim else spread.item()
 
 
 def extremes(data: Observations, variables: Variables) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,12 @@
 """Entries arranged as series along an axis, and linear interpolation within them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from fasttucker.completion.state import State
 from fasttucker.data.groups import flat_keys
 from fasttucker.data.observations import Observations
 
@@ -90,7 +91,7 @@ class Series:
 
 
 @dataclass
-class Known:
+class SeriesIndex:
     """Observations that keep their arrangement along each axis that is asked for."""
 
     data: Observations
@@ -105,3 +106,12 @@ class Known:
     def interpolate(self, axis: Axis, queries: np.ndarray, flat_ends: bool = False) -> np.ndarray:
         series = self.along(axis)
         return series.interpolate(self.data.values, series.neighbours(queries), flat_ends)
+
+    def state(self) -> State:
+        positions = list(self.positions.items())
+        return {"indices": self.data.indices, "values": self.data.values, "positions": positions}
+
+    @classmethod
+    def from_state(cls, state: State, shape: Sequence[int]) -> "SeriesIndex":
+        data = Observations(state["indices"], state["values"], shape, assume_unique=True)
+        return cls(data, dict(state["positions"]))

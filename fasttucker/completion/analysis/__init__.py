@@ -1,0 +1,1 @@
+"""What the data is: its order, variables, cycles, gaps, suspects and transforms."""

@@ -1,0 +1,25 @@
+"""The predictors that a fit blends. A new one is a file here and a line in `REGISTRY`."""
+
+from importlib import import_module
+
+from fasttucker.completion.components.protocol import Component
+from fasttucker.completion.options import NETWORKS
+
+# Name in reports and model files: (module.Class, the models that try it), in order of fitting.
+REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
+    "means": ("means.Means", ("auto", "interpolate")),
+    "local": ("local.Local", ("auto", "interpolate")),
+    "bayes": ("bayes.Bayes", ("auto", "bayes")),
+    **{name: ("network.PaperModel", (name,)) for name in NETWORKS},
+    "linear": ("linear.Linear", ("auto", "interpolate")),
+}
+
+
+def component_class(name: str) -> type[Component]:
+    """Imported on first use, so that only the papers' models load torch."""
+    module, _, attribute = REGISTRY[name][0].partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), attribute)
+
+
+def components_of(model: str) -> list[str]:
+    return [name for name, (_, models) in REGISTRY.items() if model in models]

@@ -1,0 +1,1 @@
+"""Holding entries out, and judging predictions by them."""
