@@ -10,8 +10,8 @@ from tests.processes import ROOT
 PACKAGE = ROOT / "fasttucker"
 # From the bottom up. A module imports only from its own layer and from those below.
 LAYERS = """
-    checks kernels.spec kernels.cpu.runtime kernels data metrics reference ops models training
-    io datasets completion.state completion.options completion.analysis completion.validation
+    checks kernels.spec kernels.cpu.runtime kernels data metrics io datasets ops models reference
+    training completion.state completion.options completion.analysis completion.validation
     completion.new_data completion.components completion estimator plots cli __main__
 """.split()  # noqa: SIM905
 

@@ -14,7 +14,14 @@ class NewData:
     Attributes:
         known: The entries, in the new rows.
         rows: For each mode, the fitted row that each new row was, or −1.
+        free: For each mode, a mask of the rows to estimate from `known`: those that were not
+            fitted, and those whose entries have changed.
+        ordered: The modes in which a row resembles its neighbours.
+        unrelated: Whether the entries only share the fitted ones' coordinates, not their times.
     """
 
     known: SeriesIndex
     rows: tuple[np.ndarray, ...]
+    free: tuple[np.ndarray, ...]
+    ordered: tuple[int, ...]
+    unrelated: bool = False

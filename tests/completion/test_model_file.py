@@ -150,5 +150,5 @@ def test_parts_that_do_not_belong_together_are_refused(tmp_path, spoil):
     state = model_file.read_model(VERSION_1 / "auto.safetensors")
     spoil(state)
     model_file.write_model(tmp_path / "model", state)
-    with pytest.raises(ValueError, match=r"damaged|must be"):
+    with pytest.raises(ValueError, match=r"damaged|must be|disagree"):
         ft.Completer.load(tmp_path / "model")

@@ -1,10 +1,11 @@
 """What most components are made of: a transform, a model of the working values, and a local
 correction of its residuals."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from fasttucker.completion.components.correction import (
     condition_stages,
     fit_correction,
 )
-from fasttucker.completion.components.protocol import Candidate, Queries
+from fasttucker.completion.components.protocol import Candidate, Queries, Search
 from fasttucker.completion.components.smoothers import Smoothed
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
@@ -34,10 +35,8 @@ class Base(Protocol):
 
 
 @dataclass(frozen=True)
-class Corrected:
+class Corrected(ABC):
     """`variance[long, variable]` is the working variance allowed for when mapping back."""
-
-    read_base: ClassVar[Callable[[State, Any], Base]]
 
     transform: Transform
     base: Base
@@ -45,6 +44,14 @@ class Corrected:
     variables: Variables
     variance: np.ndarray
     known: SeriesIndex | None
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, search: Search) -> Candidate | None: ...
+
+    @staticmethod
+    @abstractmethod
+    def read_base(state: State, device: Any) -> Base: ...
 
     def predict(self, queries: Queries) -> np.ndarray:
         indices, long = queries.indices, queries.kinds

@@ -138,7 +138,6 @@ def _for_training(transform: Transform, data: Observations, network: Network) ->
 
 class PaperModel(Corrected):
     base: Network
-    read_base = Network.from_state
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
@@ -156,6 +155,10 @@ class PaperModel(Corrected):
         search.choices["rank"] = network.arguments["rank"]
         axes = structure.directions if options.corrects else ()
         return cls.tuned(validation, transform, [network], lambda _: network, axes, unbias=False)
+
+    @staticmethod
+    def read_base(state: State, device: Any) -> Network:
+        return Network.from_state(state, device)
 
     @property
     def module(self) -> torch.nn.Module:
