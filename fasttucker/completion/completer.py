@@ -12,7 +12,7 @@ from numba import NumbaError
 from fasttucker import metrics
 from fasttucker.checks import check_level
 from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.labelling import _axis, _axis_state, labelled_report, with_hints
+from fasttucker.completion.labelling import labelled_report, with_hints
 from fasttucker.completion.model_file import read_model, write_model
 from fasttucker.completion.options import Options, check_device
 from fasttucker.completion.predictor import Predictor
@@ -133,7 +133,7 @@ class Completer:
         predictor, axes, summary = self._fitted
         state = {
             "predictor": predictor.state(),
-            "axes": [m | {"labels": a} for m, a in map(_axis_state, axes)],
+            "axes": [axis.state() for axis in axes],
             "data": summary,
             "options": self.options.state(),
         }
@@ -149,7 +149,7 @@ class Completer:
                 state = read_model(file)
                 predictor = Predictor.from_state(state["predictor"], device)
                 predictor.check()
-                axes = tuple(_axis(x, x.pop("labels")) for x in state["axes"])
+                axes = tuple(map(Axis.from_state, state["axes"]))
                 if tuple(map(len, axes)) != predictor.shape or not state["data"]["value"].strip():
                     raise ValueError("the saved model is damaged: its labels do not fit it")
                 labelled_report(predictor.report, axes, state["data"])

@@ -14,6 +14,7 @@ from fasttucker.completion.state import State
 from fasttucker.io.atomic import atomic
 
 FORMAT, VERSION = "fasttucker", len(MIGRATIONS) + 1
+_READABLE = [str(version) for version in range(1, VERSION + 1)]
 Arrays = dict[str, np.ndarray]
 
 
@@ -34,7 +35,7 @@ def read_model(path: Path) -> State:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError("not a fasttucker model")
-            if (version := metadata.get("version")) not in map(str, range(1, VERSION + 1)):
+            if (version := metadata.get("version", "")) not in _READABLE:
                 raise ValueError(
                     f"its format is version {version}; this fasttucker reads up to {VERSION}"
                 )
