@@ -18,7 +18,7 @@ from fasttucker.data import synthetic
 from fasttucker.data.splits import hide
 from fasttucker.training.gibbs import Sampler
 
-RANK = 30
+LAGS = (1, 2, 24, 168)
 REAL = "FASTTUCKER_DATA" in os.environ
 LABEL = "nyc_taxi 10%" if REAL else "generated traffic 10%"
 
@@ -30,12 +30,21 @@ def observed():
     return hide(ft.read(synthetic.traffic(zones=30, days=61)), 0.1)[0]
 
 
-def numpy_sweep(sampler, rng):
+def sorted_entries(data, first_rows):
+    for mode, column in enumerate(data.indices.T):
+        order = np.argsort(column, kind="stable")
+        starts = np.searchsorted(column[order], np.arange(data.shape[mode] + 1))
+        others = np.delete(data.indices + first_rows[:-1].astype(np.int32), mode, axis=1)
+        yield first_rows[mode], starts, others[order], data.values[order].astype(np.float32)
+
+
+def numpy_sweep(sampler, entries, rng):
     """One BLAS Gram matrix and one Cholesky solve a row, and none of the sampler's prior work."""
-    table, prior = sampler.table[:, :RANK].copy(), np.eye(RANK, dtype=np.float32)
-    for first_row, starts, others, values in sampler.entries:
-        products = table.take(others[:, 0], axis=0) * table.take(others[:, 1], axis=0)
-        normals = rng.standard_normal((len(starts) - 1, RANK), np.float32)
+    rank = sampler.rank
+    table, prior = sampler.table[:, :rank].copy(), np.eye(rank, dtype=np.float32)
+    for first_row, starts, others, values in entries:
+        products = functools.reduce(np.multiply, (table.take(rows, axis=0) for rows in others.T))
+        normals = rng.standard_normal((len(starts) - 1, rank), np.float32)
         for row, normal in enumerate(normals):
             part = slice(starts[row], starts[row + 1])
             design = products[part]
@@ -44,13 +53,18 @@ def numpy_sweep(sampler, rng):
             table[first_row + row] = lapack.spotrs(lower, target, lower=True)[0]
 
 
-def sweep(lags, contender):
-    roots = np.sqrt(observed().values)
-    data = observed().with_values((roots - roots.mean()) / roots.std())
-    sampler = Sampler(data, RANK, 0, {2: lags})
+def hours(series):
+    return generated((17_000, series), 17_000 * series // 2)
+
+
+def sweep(source, rank, lags, contender):
+    roots = np.sqrt(source().values)
+    data = source().with_values((roots - roots.mean()) / roots.std())
+    sampler = Sampler(data, rank, 0, {int(np.argmax(data.shape)): lags})
     for _ in range(5):
         sampler.sweep()
-    numpy = functools.partial(numpy_sweep, sampler, np.random.default_rng(0))
+    entries = list(sorted_entries(data, sampler.first_rows))
+    numpy = functools.partial(numpy_sweep, sampler, entries, np.random.default_rng(0))
     return Entry(sampler.sweep if contender == OURS else numpy, len(data))
 
 
@@ -83,15 +97,17 @@ test_speed = contest(
     [
         *(
             Case(
-                f"Gibbs sweep, rank {RANK}, {name}, {LABEL}",
-                functools.partial(sweep, lags),
+                f"Gibbs sweep, rank {rank}, {'ours with 4 lags' if lags else 'no lags'}, {label}",
+                functools.partial(sweep, source, rank, lags),
                 ("NumPy",),
                 target,
                 thread_counts=[1],
             )
-            for name, lags, target in (
-                ("no lags", (), 10),
-                ("ours with 4 lags", (1, 2, 24, 168), None),
+            for label, source, rank, lags, target in (
+                (LABEL, observed, 30, (), 12),
+                *((LABEL, observed, rank, LAGS, None) for rank in (4, 16, 30, 64)),
+                ("17,000 hours × 7", functools.partial(hours, 7), 4, LAGS, None),
+                ("17,000 hours × 36", functools.partial(hours, 36), 16, LAGS, None),
             )
         ),
         Case(f"auto against KaBiN to convergence, {LABEL}", whole_fit, ("naive",), 10),

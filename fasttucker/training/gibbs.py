@@ -1,13 +1,15 @@
 """Bayesian CP by Gibbs sampling, after Chen and Sun (arXiv:1910.06366). It runs on the CPU."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes import gibbs as kernels
-from fasttucker.training.gibbs_priors import draw_prior
+from fasttucker.kernels.cpu.bayes.gibbs_entries import Entries, arrange
+from fasttucker.training.gibbs_priors import draw_prior, padded_prior
 
 # Values have unit deviation, and float32 cannot resolve much less noise than this.
 _MIN_NOISE_VARIANCE = 1e-7
@@ -23,7 +25,8 @@ class Sampler:
     """A Markov chain over CP factors, for values of about zero mean and unit deviation.
 
     `lags` maps each ordered mode to the rising lags of its autoregressive prior. Each row of the
-    `noise_modes` has its own noise level. `losses` holds each sweep's weighted squared error.
+    `noise_modes` has its own noise level. `losses` holds each sweep's weighted squared error,
+    and `priors` each mode's latest prior.
     """
 
     def __init__(
@@ -48,16 +51,16 @@ class Sampler:
 
     def observe(self, data: Observations) -> None:
         """Condition the following sweeps on these entries."""
-        self.entries = [self._sorted_by(data, mode) for mode in range(data.order)]
-        self._tasks = [
-            kernels.plan_tasks(entries.starts, max(self.lags.get(mode, ()), default=0))
-            for mode, entries in enumerate(self.entries)
+        self.entries = [
+            arrange(data.indices, data.values, self.first_rows, mode, self.lags.get(mode, ()))
+            for mode in range(data.order)
         ]
 
     def grown(self, rank: int) -> "Sampler":
         """A chain that goes on from this one with more components."""
         other = copy.copy(self)
         other.weights, other.losses = self.weights.copy(), self.losses.copy()
+        other._rng = self._rng.spawn(1)[0]
         other._widen(rank)
         return other
 
@@ -69,13 +72,19 @@ class Sampler:
         """Redraw every mode's prior and rows, and the noise."""
         for mode in self._turns:
             prior = draw_prior(self.rows(mode), self.rank, self.lags.get(mode, ()), self._rng)
-            errors = self._draw_rows(mode, prior, _OVERSHOOT)
+            self.priors[mode] = prior
+            sets_noise = mode in self.noise_modes or mode == self._turns[-1]
+            errors = np.empty(self.shape[mode] if sets_noise else 0, np.float32)
+            self._draw_rows(mode, prior, _OVERSHOOT, errors)
             weights = self.weights[self.first_rows[mode] : self.first_rows[mode + 1]]
             if mode in self.noise_modes:
-                evidence = _NOISE_EVIDENCE + np.diff(self.entries[mode].starts)
+                evidence = _NOISE_EVIDENCE + self.entries[mode].counts
                 rates = _NOISE_EVIDENCE + self.precision * errors
                 weights[:] = np.sqrt(self._rng.chisquare(evidence) / rates)
-        count, squares = len(self.entries[0].values), float((errors * weights**2).sum())
+        count, squares = (
+            int(self.entries[mode].counts.sum()),
+            float((errors * weights**2).sum(dtype=float)),
+        )
         rate = squares + _MIN_NOISE_VARIANCE * count + 1e-2
         self.precision = self._rng.chisquare(count + 1) / rate
         self.losses.append(squares / count)
@@ -89,21 +98,47 @@ class Sampler:
             0.5 / len(self.shape)
         )
         self.table, self.rank, longest = table, rank, self._turns[0]
+        self.priors: dict[int, kernels.Prior] = {}
         rows = self.rows(longest)
         rows[:, fresh] = self._rng.normal(0, _START_SPREAD, rows[:, fresh].shape)
         self._draw_rows(longest, draw_prior(rows, rank, (), self._rng), 0.0)
 
-    def _draw_rows(self, mode: int, prior: kernels.Prior, overshoot: float) -> np.ndarray:
-        normals = self._rng.standard_normal((self.shape[mode], self.rank), np.float32)
-        state = self.table, self.rank, self.weights, self.entries[mode], self._tasks[mode]
-        return kernels.draw_rows(*state, prior, self.precision, normals, overshoot)
+    def _draw_rows(
+        self, mode: int, prior: kernels.Prior, overshoot: float, errors: np.ndarray | None = None
+    ) -> None:
+        state = self.table, self.rank, self.weights, self.entries[mode]
+        key = self._rng.bit_generator.random_raw() >> 1
+        kernels.draw_rows(*state, prior, self.precision, key, overshoot, errors)
 
-    def _sorted_by(self, data: Observations, mode: int) -> kernels.Entries:
-        column = data.indices[:, mode]
-        # NumPy sorts 16-bit keys by radix, in linear time.
-        order = np.argsort(column.astype(np.min_scalar_type(self.shape[mode])), kind="stable")
-        others = np.delete(data.indices + self.first_rows[:-1].astype(np.int32), mode, axis=1)
-        starts = np.concatenate([[0], np.cumsum(np.bincount(column, minlength=self.shape[mode]))])
-        values = data.values.astype(np.float32)[order]
-        others = np.ascontiguousarray(others.take(order, axis=0))
-        return kernels.Entries(int(self.first_rows[mode]), starts, others, values)
+
+def settle(
+    samples: np.ndarray,
+    data: Observations,
+    priors: Sequence[Mapping[int, kernels.Prior]],
+    precision: float,
+    weights: np.ndarray,
+    free: Mapping[int, np.ndarray],
+    passes: int,
+) -> np.ndarray:
+    """Copies of the samples, with some rows moved to their conditional means `passes` times over.
+
+    `samples` is (samples, stacked rows, rank), and `weights` has one for each stacked row. Each
+    sample has its `priors` by mode, of any padding. `free` maps modes to masks of the rows to move.
+    """
+    first_rows, rank = np.cumsum([0, *data.shape]), samples.shape[2]
+    rows_fit = all(np.shape(mask) == (data.shape[mode],) for mode, mask in free.items())
+    if not rows_fit or not samples.shape[1] == len(weights) == first_rows[-1]:
+        raise ValueError(f"the samples, weights and masks do not fit a shape of {data.shape}")
+    tables, weights = kernels.padded(*samples.shape), np.ascontiguousarray(weights, np.float32)
+    tables[..., :rank] = samples
+
+    @functools.cache
+    def entries(mode: int, *lags: int) -> Entries:
+        return arrange(data.indices, data.values, first_rows, mode, lags, free[mode].astype(bool))
+
+    for table, own in zip(tables, priors, strict=True):
+        turns = [(mode, padded_prior(own[mode], rank)) for mode in free if free[mode].any()]
+        for mode, prior in turns * passes:
+            mode_entries = entries(mode, *prior.lags[1:].tolist())
+            kernels.draw_rows(table, rank, weights, mode_entries, prior, precision, None)
+    return tables[..., :rank]

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes import gibbs as kernels
-from fasttucker.training.gibbs import Sampler
+from fasttucker.kernels.cpu.bayes.gibbs_algebra import LANES
+from fasttucker.kernels.cpu.bayes.gibbs_entries import arrange
+from fasttucker.training.gibbs import Sampler, settle
 from fasttucker.training.gibbs_priors import PRIOR_SCATTER, draw_prior
 from tests.completion.planted import entries, low_rank
 
@@ -19,7 +22,7 @@ def innovation_map(prior, count, rank):
     return filters.reshape(count * rank, -1), weights.reshape(count * rank, -1)
 
 
-def plain_draw(sampler, data, mode, prior, tasks, normals, overshoot):
+def plain_draw(sampler, data, mode, prior, normals, overshoot):
     """Each row's textbook conditional in float64, from the joint density of the whole mode."""
     rank, count = sampler.rank, data.shape[mode]
     stacked = data.indices + sampler.first_rows[:-1]
@@ -32,7 +35,7 @@ def plain_draw(sampler, data, mode, prior, tasks, normals, overshoot):
         prior.mean[:rank],
         np.zeros(count),
     )
-    for row in (row for first, last, _ in tasks for row in range(first, last)):
+    for row in dict.fromkeys(sampler.entries[mode].groups[:, :LANES].flat):
         own = data.indices[:, mode] == row
         scaled = sampler.precision * trust[own] * design[own].T
         others = np.where(np.arange(count)[:, None] == row, 0, rows) - mean
@@ -46,6 +49,24 @@ def plain_draw(sampler, data, mode, prior, tasks, normals, overshoot):
     return rows, errors / own_weights**2
 
 
+def noise(count, rank, key):
+    """What the kernel draws for rows with a standard normal prior and no evidence."""
+    sampler = Sampler(Observations([[0, 0]], [1.0], (count, 1)), rank, 0)
+    prior = draw_prior(sampler.rows(0), rank, (), np.random.default_rng(0))
+    prior.mean[:], prior.precisions[0, :rank, :rank], sampler.table[:] = 0, np.eye(rank), 0
+    kernels.draw_rows(sampler.table, rank, sampler.weights, sampler.entries[0], prior, 0, key)
+    return sampler.rows(0)[:, :rank]
+
+
+def test_the_noise_is_normal_and_independent():
+    first, second = noise(20_000, 6, 1), noise(20_000, 6, 13)
+    assert stats.kstest(first.ravel(), "norm").pvalue > 0.01
+    assert stats.kurtosis(first, axis=None) == pytest.approx(0, abs=0.05)
+    columns = np.hstack([first, second, np.roll(first, 1, axis=0), first[np.arange(20_000) ^ 2]])
+    for power in (1, 2):
+        np.testing.assert_allclose(np.corrcoef(columns.T**power), np.eye(24), atol=0.03)
+
+
 @pytest.mark.parametrize(
     ("shape", "rank", "lags", "overshoot"),
     [
@@ -53,6 +74,8 @@ def plain_draw(sampler, data, mode, prior, tasks, normals, overshoot):
         ((30, 11, 12), 5, (1, 2, 7), 0.0),
         ((14, 20, 15), 17, (1, 3), 0.6),
         ((6, 9, 8, 7), 35, (), 0.6),
+        ((150, 6), 4, (1, 2, 24), 0.6),
+        ((4, 70, 60), 7, (1,), 0.6),
         ((12, 3, 1, 4, 3, 5), 16, (2,), 0.0),
     ],
 )
@@ -63,24 +86,36 @@ def test_rows_follow_their_conditionals(shape, rank, lags, overshoot):
     sampler = Sampler(data, rank, 0, {0: lags}, noise_modes=range(len(shape)))
     sampler.sweep()
     prior = draw_prior(sampler.rows(0), rank, lags, rng)
-    tasks = kernels.plan_tasks(sampler.entries[0].starts, max(lags, default=0))
-    normals = rng.standard_normal((shape[0], rank), np.float32)
-    rows, errors = plain_draw(sampler, data, 0, prior, tasks, normals, overshoot)
-    state = sampler.table, rank, sampler.weights, sampler.entries[0], tasks
-    found = kernels.draw_rows(*state, prior, sampler.precision, normals, overshoot)
+    rows, errors = plain_draw(sampler, data, 0, prior, noise(shape[0], rank, 5), overshoot)
+    state, found = (
+        (sampler.table, rank, sampler.weights, sampler.entries[0]),
+        np.empty(shape[0], "f"),
+    )
+    kernels.draw_rows(*state, prior, sampler.precision, 5, overshoot, found)
     np.testing.assert_allclose(sampler.rows(0)[:, :rank], rows, atol=2e-3)
     np.testing.assert_allclose(found, errors, rtol=1e-3)
     assert not sampler.table[:, rank:].any()
 
 
-@pytest.mark.parametrize("reach", [0, 1, 7, 168, 2000])
-def test_tasks_that_may_run_together_share_no_innovation(reach):
-    starts = np.cumsum([0, *np.random.default_rng(0).zipf(1.5, 1000).clip(max=5000)])
-    tasks = kernels.plan_tasks(starts, reach)
-    assert sorted(row for first, last, _ in tasks for row in range(first, last)) == [*range(1000)]
-    for number, (first, last, awaited) in enumerate(tasks):
-        for other_first, other_last, _ in tasks[awaited:number]:
-            assert max(first - other_last, other_first - last) >= reach
+@pytest.mark.parametrize("lags", [(), (1,), (2, 3), (1, 2, 24, 168), tuple(range(1, 40)), (999,)])
+def test_every_entry_is_placed_and_rows_drawn_together_share_no_innovation(lags):
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.arange(1000).repeat(rng.zipf(1.5, 1000).clip(max=5000) - 1))
+    numbers = np.arange(len(rows))
+    found = arrange(np.column_stack([rows, numbers]), -numbers, np.array([0, 1000, 10**6]), 0, lags)
+    owners = found.groups[:, :LANES].repeat(np.diff(found.slots) // LANES, axis=0).ravel()
+    used = np.isfinite(found.values)
+    placed = found.others[0, used] - 1000
+    np.testing.assert_array_equal(np.sort(placed), numbers)
+    np.testing.assert_array_equal(found.values[used], -placed)
+    np.testing.assert_array_equal(owners[used], rows[placed])
+    assert used.mean() > 0.4
+    rounds = np.split(found.groups[:, :LANES], found.cuts[:: found.tasks])
+    assert rounds[0].size == rounds[-1].size == 0
+    assert sorted(row for lanes in rounds for row in np.unique(lanes)) == [*range(1000)]
+    for lanes in rounds:
+        innovations = np.add.outer(np.unique(lanes), [0, *lags])
+        assert len(np.unique(innovations)) == innovations.size
 
 
 @pytest.mark.parametrize("lags", [(), (1,)])
@@ -115,6 +150,33 @@ def test_threads_change_no_bit_and_the_noise_is_recovered(threads):
         tables.append(sampler.table)
     np.testing.assert_array_equal(*tables)
     assert sampler.precision**-0.5 == pytest.approx(0.1, rel=0.05)
+
+
+@pytest.mark.parametrize("lags", [(), (1, 4)])
+def test_free_rows_settle_at_their_joint_conditional_mean(lags):
+    data, rank, free = entries(low_rank((30, 7), 2, noise=0.5)), 3, np.arange(30) >= 24
+    data = data.take(data.indices[:, 0] < 27)
+    sampler = Sampler(data, rank, 0, {0: lags})
+    sampler.sweep()
+    prior, start = sampler.priors[0], sampler.table[:, :rank].astype(float)
+    filters, weights = innovation_map(prior, 30, rank)
+    joint = filters.T @ weights @ filters
+    design = (
+        np.eye(30)[data.indices[:, 0], :, None] * start[30 + data.indices[:, 1], None]
+    ).reshape(len(data), -1)
+    curvature, own = joint + 2 * design.T @ design, free.repeat(rank)
+    slope = (
+        joint @ np.tile(prior.mean[:rank], 30)
+        + 2 * data.values @ design
+        - curvature @ start[:30].ravel()
+    )
+    expected = start.copy()
+    expected[24:30] += np.linalg.solve(curvature[own][:, own], slope[own]).reshape(-1, rank)
+    arguments = [sampler.priors] * 2, 2.0, sampler.weights, {0: free, 1: np.zeros(7, bool)}, 100
+    for table in settle(np.stack([start, start]), data, *arguments):
+        np.testing.assert_allclose(table, expected, atol=1e-4)
+    with pytest.raises(ValueError, match="a prior of rank 99"):
+        settle(np.zeros((2, 37, 99)), data, *arguments)
 
 
 def test_other_ranks_and_orders_compile_nothing():

@@ -1,4 +1,4 @@
-"""Drawing one mode's CP rows from their Gaussian conditionals.
+"""Launchers for the Gibbs sampler: drawing one mode's CP rows, and predicting from them.
 
 All modes' rows are stacked in one float32 table whose width is the rank padded with zeros to whole
 vectors. Rank and order are run-time values, so one compilation serves them all.
@@ -8,38 +8,19 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, float64, int32
 
-from fasttucker.kernels.cpu.bayes.gibbs_algebra import (
-    BLOCK,
-    LANES,
-    add_gram,
-    add_scaled,
-    clear,
-    combine_rows,
-    dot,
-    factorise,
-    filtered_row,
-    perturbed_solve,
-    quadratic_form,
-)
-from fasttucker.kernels.cpu.runtime import simd, team, threads
-from fasttucker.kernels.cpu.runtime.jit import helper, kernel, subroutine
-from fasttucker.kernels.cpu.runtime.memory import aligned_zeros, carve, span
+from fasttucker.kernels.cpu.bayes import gibbs_rows
+from fasttucker.kernels.cpu.bayes.gibbs_algebra import LANES
+from fasttucker.kernels.cpu.bayes.gibbs_entries import Entries
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import subroutine
+from fasttucker.kernels.cpu.runtime.memory import address, aligned_zeros, directory, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.runtime.team import run_team
 
-# A row's factorisation and solves take about as long as gathering this many entries.
-_ROW_COST = 100
-
-
-class Entries(NamedTuple):
-    """The entries sorted by one mode's rows."""
-
-    first_row: int  # of this mode, in the stacked table
-    starts: np.ndarray  # int64 (rows + 1,)
-    others: np.ndarray  # int32 (n, order − 1): the other modes' rows in the stacked table
-    values: np.ndarray  # float32 (n,)
+_CALL_WORK = 2**28  # Entries × columns that one call predicts, since it cannot see Ctrl-C.
 
 
 class Prior(NamedTuple):
@@ -60,22 +41,7 @@ def padded(*shape: int) -> np.ndarray:
     return aligned_zeros((*shape[:-1], -(-shape[-1] // LANES) * LANES), np.float32)
 
 
-def plan_tasks(starts: np.ndarray, reach: int) -> np.ndarray:
-    """Cut the rows into (first, last + 1, tasks to await), by cost and not by thread count.
-
-    Rows within `reach` of each other are dependent, so then every other range is drawn first.
-    """
-    rows = len(starts) - 1
-    cost = starts + _ROW_COST * np.arange(rows + 1)
-    cuts = [0]
-    for cut in np.searchsorted(cost, np.linspace(0, cost[-1], MOST_TASKS + 1)[1:-1]):
-        if cuts[-1] + max(reach, 1) <= cut < rows:
-            cuts.append(cut)
-    tasks = np.column_stack([cuts, [*cuts[1:], rows], np.zeros(len(cuts), np.int64)])
-    if reach:
-        tasks[1::2, 2] = len(tasks[::2])
-        tasks = np.concatenate([tasks[::2], tasks[1::2]])
-    return tasks
+_DRAW = Plan(work=gibbs_rows.draw_groups)
 
 
 def draw_rows(
@@ -83,182 +49,65 @@ def draw_rows(
     rank: int,
     weights: np.ndarray,
     entries: Entries,
-    tasks: np.ndarray,
     prior: Prior,
     precision: float,
-    normals: np.ndarray,
+    key: int | None,
     overshoot: float = 0.0,
-) -> np.ndarray:
-    """Redraw the mode's rows in place, and return each one's sum of weighted squared errors.
+    errors: np.ndarray | None = None,
+) -> None:
+    """Redraw the mode's rows in place, with the noise that the 2 × rank keys from `key` on give.
 
-    An entry's noise precision is `precision` times the squared product of its rows' `weights`; the
-    returned sums leave out the row's own weight. `normals` is float32 (rows, rank).
+    None gives no noise.
+
+    An entry's noise precision is `precision` times the squared product of its rows' `weights`.
+    The float32 `errors` receives each row's sum of squared errors, weighted by the other rows'.
 
     A row x with conditional mean m is drawn around m + overshoot × (m − x), with less noise to
     match. This is Adler's overrelaxation: it keeps the same distribution and mixes faster.
     """
-    errors = np.empty(len(normals))
-    width = table.shape[1]
-    job = table, rank, weights, tuple(entries), tuple(prior), precision, normals, overshoot
-    # A second thread pays from about a few thousand entries on.
-    limit = min(len(tasks), 1 + (len(entries.values) + _ROW_COST * len(errors)) // 5000)
-    team.run_team(_PLAN, (*job, tasks, errors), limit, 4 * width * (BLOCK + 3 * width + 8) + 1024)
-    return errors
-
-
-@helper
-def _gather(
-    source: Any, order: int, start: int, count: int, row: Any, block: Any, residuals: Any
-) -> None:
-    """Fill `block` with products of the other modes' rows, and `residuals` with their errors."""
-    table, width, weights, others, values = source
-    for entry in range(count):
-        first = (start + entry) * order
-        weight = weights[others[first]]
-        for mode in range(1, order):
-            weight *= weights[others[first + mode]]
-        fitted = simd.fill(float32(0), 1, LANES)
-        for at in range(0, width, LANES):
-            product = weight * simd.load(table, others[first] * width + at, LANES)
-            for mode in range(1, order):
-                product *= simd.load(table, others[first + mode] * width + at, LANES)
-            simd.store(block, entry * width + at, product)
-            fitted += product * simd.load(row, at, LANES)
-        residuals[entry] = weight * values[start + entry] - simd.total(fitted)
-
-
-@subroutine
-def _accumulate(
-    source: Any, order: int, first: int, last: int, row: Any, gram: Any, memory: Any
-) -> float:
-    """Sum the Gram matrix, and after it the residuals' moment. Returns their sum of squares."""
-    width, squares = source[1], 0.0
-    block, memory = carve(memory, BLOCK * width, float32)
-    residuals, memory = carve(memory, BLOCK, float32)
-    clear(gram, gram.size)
-    for start in range(first, last, BLOCK):
-        count = min(BLOCK, last - start)
-        if order == 2:  # A constant lets LLVM unroll the commonest case.
-            _gather(source, 2, start, count, row, block, residuals)
-        else:
-            _gather(source, order, start, count, row, block, residuals)
-        for top in range(0, width, LANES):
-            add_gram(gram, block, count, width, top, float32(1))
-            moment = combine_rows(block[top:], residuals, count, width)
-            simd.store(
-                gram, width * width + top, simd.load(gram, width * width + top, LANES) + moment
-            )
-        squares += dot(residuals, residuals, count)
-    return squares
-
-
-@subroutine
-def _prior_terms(
-    prior: Any, rows: Any, count: int, row: int, rank: int, fresh: bool, terms: Any, innovation: Any
-) -> None:
-    """Sum the prior's curvature at the row, if `fresh`, and after it the slope."""
-    lags, mean, filters, precisions = prior
-    width = mean.size
-    slope = terms[width * width :]
-    clear(terms if fresh else slope, terms.size if fresh else width)
-    for position in range(lags.size):
-        later = row + lags[position]
-        if later >= count:
-            break
-        group = lags.size - 1
-        while lags[group] > later:
-            group -= 1
-        taps, precision = filters[group * lags.size * width :], precisions[group * width * width :]
-        own = taps[position * width :]
-        filtered_row(rows, later, width, lags, group + 1, mean, taps, innovation)
-        for at in range(0, width, LANES):
-            gains = simd.load(own, at, LANES)
-            pull = gains * combine_rows(precision[at:], innovation, rank, width)
-            simd.store(slope, at, simd.load(slope, at, LANES) - pull)
-            for i in range(rank if fresh else 0):
-                added = own[i] * gains * simd.load(precision, i * width + at, LANES)
-                simd.store(terms, i * width + at, simd.load(terms, i * width + at, LANES) + added)
-
-
-@subroutine
-def _draw_tasks(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    # Each row takes a Newton step from where it is, plus noise. That is an exact draw, and
-    # float32 then only has to resolve the residuals, not the values.
-    stacked, rank, row_weights, entries, given, precision, normals, overshoot, tasks, errors = job
-    first_row, starts, others, values = entries
-    width, order, count = stacked.shape[1], others.shape[1], len(errors)
-    table, weights, noise = (
-        span(stacked, float32),
-        span(row_weights, float32),
-        span(normals, float32),
+    first, last = entries.first_row, entries.first_row + len(entries.counts)
+    weighted = (weights[:first] != 1).any() or (weights[last:] != 1).any()
+    job = (
+        directory([table, weights, entries.values, errors, *prior[1:]]),
+        directory([entries.others, entries.groups]),
+        directory([entries.slots, entries.cuts, prior.lags]),
+        (first, last - first, rank, int(weighted), entries.tasks),
+        float(precision),
+        (1.0 + overshoot, 0.0 if key is None else math.sqrt(1 - overshoot**2), key or 0),
     )
-    source = table, width, weights, span(others, int32), span(values, float32)
-    lags = span(given[0], int64)
-    prior = lags, span(given[1], float32), span(given[2], float32), span(given[3], float32)
-    # Each of these three is a square matrix followed by a vector.
-    gram, memory = carve(memory, width * (width + 1), float32)
-    terms, memory = carve(memory, width * (width + 1), float32)
-    matrix, memory = carve(memory, width * (width + 1), float32)
-    step, memory = carve(memory, width, float32)
-    pivots, memory = carve(memory, 2 * width, float32)
-    rows, reach, square = table[first_row * width :], lags[lags.size - 1], width * width
-    mix = float32(1 + overshoot), float32(math.sqrt(1 - overshoot * overshoot))
+    run_team(_DRAW, job, entries.tasks, gibbs_rows.scratch_bytes(rank))
 
-    early = 0
-    while early < len(tasks) and tasks[early, 2] == 0:
-        early += 1
+
+@subroutine
+def _sum_products(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+    table, rows, out = span(job[0], float32), span(job[1], int32), span(job[2], float64)
+    width, order, tasks = job[3]
     ticket = FIRST
     while True:
-        ticket = next_task(seat, (early, len(tasks) - early, 0, 0), 1, ticket)
+        ticket = next_task(seat, (tasks, 0), 1, ticket)
         if ticket[0] < 0:
             return
-        task = ticket[1] * early + ticket[2]
-        for row in range(tasks[task, 0], tasks[task, 1]):
-            current = rows[row * width :]
-            squares = _accumulate(
-                source, order, starts[row], starts[row + 1], current, gram, memory
-            )
-            # Away from the ends, the prior's curvature is the previous row's.
-            fresh = row == tasks[task, 0] or not reach < row < count - reach
-            _prior_terms(prior, rows, count, row, rank, fresh, terms, step)
-            scale = float32(precision) * weights[first_row + row] ** 2
-            for at in range(0, matrix.size, LANES):
-                simd.store(
-                    matrix, at, simd.load(terms, at, LANES) + scale * simd.load(gram, at, LANES)
-                )
-            factorise(matrix, rank, width, pivots)
-            perturbed_solve(
-                matrix, rank, width, pivots, matrix[square:], noise[row * rank :], mix, step
-            )
-            add_scaled(current, step, float32(1), width)
-            change = quadratic_form(gram, step, width) - 2 * dot(gram[square:], step, width)
-            errors[row] = max(squares + change, 0.0)
+        for entry in range(ticket[2] * out.size // tasks, (ticket[2] + 1) * out.size // tasks):
+            total, own = simd.fill(float32(0), 1, LANES), rows[entry * order :]
+            for at in range(0, width, LANES):
+                product = simd.load(table, own[0] * width + at, LANES)
+                product *= simd.load(table, own[1] * width + at, LANES)
+                for mode in range(2, order):
+                    product *= simd.load(table, own[mode] * width + at, LANES)
+                total += product
+            out[entry] = simd.total(total)
 
 
-_PLAN = Plan(work=_draw_tasks)
+_PREDICT = Plan(work=_sum_products)
 
 
 def sum_of_products(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Σ_r Π_m table[rows[e, m], r] for each entry e. The table is padded, and of any width."""
-    out, chunk = np.empty(len(rows)), 4096
-
-    def task(number: int) -> None:
-        part = slice(number * chunk, (number + 1) * chunk)
-        _sum_of_products(table, rows[part], out[part])
-
-    threads.run_tasks(task, -(-len(rows) // chunk))
+    rows, out = np.ascontiguousarray(rows, np.int32), np.empty(len(rows))
+    width, size = table.shape[1], max(1, _CALL_WORK // table.shape[1])
+    for first in range(0, len(out), size):
+        part = slice(first, first + size)
+        tasks = min(MOST_TASKS, 1 + len(out[part]) * width // 2**18)
+        job = address(table), address(rows[part]), address(out[part]), (width, rows.shape[1], tasks)
+        run_team(_PREDICT, job, tasks, 0)
     return out
-
-
-@kernel
-def _sum_of_products(table: Any, rows: Any, out: Any) -> None:
-    width = table.shape[1]
-    for entry in range(len(rows)):
-        total = simd.fill(float32(0), 1, LANES)
-        first, second = rows[entry, 0] * width, rows[entry, 1] * width
-        for at in range(0, width, LANES):
-            product = simd.load(table, first + at, LANES) * simd.load(table, second + at, LANES)
-            for mode in range(2, rows.shape[1]):
-                product *= simd.load(table, rows[entry, mode] * width + at, LANES)
-            total += product
-        out[entry] = simd.total(total)

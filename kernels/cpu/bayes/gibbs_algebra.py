@@ -1,10 +1,10 @@
-"""Small float32 matrices of run-time size, for the Gibbs kernel.
+"""Small float32 matrices of run-time size, for the Gibbs kernels.
 
-A matrix is a span with `width` columns, a multiple of `LANES`, and zeros beyond its rank. Of a
-symmetric one, only the square tiles on and above the diagonal are kept up to date.
+A batch holds one matrix in each vector lane: element (i, j) of them all is the vector at
+i × stride + j × `LANES`. Of symmetric ones only the lower triangle counts. Batches have room for
+whole tiles, and what the excess holds never reaches the rest.
 """
 
-import math
 from typing import Any
 
 from numba import float32
@@ -13,10 +13,10 @@ from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 
 LANES = simd.VECTOR_BYTES // 4
-# Rows that enter a Gram matrix at a time: at rank 64 they fill half of a 32 kB L1 cache.
-BLOCK = 64
+TILE = 4
+_TILE_ROWS = simd.REGISTERS // 8  # Half the registers are accumulators.
 # A pivot below this share of its diagonal entry is mostly rounding error.
-_PIVOT_FLOOR = 2e-6
+PIVOT_FLOOR = 2e-6
 
 
 @subroutine
@@ -26,124 +26,144 @@ def clear(target: Any, count: int) -> None:
 
 
 @helper
-def add_scaled(target: Any, source: Any, scale: Any, count: int) -> None:
-    for at in range(0, count, LANES):
-        total = simd.load(target, at, LANES) + scale * simd.load(source, at, LANES)
-        simd.store(target, at, total)
-
-
-@helper
-def dot(left: Any, right: Any, count: int) -> Any:
+def filtered_row(
+    rows: Any, at: int, width: int, lags: Any, count: int, mean: Any, taps: Any
+) -> Any:
+    """One vector of Σ_j taps[j] ⊙ (the row lags[j] before `at` − mean), over `count` lags."""
     total = simd.fill(float32(0), 1, LANES)
-    for at in range(0, count, LANES):
-        rest = count - at
-        total += simd.load_first(left, at, rest, LANES) * simd.load_first(right, at, rest, LANES)
-    return simd.total(total)
-
-
-@helper
-def combine_rows(rows: Any, scales: Any, count: int, width: int) -> Any:
-    """The first vector of Σ_i scales[i] rows[i], in four sums that do not wait for each other."""
-    sums, whole = simd.fill(float32(0), 4, LANES), count & -4
-    for i in range(0, whole, 4):
-        sums += simd.column(scales, i, 1, 4) * simd.load_rows(rows, i * width, width, 4, LANES)
-    total = simd.sum_rows(sums)
-    for i in range(whole, count):
-        total += scales[i] * simd.load(rows, i * width, LANES)
+    for tap in range(count):
+        past = simd.load(rows, at - lags[tap] * width, LANES) - mean
+        total += past * simd.load(taps, tap * width, LANES)
     return total
 
 
 @subroutine
-def filtered_row(
-    rows: Any, row: int, width: int, lags: Any, count: int, mean: Any, taps: Any, out: Any
+def add_transposed_product(
+    out: Any, left: Any, right: Any, count: int, left_width: int, width: int
 ) -> None:
-    """out = Σ_j taps[j] ⊙ (rows[row − lags[j]] − mean), over the first `count` lags."""
-    for at in range(0, width, LANES):
-        centre, total = simd.load(mean, at, LANES), simd.fill(float32(0), 1, LANES)
-        for tap in range(count):
-            past = simd.load(rows, (row - lags[tap]) * width + at, LANES) - centre
-            total += past * simd.load(taps, tap * width + at, LANES)
-        simd.store(out, at, total)
+    """out += leftᵀ right, for plain matrices of `count` rows and whole vectors."""
+    for top in range(0, left_width, LANES):
+        for at in range(0, width, LANES):
+            tile = simd.load_rows(out, top * width + at, width, LANES, LANES)
+            for row in range(count):
+                scales = simd.column(left, row * left_width + top, 1, LANES)
+                tile += scales * simd.load(right, row * width + at, LANES)
+            simd.store_rows(out, top * width + at, width, tile)
 
 
 @subroutine
-def add_gram(matrix: Any, rows: Any, count: int, width: int, top: int, sign: Any) -> None:
-    """Add ± rowsᵀ rows to the band of tiles that starts at row `top`."""
-    for at in range(top, width, LANES):
-        tile = simd.fill(float32(0), LANES, LANES)
-        for first in range(0, count * width, width):
-            tile += simd.column(rows, first + top, 1, LANES) * simd.load(rows, first + at, LANES)
-        corner = top * width + at
-        tile = simd.load_rows(matrix, corner, width, LANES, LANES) + sign * tile
-        simd.store_rows(matrix, corner, width, tile)
+def into_lanes(batch: Any, stride: int, width: int, columns: int) -> None:
+    """Transpose each column's squares: rows i to i + `LANES` held a piece of each lane's vector."""
+    for top in range(0, width * stride, LANES * stride):
+        for at in range(top, top + columns * LANES, LANES):
+            square = simd.load_rows(batch, at, stride, LANES, LANES)
+            simd.store_rows(batch, at, stride, simd.transpose(square))
+
+
+@helper
+def _add_tile(batch: Any, at: int, tile: Any, sign: Any, keep: bool) -> None:
+    tile *= sign
+    if keep:
+        tile += simd.load_rows(batch, at, LANES, TILE, LANES)
+    simd.store_rows(batch, at, LANES, tile)
 
 
 @subroutine
-def factorise(matrix: Any, rank: int, width: int, inverse_pivots: Any) -> None:
-    """Overwrite the matrix with U, where UᵀU is the matrix with its diagonal slightly raised."""
-    for i in range(rank):
-        inverse_pivots[i] = float32(_PIVOT_FLOOR) * matrix[i * width + i]
-    for top in range(0, rank, LANES):
-        add_gram(matrix, matrix, top, width, top, float32(-1))
-        end = min(top + LANES, rank)
-        # Each pivot waits for the last, so the diagonal tile goes first and roots are put off.
-        for i in range(top, end):
-            floor = inverse_pivots[i]
-            inverse_pivots[i] = inverse = float32(1) / max(matrix[i * width + i] + floor, floor)
-            row = inverse * simd.load(matrix, i * width + top, LANES)
-            for below in range(i + 1, end):
-                cell = below * width + top
-                simd.store(
-                    matrix, cell, simd.load(matrix, cell, LANES) - matrix[i * width + below] * row
-                )
-        for at in range(top + LANES, width, LANES):
-            tile = matrix[top * width + at :]
-            for i in range(LANES):
-                row = inverse_pivots[top + i] * simd.load(tile, i * width, LANES)
-                for below in range(i + 1, LANES):
-                    multiple = matrix[(top + i) * width + top + below]
-                    simd.store(
-                        tile, below * width, simd.load(tile, below * width, LANES) - multiple * row
-                    )
-        for i in range(top, end):
-            inverse_pivots[i] = scale = math.sqrt(inverse_pivots[i])
-            for at in range(top, width, LANES):
-                simd.store(matrix, i * width + at, scale * simd.load(matrix, i * width + at, LANES))
+def add_products(target: Any, source: Any, left: int, count: int, sign: Any, keep: bool) -> None:
+    """Add ± the dots of the source's rows, over `count` columns, to a tile's width of the target.
+
+    That is its columns from `left` on, and from the diagonal down. Without `keep` they start at 0.
+    """
+    (batch, stride, size), (rows, row_stride) = target, source
+    for row in range(left, size, _TILE_ROWS):
+        first = second = third = fourth = simd.fill(float32(0), TILE, LANES)
+        own, corner = row * row_stride, row * stride + left * LANES
+        for at in range(0, count * LANES, LANES):
+            tile = simd.load_rows(rows, left * row_stride + at, row_stride, TILE, LANES)
+            first += tile * simd.load(rows, own + at, LANES)
+            if row + 1 < size:  # The usual ranks fill whole tiles, and have one more row.
+                second += tile * simd.load(rows, own + row_stride + at, LANES)
+                if _TILE_ROWS > 2:
+                    third += tile * simd.load(rows, own + 2 * row_stride + at, LANES)
+                    fourth += tile * simd.load(rows, own + 3 * row_stride + at, LANES)
+        _add_tile(batch, corner, first, sign, keep)
+        if row + 1 < size:
+            _add_tile(batch, corner + stride, second, sign, keep)
+            if _TILE_ROWS > 2:
+                _add_tile(batch, corner + 2 * stride, third, sign, keep)
+                _add_tile(batch, corner + 3 * stride, fourth, sign, keep)
+
+
+@helper
+def _invert_pivot(pivots: Any, column: int, remainder: Any) -> Any:
+    floor = simd.load(pivots, column * LANES, LANES) * PIVOT_FLOOR
+    inverse = 1 / simd.sqrt(floor + simd.if_less(remainder, 0, 0, remainder))
+    simd.store(pivots, column * LANES, inverse)
+    return inverse
+
+
+@helper
+def _four(batch: Any, at: int) -> Any:
+    return (
+        simd.load(batch, at, LANES),
+        simd.load(batch, at + LANES, LANES),
+        simd.load(batch, at + 2 * LANES, LANES),
+        simd.load(batch, at + 3 * LANES, LANES),
+    )
 
 
 @subroutine
-def perturbed_solve(
-    factor: Any,
-    rank: int,
-    width: int,
-    inverse_pivots: Any,
-    gradient: Any,
-    noise: Any,
-    mix: Any,
-    out: Any,
-) -> None:
-    """out = U⁻¹ (mix[0] U⁻ᵀ gradient + mix[1] noise). `inverse_pivots` has room for two rows."""
-    halfway = inverse_pivots[width:]
-    for i in range(rank):
-        solved, top = gradient[i] * inverse_pivots[i], i & -LANES
-        halfway[i] = mix[0] * solved + mix[1] * noise[i]
-        add_scaled(gradient[top:], factor[i * width + top :], -solved, width - top)
-    clear(out, width)
-    for top in range((rank - 1) & -LANES, -1, -LANES):
-        end = min(top + LANES, rank)
-        for i in range(top, end):  # The solved tiles first, which is most of the work.
-            halfway[i] -= dot(factor[i * width + end :], out[end:], rank - end)
-        for i in range(end - 1, top - 1, -1):
-            out[i] = solved = halfway[i] * inverse_pivots[i]
-            for above in range(top, i):
-                halfway[above] -= factor[above * width + i] * solved
+def factorise(batch: Any, stride: int, rank: int, pivots: Any) -> None:
+    """Leave Cholesky's L below the diagonal. Row `rank`, a vector g, becomes L⁻¹ g.
+
+    `pivots` holds the diagonal, which is raised by `PIVOT_FLOOR`, and receives 1 / L's.
+    """
+    for left in range(0, rank, TILE):
+        if left:
+            add_products((batch, stride, rank + 1), (batch, stride), left, left, float32(-1), True)
+        corner = left * (stride + LANES)
+        over0 = _invert_pivot(pivots, left, simd.load(batch, corner, LANES))
+        l10, l11, _, _ = _four(batch, corner + stride)
+        l20, l21, l22, _ = _four(batch, corner + 2 * stride)
+        l30, l31, l32, l33 = _four(batch, corner + 3 * stride)
+        l10, l20, l30 = l10 * over0, l20 * over0, l30 * over0
+        over1 = _invert_pivot(pivots, left + 1, l11 - l10 * l10)
+        l21, l31 = (l21 - l20 * l10) * over1, (l31 - l30 * l10) * over1
+        over2 = _invert_pivot(pivots, left + 2, l22 - l20 * l20 - l21 * l21)
+        l32 = (l32 - l30 * l20 - l31 * l21) * over2
+        over3 = _invert_pivot(pivots, left + 3, l33 - l30 * l30 - l31 * l31 - l32 * l32)
+        for at in range(corner + stride, (rank + 1) * stride, stride):
+            x0, x1, x2, x3 = _four(batch, at)
+            x0 *= over0
+            x1 = (x1 - x0 * l10) * over1
+            x2 = (x2 - x0 * l20 - x1 * l21) * over2
+            simd.store(batch, at, x0)
+            simd.store(batch, at + LANES, x1)
+            simd.store(batch, at + 2 * LANES, x2)
+            simd.store(batch, at + 3 * LANES, (x3 - x0 * l30 - x1 * l31 - x2 * l32) * over3)
 
 
-@subroutine
-def quadratic_form(matrix: Any, vector: Any, width: int) -> Any:
+@helper
+def solve_transposed(batch: Any, stride: int, rank: int, pivots: Any, out: Any) -> None:
+    """out = L⁻ᵀ times row `rank`, which is overwritten."""
+    wanted = batch[rank * stride :]
+    for row in range(rank - 1, -1, -1):
+        solved = simd.load(wanted, row * LANES, LANES) * simd.load(pivots, row * LANES, LANES)
+        simd.store(out, row * LANES, solved)
+        for at in range(0, row * LANES, TILE * LANES):
+            known = simd.load_rows(batch, row * stride + at, LANES, TILE, LANES) * solved
+            simd.store_rows(
+                wanted, at, LANES, simd.load_rows(wanted, at, LANES, TILE, LANES) - known
+            )
+
+
+@helper
+def quadratic_form(batch: Any, stride: int, size: int, vector: Any) -> Any:
     total = simd.fill(float32(0), 1, LANES)
-    for at in range(0, width, LANES):
-        above = combine_rows(matrix[at:], vector, at, width)
-        within = combine_rows(matrix[at * width + at :], vector[at:], LANES, width)
-        total += (above + above + within) * simd.load(vector, at, LANES)
-    return simd.total(total)
+    for row in range(size):
+        own = simd.load(vector, row * LANES, LANES)
+        half = own * simd.load(batch, row * (stride + LANES), LANES) * 0.5
+        for at in range(0, row * LANES, LANES):
+            half += simd.load(batch, row * stride + at, LANES) * simd.load(vector, at, LANES)
+        total += half * own
+    return total + total

@@ -84,8 +84,19 @@ def total(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def transpose(_: Any, tile: Any) -> Any:
-    """Meant for small tiles: it costs a shuffle or so for each element."""
-    result = Tile(tile.dtype, tile.width, tile.height)
+    """Unless the tile is square and one register wide, this costs a shuffle for each element."""
+    result, size = Tile(tile.dtype, tile.width, tile.height), tile.lanes
+
+    def emit_square(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        rows, bit = [row[0] for row in tile.unpack(builder, arguments[0])], size
+        while bit := bit // 2:
+            low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+            high = [pick + bit for pick in low]
+            rows = [
+                shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low)
+                for row in range(size)
+            ]
+        return tile.pack(builder, [[row] for row in rows])
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         out = [[result.register(None)] * result.parts for _ in range(result.height)]
@@ -96,4 +107,4 @@ def transpose(_: Any, tile: Any) -> Any:
                 target[part] = builder.insert_element(target[part], value, INT32(lane))
         return result.pack(builder, out)
 
-    return result(tile), emit
+    return result(tile), emit_square if tile.height == tile.width == size else emit
