@@ -43,6 +43,7 @@ class Options:
         correction: whether to smooth the residuals locally. On for "auto" and "interpolate".
         robust: whether to leave out wild readings. Off for the papers' models.
         gaps: the kind of gap to validate on.
+        tune: whether a paper's model searches the settings that are not given.
         model_options: further arguments of the model's class, such as {"bias": False}.
         epochs: this and the rest go to `fasttucker.fit`, for the papers' models.
     """
@@ -63,6 +64,7 @@ class Options:
     correction: bool | None = None
     robust: bool | None = None
     gaps: str = "auto"
+    tune: bool = False
     model_options: Mapping[str, Any] | None = None
     epochs: int | None = None
     batch_size: int | None = None
@@ -85,6 +87,12 @@ class Options:
             unused += ("lags", "sweeps", "rank")
         elif self.rank is not None:
             check_whole("rank", self.rank, 1, MAX_BAYES_RANK)
+        if self.tune and self.model not in NETWORKS:
+            raise ValueError(
+                f"`tune` is for the papers' models; {self.model!r} always tunes itself"
+            )
+        if self.tune and self.checkpoint is not None:
+            raise ValueError("`tune` runs many short fits, which cannot share a `checkpoint`")
         for name in unused:
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} does not apply to the model {self.model!r}")

@@ -1,9 +1,10 @@
 """What the models share: call forms, factor tables and seeded initialisation."""
 
+import copy
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from fasttucker.kernels.spec import Score, refuse_out_of_range
 from fasttucker.ops._checks import check_indices
 
 Rank = int | Sequence[int]
-_MEAN_ROWS = 4096
+_SAMPLED_ROWS = 2048
 
 
 class _Tables(nn.ParameterList):
@@ -82,24 +83,39 @@ class TensorModel(nn.Module):
         The mode's tables are new parameters afterwards, so an optimiser must be built again.
         """
         mode = check_whole("mode", mode, -len(self.shape), len(self.shape) - 1) % len(self.shape)
-        old, tables = self.shape[mode], set(self.row_tables()[mode])
-        new = old + check_whole("rows", rows, 0, MAX_MODE_SIZE - old)
+        old = self.shape[mode]
+        added = range(old, old + check_whole("rows", rows, 0, MAX_MODE_SIZE - old))
+        if added:
+            self._pick_rows(mode, np.append(np.arange(old), np.full(len(added), -1)))
+        return added
+
+    def take(self, rows: Sequence[np.ndarray]) -> Self:
+        """A copy with these rows of each mode. −1 gives a new row, as `grow` does."""
+        tables = {id(table): table for own in self.row_tables() for table in own}
+        taken = copy.deepcopy(self, tables)
+        for mode, picks in enumerate(rows):
+            taken._pick_rows(mode, picks)
+        return taken
+
+    def _pick_rows(self, mode: int, picks: np.ndarray) -> None:
+        tables, is_new = set(self.row_tables()[mode]), torch.from_numpy(picks < 0)
         places = [(name, table) for name, table in self.named_parameters() if table in tables]
         if len(places) < len(tables):
-            raise ValueError("a table with a parametrisation cannot grow")
-        for name, table in places if new > old else ():
+            raise ValueError("a table with a parametrisation cannot change its rows")
+        for name, table in places:
             owner, _, key = name.rpartition(".")
             with torch.inference_mode(False):
-                grown = nn.Parameter(self._extended(table.detach(), new), table.requires_grad)
-            self.get_submodule(owner).register_parameter(key, grown)
-        self.shape = (*self.shape[:mode], new, *self.shape[mode + 1 :])
-        return range(old, new)
+                picked = table.detach()[torch.from_numpy(picks).long()]
+                if is_new.any():
+                    picked[is_new] = self._mean_row(table.detach())
+                parameter = nn.Parameter(picked, table.requires_grad)
+            self.get_submodule(owner).register_parameter(key, parameter)
+        self.shape = (*self.shape[:mode], len(picks), *self.shape[mode + 1 :])
 
-    def _extended(self, table: Tensor, rows: int) -> Tensor:
-        sample = table[:: -(-len(table) // _MEAN_ROWS)].to("cpu", torch.float64).numpy()
+    def _mean_row(self, table: Tensor) -> Tensor:
+        sample = table[sample_rows(len(table))].to("cpu", torch.float64).numpy()
         sample = np.abs(sample) if getattr(self, "nonnegative", False) else sample
-        mean = table.new_tensor(sample.mean(0))  # Torch's own mean depends on the thread count.
-        return torch.cat([table, mean.expand(rows - len(table), -1)])
+        return table.new_tensor(sample.mean(0))  # Torch's own mean depends on the thread count.
 
     def fused_score(self) -> Score | None:
         """What a fused trainer needs, if the class that defines `predict` has one."""
@@ -141,6 +157,15 @@ class TensorModel(nn.Module):
         except IndexError:
             refuse_out_of_range(indices, self.shape)
             raise
+
+
+def sample_rows(count: int) -> np.ndarray:
+    """Enough rows for a mean and a covariance, at a cost that does not grow with the table."""
+    if count <= _SAMPLED_ROWS:
+        return np.arange(count)
+    return np.random.default_rng(0).integers(
+        count, size=_SAMPLED_ROWS
+    )  # A stride may hit a period.
 
 
 def _as_vector(column: Tensor) -> Tensor:

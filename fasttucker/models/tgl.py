@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,15 +69,17 @@ class TGL(TensorModel):
             self.neighbor_lists(mode).copy_(self._nearest(factor))
         self._graphs.clear()
 
-    def grow(self, mode: int, rows: int) -> range:
-        """The new rows have no links until the graphs are rebuilt, so no prediction changes."""
-        added, mode = super().grow(mode, rows), mode % len(self.shape)
-        old, width = self.neighbor_lists(mode), min(self.neighbors, added.stop - 1)
-        own = torch.arange(added.stop, dtype=old.dtype, device=old.device)
-        lists = own[:, None].repeat(1, width)
-        lists[: len(old), : old.shape[1]] = old
-        setattr(self, f"neighbors_{mode}", lists)
-        return added
+    def _pick_rows(self, mode: int, picks: np.ndarray) -> None:
+        """New rows have no links until the graphs are rebuilt, so they change no prediction."""
+        old, own = self.neighbor_lists(mode), np.arange(len(picks), dtype=np.int32)
+        super()._pick_rows(mode, picks)
+        moved, kept = np.full(len(old), -1, np.int32), picks >= 0
+        moved[picks[kept]] = own[kept]
+        lists = np.full((len(picks), min(self.neighbors, len(picks) - 1)), -1, np.int32)
+        width = min(lists.shape[1], old.shape[1])
+        lists[kept, :width] = moved[old.cpu().numpy()[picks[kept], :width]]
+        lists = np.where(lists < 0, own[:, None], lists)
+        setattr(self, f"neighbors_{mode}", torch.as_tensor(lists, device=old.device))
 
     @torch.no_grad()
     def unlink(self, mode: int, rows: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from fasttucker.checks import check_level
 from fasttucker.data.observations import Observations, to_numpy
 from fasttucker.kernels.spec import Entries, Loss, StepSettings
 from fasttucker.models import TGL, TensorModel
+from fasttucker.models.base import sample_rows
 from fasttucker.ops import cp_dot
 from fasttucker.training import checks
 from fasttucker.training.objective import batch_losses
@@ -24,7 +25,6 @@ from fasttucker.training.prediction import in_mode
 from fasttucker.training.row_solver import Linearised, solve_rows
 
 _ROUNDS = 4  # Over the modes, when an entry has rows to fit in several.
-_PRIOR_ROWS = 2048  # Enough for a covariance, and it keeps the cost apart from the table's size.
 
 
 def fold_in(
@@ -33,6 +33,7 @@ def fold_in(
     rows: Mapping[int, Any] | None = None,
     *,
     noise: float | None = None,
+    like: TensorModel | None = None,
     loss: Loss = "mse",
     weights: Any = None,
     loss_scale: float = 1.0,
@@ -46,6 +47,7 @@ def fold_in(
         rows: {mode: row numbers}. None grows the model to the data's shape, and fits the new rows.
         noise: the model's mean squared error on held-out entries. It tells how far to trust a
             few entries. Many entries show it themselves.
+        like: the model whose rows show how rows vary, if this one holds only a few of them.
         loss, weights, loss_scale, quantile: as for `fit`.
     """
     if not isinstance(model, TensorModel):
@@ -67,7 +69,9 @@ def fold_in(
     modes = sorted((m for m in uses if uses[m].any()), key=lambda m: len(named[m]) / uses[m].sum())
     with in_mode(model, training=False), torch.inference_mode(False):
         problems = [
-            _Rows(model, mode, named[mode], Entries(*(x[uses[mode]] for x in entries)), settings)
+            _Rows(
+                model, mode, named[mode], Entries(*(x[uses[mode]] for x in entries)), settings, like
+            )
             for mode in modes
         ]
         coupled = len(modes) > 1 and np.sum(list(uses.values()), axis=0).max() > 1
@@ -91,7 +95,13 @@ class _Rows:
     """The rows to fit in one mode, each as one vector across the mode's tables."""
 
     def __init__(
-        self, model: TensorModel, mode: int, named: Any, entries: Entries, settings: StepSettings
+        self,
+        model: TensorModel,
+        mode: int,
+        named: Any,
+        entries: Entries,
+        settings: StepSettings,
+        like: TensorModel | None,
     ) -> None:
         self._model, self._mode, self._settings = model, mode, settings
         self._tables = [table.detach() for table in model.row_tables()[mode]]
@@ -104,10 +114,13 @@ class _Rows:
         dtype = torch.promote_types(first.dtype, torch.float32)
         self._values = torch.as_tensor(entries.values[order], dtype=dtype, device=first.device)
 
-        spread = np.linspace(0, len(first) - 1, min(len(first), _PRIOR_ROWS)).round().astype(int)
-        others = np.setdiff1d(spread, named)
         source = [model.unlink(mode, self._rows)] if isinstance(model, TGL) else self._tables
-        self._peers = _gathered(source, others if len(others) > 1 else spread)
+        peers = source
+        if like is not None and not isinstance(like, TGL):
+            peers, named = [table.detach() for table in like.row_tables()[mode]], ()
+        spread = sample_rows(len(peers[0]))
+        others = np.setdiff1d(spread, named)
+        self._peers = _gathered(peers, others if len(others) > 1 else spread)
         self._start = _gathered(source, self._rows)
         self._store(self._start)
 

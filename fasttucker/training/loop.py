@@ -23,6 +23,10 @@ from fasttucker.training.progress import Report, reporter
 from fasttucker.training.trainers import trainer_for
 
 
+class Diverged(ValueError):
+    """The loss or a parameter is no longer finite."""
+
+
 def fit(
     model: nn.Module,
     train: Observations,
@@ -189,7 +193,7 @@ class _Run:
             valid_loss = validate()
             if valid_loss is None or math.isfinite(valid_loss):
                 return train_loss, valid_loss
-        raise ValueError(
+        raise Diverged(
             f"training diverged in epoch {epoch} at learning rate {self.settings.lr:g}; "
             "lower lr, or scale the values as fasttucker.Completer does"
         )

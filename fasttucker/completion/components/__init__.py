@@ -10,7 +10,7 @@ REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
     "means": ("means.Means", ("auto", "interpolate")),
     "local": ("local.Local", ("auto", "interpolate")),
     "bayes": ("bayes.Bayes", ("auto", "bayes")),
-    **{name: ("network.PaperModel", (name,)) for name in NETWORKS},
+    **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},
     "linear": ("linear.Linear", ("auto", "interpolate")),
 }
 

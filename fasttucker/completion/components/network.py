@@ -1,7 +1,8 @@
 """The papers' models, with their papers' transforms and settings."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from fasttucker import models
 from fasttucker.completion.analysis.effects import fill_empty_rows
 from fasttucker.completion.analysis.transforms import Scaling, Transform, fit_transform
 from fasttucker.completion.analysis.variables import Variables
-from fasttucker.completion.components.corrected import Corrected
-from fasttucker.completion.components.protocol import Candidate, Search
+from fasttucker.completion.new_data import NewData
 from fasttucker.completion.options import FIT_SETTINGS, Options
 from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
+from fasttucker.training.fold_in import fold_in
 from fasttucker.training.history import History
 from fasttucker.training.loop import fit, prefers_sparse
 from fasttucker.training.prediction import predict
@@ -49,11 +50,16 @@ _RECIPES = {
 
 @dataclass(frozen=True)
 class Network:
-    """A torch model, and the arguments that build it again."""
+    """A torch model, and the arguments that build it again.
+
+    New rows are fitted with its `loss` settings and `noise`, its held-out mean squared error.
+    """
 
     name: str
     arguments: dict[str, Any]
     module: Any
+    loss: dict[str, Any] = field(default_factory=dict)
+    noise: float | None = None
 
     @classmethod
     def untrained(cls, shape: tuple[int, ...], options: Options) -> "Network":
@@ -62,7 +68,9 @@ class Network:
         extras = {key: np.asarray(x).tolist() for key, x in (options.model_options or {}).items()}
         arguments = {**extras, "shape": shape, "rank": rank}
         module = recipe.build(**arguments, seed=options.seed)
-        return cls(options.model, arguments, module.to(options.device or "cpu"))
+        loss = {"loss": options.loss or "mse", "loss_scale": float(options.loss_scale or 1)}
+        module = module.to(options.device or "cpu")
+        return cls(options.model, arguments, module, {} if callable(options.loss) else loss)
 
     @classmethod
     def from_state(cls, state: State, device: Any) -> "Network":
@@ -74,44 +82,91 @@ class Network:
             key: torch.tensor(array, device=device or "cpu") for key, array in weights.items()
         }
         module.load_state_dict(tensors, assign=True)
-        return cls(name, arguments, module)
+        return cls(name, arguments, module, state.get("loss", {}), state.get("noise"))
 
     def state(self) -> State:
         weights = {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
-        return {"name": self.name, "arguments": self.arguments, "weights": weights}
+        settings = {"arguments": self.arguments, "loss": self.loss, "noise": self.noise}
+        return {"name": self.name, "weights": weights, **settings}
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         return predict(self.module, indices).cpu().numpy()
 
+    @staticmethod
+    def batch_size(entries: int, options: Options) -> int:
+        fitting = min(_BATCH_SIZE, max(_MIN_BATCH_SIZE, entries // _MIN_STEPS_PER_EPOCH))
+        return options.batch_size or fitting
+
     def train(
         self,
         train: Observations,
-        valid: Observations,
+        valid: Observations | None,
         options: Options,
         progress: bool | Report | None,
     ) -> History:
         """Fit working values, stopping early on the validation entries whose rows are trained."""
         settings = {key: x for key in FIT_SETTINGS if (x := getattr(options, key)) is not None}
-        batch_size = min(_BATCH_SIZE, max(_MIN_BATCH_SIZE, len(train) // _MIN_STEPS_PER_EPOCH))
+        batch_size = self.batch_size(len(train), replace(options, batch_size=None))
         steps = -(-len(train) // batch_size)
         settings.setdefault("patience", max(_PATIENCE, _MIN_PATIENT_STEPS // steps))
         batch_size = settings.setdefault("batch_size", batch_size)
         if not options.smoothness:
             settings.setdefault("sparse", prefers_sparse(self.module, batch_size))
-        pairs = zip(_seen_rows(train), valid.indices.T, strict=True)
-        warm = np.all([seen[rows] for seen, rows in pairs], axis=0)
-        watched = valid.take(warm) if warm.any() else None
-        return fit(self.module, train, watched, seed=options.seed, progress=progress, **settings)
+        if valid is not None:
+            pairs = zip(_seen_rows(train), valid.indices.T, strict=True)
+            warm = np.all([seen[rows] for seen, rows in pairs], axis=0)
+            valid = valid.take(warm) if warm.any() else None
+        return fit(self.module, train, valid, seed=options.seed, progress=progress, **settings)
 
     def fill_untrained_rows(self, train: Observations, ordered: Collection[int]) -> None:
-        untrained = False
-        for mode, seen in enumerate(_seen_rows(train)):
-            for parameter in () if seen.all() else self.module.row_tables()[mode]:
-                table, untrained = parameter.detach().cpu(), True
-                fill_empty_rows(table.numpy(), seen, mode in ordered)
-                parameter.detach().copy_(table)
-        if untrained and isinstance(self.module, models.TGL):
+        seen = _seen_rows(train)
+        for mode, flags in enumerate(seen):
+            _fill_rows(self.module, mode, flags, mode in ordered)
+        if isinstance(self.module, models.TGL) and not all(flags.all() for flags in seen):
             self.module.rebuild_graphs()
+
+    def folded_in(self, new: NewData, working: Observations) -> "Network":
+        """A model of the rows of `new` alone, with the free ones fitted to `working`."""
+        starts = [
+            np.where(free & new.unrelated, -1, rows)
+            for rows, free in zip(new.rows, new.free, strict=True)
+        ]
+        sizes = zip(starts, self.module.shape, strict=True)
+        is_whole = all(np.count_nonzero(rows >= 0) == size for rows, size in sizes)
+        source = self if is_whole else self._without_graphs
+        module = source.module.take(starts)
+        network = replace(
+            source, arguments=source.arguments | {"shape": module.shape}, module=module
+        )
+        if len(working):
+            free = {mode: np.flatnonzero(mask) for mode, mask in enumerate(new.free)}
+            data = _in_range(working, module)
+            fold_in(module, data, free, noise=self.noise, like=source.module, **self.loss)
+        for mode in new.ordered:
+            if (starts[mode] < 0).any():
+                placed = starts[mode] >= 0
+                placed[working.indices[:, mode]] = True
+                _fill_rows(module, mode, placed, ordered=True)
+        return network
+
+    @cached_property
+    def _without_graphs(self) -> "Network":
+        """A part of a graph convolves differently, so TGL becomes the CP that it amounts to."""
+        if not isinstance(self.module, models.TGL):
+            return self
+        arguments = {key: self.arguments[key] for key in ("shape", "rank")}
+        plain = models.CP(**arguments, seed=0)
+        with torch.no_grad():
+            factors = self.module.propagated_factors()
+        plain.load_state_dict({f"factors.{m}": x for m, x in enumerate(factors)}, assign=True)
+        return replace(self, name="cp", arguments=arguments, module=plain)
+
+
+def _fill_rows(module: Any, mode: int, seen: np.ndarray, ordered: bool) -> None:
+    for parameter in () if seen.all() else module.row_tables()[mode]:
+        table = parameter.detach().cpu()
+        fill_empty_rows(table.numpy(), seen, ordered)
+        parameter.detach().copy_(table)
 
 
 def _seen_rows(data: Observations) -> list[np.ndarray]:
@@ -130,36 +185,11 @@ def paper_transform(
     return fit_transform(name, train, units, recipe.scaling)
 
 
-def _for_training(transform: Transform, data: Observations, network: Network) -> Observations:
-    values = transform.forward(data).values.astype(np.float32)
-    # Held-out values may lie beyond the training range, where a sigmoid cannot follow.
-    return data.with_values(values.clip(0, 1) if network.module.sigmoid_output else values.clip(0))
+def for_training(transform: Transform, data: Observations, network: Network) -> Observations:
+    return _in_range(transform.forward(data), network.module)
 
 
-class PaperModel(Corrected):
-    base: Network
-
-    @classmethod
-    def fit(cls, search: Search) -> Candidate | None:
-        options, validation = search.options, search.validation
-        structure, known, valid = validation.structure, *validation.folds[0][:2]
-        network = Network.untrained(search.data.shape, options)
-        signed = search.data.values.min() < 0
-        transform = paper_transform(known.data, structure.units, options, signed)
-        train, watched = (_for_training(transform, part, network) for part in (known.data, valid))
-        try:
-            search.history = network.train(train, watched, options, search.progress)
-        except KeyboardInterrupt:
-            search.choices["interrupted"] = True
-        network.fill_untrained_rows(train, structure.ordered)
-        search.choices["rank"] = network.arguments["rank"]
-        axes = structure.directions if options.corrects else ()
-        return cls.tuned(validation, transform, [network], lambda _: network, axes, unbias=False)
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Network:
-        return Network.from_state(state, device)
-
-    @property
-    def module(self) -> torch.nn.Module:
-        return self.base.module
+def _in_range(working: Observations, module: Any) -> Observations:
+    """Held-out values may lie beyond the training range, where a sigmoid cannot follow."""
+    values = working.values.astype(np.float32)
+    return working.with_values(values.clip(0, 1 if module.sigmoid_output else None))

@@ -1,0 +1,57 @@
+"""A paper's model as a component: with its paper's settings, or with tuned ones."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fasttucker.completion.components.corrected import Corrected
+from fasttucker.completion.components.network import Network, for_training, paper_transform
+from fasttucker.completion.components.protocol import Candidate, Search
+from fasttucker.completion.components.tuning import Tuning
+from fasttucker.completion.state import State
+from fasttucker.data.observations import Observations
+
+
+class PaperModel(Corrected):
+    base: Network
+
+    @classmethod
+    def fit(cls, search: Search) -> Candidate | None:
+        options, validation = search.options, search.validation
+        structure, known, valid = validation.structure, *validation.folds[0][:2]
+        if options.tune:
+            tuning = Tuning(search)
+            best = tuning.run()
+            network, transform, search.history = best.network, best.transform, best.history
+            search.choices["trials"] = tuning.table
+        else:
+            network = Network.untrained(search.data.shape, options)
+            signed = search.data.values.min() < 0
+            transform = paper_transform(known.data, structure.units, options, signed)
+            train, watched = (for_training(transform, x, network) for x in (known.data, valid))
+            try:
+                search.history = network.train(train, watched, options, search.progress)
+            except KeyboardInterrupt:
+                search.choices["interrupted"] = True
+            network.fill_untrained_rows(train, structure.ordered)
+        errors = transform.forward(valid).values - network.predict(valid.indices)
+        network = replace(network, noise=float(np.mean(errors**2)))
+
+        def refit(data: Observations) -> Network:
+            if not options.tune or search.choices.get("interrupted"):
+                return network
+            return replace(best, network=network).refitted(data, structure.ordered)
+
+        search.choices["rank"] = network.arguments["rank"]
+        axes = structure.directions if options.corrects else ()
+        return cls.tuned(validation, transform, [network], refit, axes, unbias=options.tune)
+
+    @staticmethod
+    def read_base(state: State, device: Any) -> Network:
+        return Network.from_state(state, device)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self.base.module

@@ -1,0 +1,222 @@
+"""Searching a paper's model's settings, on the held-out entries alone.
+
+Each setting has a ladder of values. From a start that suits most data, the search climbs one ladder
+at a time for as long as the held-out error falls, and goes round again until nothing helps.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fasttucker.completion.analysis.transforms import Transform
+from fasttucker.completion.components.network import Network, for_training, paper_transform
+from fasttucker.completion.components.protocol import Search
+from fasttucker.completion.options import Options
+from fasttucker.data.observations import Observations
+from fasttucker.metrics import mae, rmse
+from fasttucker.training.history import History
+from fasttucker.training.loop import Diverged
+from fasttucker.training.progress import reporter
+
+_RANKS = (2, 3, 5, 8, 12, 16, 24, 32, 48, 64)
+_RATES = (0.003, 0.01, 0.03, 0.1)
+# Penalties are in units of variance / entries, where they act as the same prior on any data.
+_PENALTIES = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0, 10_000.0)
+_LENGTHS = (1, 3, 9)
+_LEAST_STEPS, _LEAST_EPOCHS = 3000, 20  # Of a trial of length 1.
+_LARGEST_CORE = 32**3
+# A trial's stages: the share of its learning rate and of its epochs, and by how much its loss may
+# then exceed the best trial's at that stage.
+_STAGES = ((1.0, 0.25, 0.5), (1.0, 0.3, 0.25), (0.3, 0.3, 0.06), (0.1, 0.15, math.inf))
+_LEAST_GAIN = 0.002
+_MOST_TRIALS = 48
+
+Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
+
+
+@dataclass
+class Trial:
+    """`losses` has one for each stage that it ran. `options` holds its settings in full."""
+
+    options: Options
+    transform: Transform
+    network: Network
+    history: History
+    losses: list[float]
+
+    @property
+    def loss(self) -> float:
+        return min(self.losses) if len(self.losses) == len(_STAGES) else math.inf
+
+    def refitted(self, data: Observations, ordered: Sequence[int]) -> Network:
+        """The last stages again, now with the held-out entries too."""
+        network = copy.deepcopy(self.network)
+        train = for_training(self.transform, data, network)
+        for stage in range(2, len(_STAGES)):
+            network.train(train, None, _in_stage(self.options, stage), False)
+        network.fill_untrained_rows(train, ordered)
+        return network
+
+
+def _in_stage(options: Options, stage: int) -> Options:
+    rate, share, _ = _STAGES[stage]
+    epochs = math.ceil(share * (options.epochs or 1))
+    lr, seed = rate * (options.lr or 0), (options.seed + stage) % 2**63
+    return replace(options, lr=lr, epochs=epochs, patience=options.patience or epochs, seed=seed)
+
+
+class Tuning:
+    """`run` gives the best trial, and leaves a row for each in `table`."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._options = search, search.options
+        known, self._valid, self._long = search.validation.folds[0]
+        self._train, self._structure = known.data, search.validation.structure
+        self._ladders = self._open_ladders()
+        start = {"transform": "sqrt", "lr": 0.03, "l2": 3.0, "rank": 12, "length": 1}
+        self._best_setting = {
+            name: x if (x := start.get(name, 30.0)) in ladder else ladder[-1]
+            for name, ladder in self._ladders.items()
+        }
+        self._best: Trial | None = None
+        self._tried: list[Setting] = []
+        self.table: list[dict[str, Any]] = []
+
+    def _open_ladders(self) -> dict[Any, Sequence[Any]]:
+        """What the user has set is not searched."""
+        options, values = self._options, self._search.data.values
+        ladders: dict[Any, Sequence[Any]] = {}
+        if options.transform == "auto" and values.min() >= 0:
+            ladders["transform"] = ("none", "sqrt", "log1p")
+        if options.smoothness is None and not options.sparse:
+            ladders |= dict.fromkeys(self._structure.ordered, _PENALTIES)
+        if options.l2 is None:
+            ladders["l2"] = _PENALTIES
+        if options.rank is None:
+            cores = {r: math.prod(np.atleast_1d(self._ranks(r))) for r in _RANKS}
+            ladders["rank"] = [r for r in _RANKS if cores[r] <= _LARGEST_CORE]
+        if options.lr is None:
+            ladders["lr"] = _RATES
+        if options.epochs is None:
+            ladders["length"] = _LENGTHS
+        return ladders
+
+    def _ranks(self, rank: int) -> Any:
+        """A Tucker mode has no use for more columns than rows."""
+        if self._options.model not in ("kabin", "neutucf"):
+            return rank
+        return [min(rank, rows) for rows in self._train.shape]
+
+    def run(self) -> Trial:
+        with reporter(self._search.progress, _MOST_TRIALS) as self._report:
+            try:
+                self._try(self._best_setting)
+                # Longer trials cost the most, so they wait until all else has settled.
+                while any([self._climb(name) for name in self._ladders if name != "length"]):
+                    pass
+                if "length" in self._ladders:
+                    self._climb("length")
+            except KeyboardInterrupt:
+                if self._best is None:
+                    raise
+                self._search.choices["interrupted"] = True
+        if self._best is None:
+            raise ValueError("training diverged in every trial; lower lr")
+        return self._best
+
+    def _climb(self, name: Any) -> bool:
+        ladder, moved = self._ladders[name], False
+        for direction in (1, -1):
+            while 0 <= (place := ladder.index(self._best_setting[name]) + direction) < len(ladder):
+                spent = len(self._tried) >= _MOST_TRIALS - len(_LENGTHS) * (name != "length")
+                if spent or not self._try(self._best_setting | {name: ladder[place]}):
+                    break
+                moved = True
+        return moved
+
+    def _try(self, setting: Setting) -> bool:
+        """Whether this setting is now the best."""
+        if setting in self._tried:
+            return False
+        self._tried.append(setting)
+        trial = self._untrained(setting)
+        errors = self._train_in_stages(trial)
+        options, is_whole = trial.options, trial.loss < math.inf
+        is_best = is_whole and (self._best is None or trial.loss < self._best.loss - _LEAST_GAIN)
+        if is_best:
+            self._best, self._best_setting = trial, setting
+            for row in self.table:
+                row["chosen"] = False
+        self.table.append(
+            {
+                "rank": trial.network.arguments["rank"],
+                "transform": trial.transform.name,
+                "lr": options.lr,
+                "l2": options.l2,
+                "smoothness": [(options.smoothness or {}).get(m, 0.0) for m in self._modes],
+                "epochs": len(trial.history.train_loss),
+                **errors,
+                "stopped": not is_whole,
+                "chosen": is_best,
+            }
+        )
+        if self._best:
+            history = self._best.history
+            self._report(len(self._tried) - 1, history.train_loss[history.best_epoch], None)
+        return is_best
+
+    @property
+    def _modes(self) -> range:
+        return range(self._train.order)
+
+    def _untrained(self, setting: Setting) -> Trial:
+        options, train = self._options, self._train
+        chosen = {name: setting[name] for name in ("transform", "lr") if name in setting}
+        if "rank" in setting:
+            ranks = self._ranks(setting["rank"])
+            chosen["rank"] = ranks if len(np.unique(ranks)) > 1 else int(np.max(ranks))
+        options = replace(options, **chosen)
+        network = Network.untrained(train.shape, options)
+        signed = self._search.data.values.min() < 0
+        transform = paper_transform(train, self._structure.units, options, signed)
+        unit = float(np.var(transform.forward(train).values)) / len(train)
+        smoothness = {mode: setting[mode] * unit for mode in self._modes if setting.get(mode)}
+        steps = math.ceil(len(train) / network.batch_size(len(train), options))
+        epochs = max(_LEAST_EPOCHS, _LEAST_STEPS // steps) * setting.get("length", 1)
+        options = replace(
+            options,
+            l2=setting["l2"] * unit if "l2" in setting else options.l2,
+            smoothness=smoothness or options.smoothness,
+            epochs=options.epochs or epochs,
+        )
+        return Trial(options, transform, network, History(), [])
+
+    def _train_in_stages(self, trial: Trial) -> dict[str, float | None]:
+        """Leaves the trial at its best stage, and returns that stage's held-out errors."""
+        valid, transform, network, history = self._valid, trial.transform, trial.network, History()
+        train, watched = (for_training(transform, part, network) for part in (self._train, valid))
+        errors: dict[str, float | None] = {"mae": None, "rmse": None}
+        for stage, (_, _, margin) in enumerate(_STAGES):
+            try:
+                part = network.train(train, watched, _in_stage(trial.options, stage), False)
+            except Diverged:
+                break
+            done = len(history.train_loss)
+            history.train_loss += part.train_loss
+            history.valid_loss += part.valid_loss
+            filled = copy.deepcopy(network)
+            filled.fill_untrained_rows(train, self._structure.ordered)
+            predicted = transform.inverse(valid.indices, filled.predict(valid.indices))
+            loss = self._structure.variables.loss(valid, predicted, self._long)
+            if loss < min(trial.losses, default=math.inf):
+                trial.network, history.best_epoch = filled, done + part.best_epoch
+                errors = {x.__name__: x(valid.values, predicted) for x in (mae, rmse)}
+            trial.losses.append(loss)
+            if self._best and loss > self._best.losses[stage] + margin:
+                break
+        trial.history = history
+        return errors
