@@ -10,6 +10,7 @@ import torch
 
 from fasttucker import models
 from fasttucker.completion.analysis.effects import fill_empty_rows
+from fasttucker.completion.analysis.structure import thinned
 from fasttucker.completion.analysis.transforms import Scaling, Transform, fit_transform
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.new_data import NewData
@@ -26,6 +27,7 @@ from fasttucker.training.progress import Report
 # or later on the noise in its validation loss.
 _BATCH_SIZE, _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 1024, 32, 8
 _PATIENCE, _MIN_PATIENT_STEPS = 20, 5000
+_MIN_COLLAPSE_ENTRIES, _COLLAPSE_SAMPLE = 50, 10_000
 
 
 class _Recipe(NamedTuple):
@@ -117,6 +119,12 @@ class Network:
             warm = np.all([seen[rows] for seen, rows in pairs], axis=0)
             valid = valid.take(warm) if warm.any() else None
         return fit(self.module, train, valid, seed=options.seed, progress=progress, **settings)
+
+    def has_collapsed(self, train: Observations) -> bool:
+        """Whether it gives one value for entries that differ, as dead or saturated units do."""
+        sample = thinned(train, _COLLAPSE_SAMPLE, 0)
+        spread = np.ptp(self.predict(sample.indices))
+        return len(sample) >= _MIN_COLLAPSE_ENTRIES and spread < 1e-3 * sample.values.std()
 
     def fill_untrained_rows(self, train: Observations, ordered: Collection[int]) -> None:
         seen = _seen_rows(train)

@@ -35,6 +35,11 @@ class PaperModel(Corrected):
                 search.history = network.train(train, watched, options, search.progress)
             except KeyboardInterrupt:
                 search.choices["interrupted"] = True
+            if not search.choices.get("interrupted") and network.has_collapsed(train):
+                raise ValueError(
+                    f"the model {options.model!r} collapsed to one value for all entries; "
+                    "lower `lr` or `l2`, give another `seed`, or use `tune=True`"
+                )
             network.fill_untrained_rows(train, structure.ordered)
         errors = transform.forward(valid).values - network.predict(valid.indices)
         network = replace(network, noise=float(np.mean(errors**2)))

@@ -7,7 +7,7 @@ at a time for as long as the held-out error falls, and goes round again until no
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ _LARGEST_CORE = 32**3
 # A trial's stages: the share of its learning rate and of its epochs, and by how much its loss may
 # then exceed the best trial's at that stage.
 _STAGES = ((1.0, 0.25, 0.5), (1.0, 0.3, 0.25), (0.3, 0.3, 0.06), (0.1, 0.15, math.inf))
-_LEAST_GAIN = 0.002
+_LEAST_GAIN, _NEAR_TIE = 0.002, 0.02
 _MOST_TRIALS = 48
 
 Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
@@ -40,24 +40,26 @@ Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
 
 @dataclass
 class Trial:
-    """`losses` has one for each stage that it ran. `options` holds its settings in full."""
+    """`losses` and `best_epochs` have one for each stage that it ran."""
 
     options: Options
     transform: Transform
     network: Network
-    history: History
-    losses: list[float]
+    history: History = field(default_factory=History)
+    losses: list[float] = field(default_factory=list)
+    best_epochs: list[int] = field(default_factory=list)
 
     @property
     def loss(self) -> float:
         return min(self.losses) if len(self.losses) == len(_STAGES) else math.inf
 
     def refitted(self, data: Observations, ordered: Sequence[int]) -> Network:
-        """The last stages again, now with the held-out entries too."""
+        """The last two stages again, for as long as they helped, with the held-out entries too."""
         network = copy.deepcopy(self.network)
         train = for_training(self.transform, data, network)
-        for stage in range(2, len(_STAGES)):
-            network.train(train, None, _in_stage(self.options, stage), False)
+        for stage in range(len(_STAGES))[-2:]:
+            options = replace(_in_stage(self.options, stage), epochs=self.best_epochs[stage])
+            network.train(train, None, options, False)
         network.fill_untrained_rows(train, ordered)
         return network
 
@@ -83,7 +85,7 @@ class Tuning:
             for name, ladder in self._ladders.items()
         }
         self._best: Trial | None = None
-        self._tried: list[Setting] = []
+        self._tried: dict[tuple[Any, ...], float] = {}
         self.table: list[dict[str, Any]] = []
 
     def _open_ladders(self) -> dict[Any, Sequence[Any]]:
@@ -114,7 +116,7 @@ class Tuning:
     def run(self) -> Trial:
         with reporter(self._search.progress, _MOST_TRIALS) as self._report:
             try:
-                self._try(self._best_setting)
+                self._shortfall(self._best_setting)
                 # Longer trials cost the most, so they wait until all else has settled.
                 while any([self._climb(name) for name in self._ladders if name != "length"]):
                     pass
@@ -125,24 +127,33 @@ class Tuning:
                     raise
                 self._search.choices["interrupted"] = True
         if self._best is None:
-            raise ValueError("training diverged in every trial; lower lr")
+            raise ValueError("every trial diverged or collapsed to one value; lower `lr` or `l2`")
         return self._best
 
     def _climb(self, name: Any) -> bool:
-        ladder, moved = self._ladders[name], False
-        for direction in (1, -1):
-            while 0 <= (place := ladder.index(self._best_setting[name]) + direction) < len(ladder):
-                spent = len(self._tried) >= _MOST_TRIALS - len(_LENGTHS) * (name != "length")
-                if spent or not self._try(self._best_setting | {name: ladder[place]}):
+        """Goes on past a near tie, which may be a plateau or noise."""
+        ladder, start = self._ladders[name], self._best_setting
+        place, allowed = (
+            ladder.index(start[name]),
+            _MOST_TRIALS - len(_LENGTHS) * (name != "length"),
+        )
+        for values in (ladder[place + 1 :], ladder[:place][::-1]):
+            for value in values if self._best_setting is start else ():
+                if (
+                    len(self._tried) >= allowed
+                    or self._shortfall(start | {name: value}) > _NEAR_TIE
+                ):
                     break
-                moved = True
-        return moved
+        return self._best_setting is not start
 
-    def _try(self, setting: Setting) -> bool:
-        """Whether this setting is now the best."""
-        if setting in self._tried:
-            return False
-        self._tried.append(setting)
+    def _shortfall(self, setting: Setting) -> float:
+        """By how much this setting's loss exceeds the best."""
+        key = tuple(setting.values())
+        if key not in self._tried:
+            self._tried[key] = self._try(setting)
+        return self._tried[key] - self._best.loss if self._best else 0.0
+
+    def _try(self, setting: Setting) -> float:
         trial = self._untrained(setting)
         errors = self._train_in_stages(trial)
         options, is_whole = trial.options, trial.loss < math.inf
@@ -166,8 +177,8 @@ class Tuning:
         )
         if self._best:
             history = self._best.history
-            self._report(len(self._tried) - 1, history.train_loss[history.best_epoch], None)
-        return is_best
+            self._report(len(self._tried), history.train_loss[history.best_epoch], None)
+        return trial.loss
 
     @property
     def _modes(self) -> range:
@@ -193,11 +204,16 @@ class Tuning:
             smoothness=smoothness or options.smoothness,
             epochs=options.epochs or epochs,
         )
-        return Trial(options, transform, network, History(), [])
+        return Trial(options, transform, network)
 
     def _train_in_stages(self, trial: Trial) -> dict[str, float | None]:
         """Leaves the trial at its best stage, and returns that stage's held-out errors."""
-        valid, transform, network, history = self._valid, trial.transform, trial.network, History()
+        valid, transform, network, history = (
+            self._valid,
+            trial.transform,
+            trial.network,
+            trial.history,
+        )
         train, watched = (for_training(transform, part, network) for part in (self._train, valid))
         errors: dict[str, float | None] = {"mae": None, "rmse": None}
         for stage, (_, _, margin) in enumerate(_STAGES):
@@ -208,6 +224,8 @@ class Tuning:
             done = len(history.train_loss)
             history.train_loss += part.train_loss
             history.valid_loss += part.valid_loss
+            if network.has_collapsed(train):
+                break
             filled = copy.deepcopy(network)
             filled.fill_untrained_rows(train, self._structure.ordered)
             predicted = transform.inverse(valid.indices, filled.predict(valid.indices))
@@ -216,7 +234,7 @@ class Tuning:
                 trial.network, history.best_epoch = filled, done + part.best_epoch
                 errors = {x.__name__: x(valid.values, predicted) for x in (mae, rmse)}
             trial.losses.append(loss)
+            trial.best_epochs.append(part.best_epoch + 1)
             if self._best and loss > self._best.losses[stage] + margin:
                 break
-        trial.history = history
         return errors
