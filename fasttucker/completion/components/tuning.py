@@ -26,6 +26,7 @@ _RANKS = (2, 3, 5, 8, 12, 16, 24, 32, 48, 64)
 _RATES = (0.003, 0.01, 0.03, 0.1)
 # Penalties are in units of variance / entries, where they act as the same prior on any data.
 _PENALTIES = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0, 10_000.0)
+_NEIGHBORS = (1, 2, 5, 10, 20)
 _LENGTHS = (1, 3, 9)
 _LEAST_STEPS, _LEAST_EPOCHS = 3000, 20  # Of a trial of length 1.
 _LARGEST_CORE = 32**3
@@ -79,7 +80,14 @@ class Tuning:
         known, self._valid, self._long = search.validation.folds[0]
         self._train, self._structure = known.data, search.validation.structure
         self._ladders = self._open_ladders()
-        start = {"transform": "sqrt", "lr": 0.03, "l2": 3.0, "rank": 12, "length": 1}
+        start = {
+            "transform": "sqrt",
+            "lr": 0.03,
+            "l2": 3.0,
+            "rank": 12,
+            "neighbors": 2,
+            "length": 1,
+        }
         self._best_setting = {
             name: x if (x := start.get(name, 30.0)) in ladder else ladder[-1]
             for name, ladder in self._ladders.items()
@@ -101,6 +109,8 @@ class Tuning:
         if options.rank is None:
             cores = {r: math.prod(np.atleast_1d(self._ranks(r))) for r in _RANKS}
             ladders["rank"] = [r for r in _RANKS if cores[r] <= _LARGEST_CORE]
+        if options.model == "tgl" and "neighbors" not in (options.model_options or {}):
+            ladders["neighbors"] = _NEIGHBORS
         if options.lr is None:
             ladders["lr"] = _RATES
         if options.epochs is None:
@@ -165,6 +175,7 @@ class Tuning:
         self.table.append(
             {
                 "rank": trial.network.arguments["rank"],
+                **{name: setting[name] for name in setting.keys() & {"neighbors"}},
                 "transform": trial.transform.name,
                 "lr": options.lr,
                 "l2": options.l2,
@@ -190,6 +201,9 @@ class Tuning:
         if "rank" in setting:
             ranks = self._ranks(setting["rank"])
             chosen["rank"] = ranks if len(np.unique(ranks)) > 1 else int(np.max(ranks))
+        if "neighbors" in setting:
+            extras = options.model_options or {}
+            chosen["model_options"] = {**extras, "neighbors": setting["neighbors"]}
         options = replace(options, **chosen)
         network = Network.untrained(train.shape, options)
         signed = self._search.data.values.min() < 0

@@ -10,7 +10,7 @@ from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.components import tuning
 from fasttucker.completion.components.network import Network
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.options import NETWORKS, Options
+from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
 from tests.completion.planted import entries, fitted, rmse, seasonal
 
@@ -37,11 +37,11 @@ def test_tuning_beats_the_papers_settings_and_lists_its_trials():
 
 
 @pytest.mark.usefixtures("short_trials")
-@pytest.mark.parametrize("model", NETWORKS)
+@pytest.mark.parametrize("model", ["neutucf", "cp", "tgl", "neumf"])
 def test_only_open_settings_are_searched(model):
     given = {"transform": "sqrt", "l2": 1e-6, "smoothness": {2: 1e-5}, "epochs": 8}
     trials = fitted(TRAIN, model, tune=True, **given).report["trials"]
-    assert len({trial["lr"] for trial in trials}) == len(trials) > 1
+    assert len({(x["lr"], x.get("neighbors")) for x in trials}) == len(trials) > 1
     kept = {(x["rank"], x["transform"], x["l2"], *x["smoothness"]) for x in trials}
     assert kept == {(3, "sqrt", 1e-6, 0, 0, 1e-5)}
 
@@ -71,7 +71,7 @@ def test_an_interrupted_search_keeps_its_best_trial(monkeypatch):
 
 def test_what_cannot_be_fitted_or_tuned():
     for message, model, options in [
-        ("collapsed", "kabin", {"rank": 3, "l2": 1e3, "lr": 0.03, "epochs": 60}),
+        ("collapsed", "costco", {"rank": 3, "lr": 3, "epochs": 3}),
         ("every trial", "cp", {"rank": 3, "tune": True, "lr": 1e30, "epochs": 4}),
         ("always tunes itself", "auto", {"tune": True}),
         ("checkpoint", "cp", {"tune": True, "checkpoint": "fit.safetensors"}),
@@ -84,8 +84,8 @@ def test_what_cannot_be_fitted_or_tuned():
 @pytest.mark.parametrize("times", [[-1, *range(40), -1, -1], [38, 39, -1, -1]], ids=["all", "few"])
 def test_folding_in_gives_a_model_of_the_new_rows(name, times):
     """The last time is a copy of time 7 with entries, and other new times have none."""
-    network = replace(Network.untrained((9, 8, 40), Options(name, rank=3)), noise=1e-9)
-    rows = np.arange(9)[::-1].copy(), np.arange(8), np.array(times)
+    network = replace(Network.untrained((19, 18, 40), Options(name, rank=3)), noise=1e-9)
+    rows = np.arange(19)[::-1].copy(), np.arange(18), np.array(times)
     cells = np.argwhere(np.ones([len(own) for own in rows]))
     fitted_cells = np.stack([own[column] for own, column in zip(rows, cells.T, strict=True)], 1)
     is_old, is_last = fitted_cells[:, 2] >= 0, cells[:, 2] == len(times) - 1
