@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -10,6 +11,10 @@ if not torch.cuda.is_available():
 # Test workers share the cores, and spinning OpenMP threads would starve each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares every later collection the imported libraries' objects.
 
 
 @pytest.fixture(params=["cpu", "interpreter", "cuda"])

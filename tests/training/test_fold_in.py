@@ -61,13 +61,12 @@ def test_new_rows_in_two_modes_are_recovered_and_nothing_else_moves(name):
 
 
 def test_named_rows_on_each_back_end(device):
-    model, values = planted(MODELS["kabin"])
-    model, own = model.to(device), ~IS_NEW & (CELLS[:, 2] == 5)
-    before, seen = model.factors[2].detach().clone(), own | (~IS_NEW & (CELLS[:, 0] == 0))
+    model, cells = MODELS["kabin"](OLD).to(device), np.argwhere(np.ones((10, 6, 2))) * [1, 1, 5]
+    values, before = predict(model, cells), model.factors[2].detach().clone()
     model.factors[2].detach()[5] = 0
-    start = error(model, values, own)
-    ft.fold_in(model, ft.Observations(CELLS[seen], values[seen], OLD), {2: [5]})
-    assert error(model, values, own) < 0.05 * start
+    start = (predict(model, cells) - values).norm()
+    ft.fold_in(model, ft.Observations(cells, values, OLD), {2: [5]})
+    assert (predict(model, cells) - values).norm() < 0.05 * start
     assert (model.factors[2] != before).any(1).nonzero().tolist() == [[5]]
 
 
