@@ -1,24 +1,28 @@
 """Fused training on the CPU."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder, encode
-from fasttucker.kernels.cpu.runtime import memory
+from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder
+from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.layout import cp_layout, tucker_layout
+from fasttucker.kernels.cpu.train.catch_up import block_constants
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
-from fasttucker.kernels.cpu.train.steps import FIRST_LAYER_BACK, SCORE, no_encoder, train_steps
+from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER_BACK, SCORE, train_steps
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 FAMILIES = ("tucker", "cp", "tgl")
 _CP_RANGES = 64  # CP has no groups, so finer ranges let it read the owner's table in order.
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
 _LEAST_SHARED_GRAPH = 10_000  # Parameters.
+_LEAST_WAIT = 5  # Steps.
+_UNCACHED_SIZE = 2**19  # With an L2 term, catching up saves only trips to memory.
 _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 
@@ -40,32 +44,32 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
 
 
 def _ownership(
-    rows: Sequence[int], grouped: bool, shares: int, owner: int
+    rows: Sequence[int], grouped: bool, shares: int, owner: int, batch_size: int
 ) -> tuple[np.ndarray, tuple[int, ...]]:
     """The rows at which the shares' ranges start and end, and the key for `sort_entries`."""
     ranges = shares if grouped else _CP_RANGES
     scale = (ranges << 32) // rows[owner] if shares > 1 else 0
     cuts = [-(-(ranges // shares * share << 32) // scale) for share in range(1, shares)]
-    key = rows[0] if grouped else 1, max(owner, 0), ranges, scale
+    key = min(rows[0], batch_size) if grouped else 1, max(owner, 0), ranges, scale
     return np.array([0, *cuts, rows[owner]], np.int64), key
 
 
-def _step_plan(scoring: Plan, windows: Plan, encoder: GraphEncoder | None, family: str) -> Plan:
-    widest_row = 1 << (max(scoring.ranks) - 1).bit_length()
-    return Plan(
-        work=train_steps,
-        windows=windows,
-        score=scoring.score,
-        scoring=scoring,
-        encode=encode if encoder else no_encoder,
-        encoding=encoder.plan if encoder else 0,
-        vectors=Plan(real=scoring.real, lanes=scoring.lanes),
-        row_vectors=Plan(real=scoring.real, lanes=min(scoring.lanes, widest_row)),
-        real=scoring.real,
-        order=scoring.order,
-        columns=tuple(range(scoring.order)),
-        ranks=scoring.ranks,
-        row_biases=family == "cp",
+@functools.cache
+def _step_plan(windows: Plan) -> Plan:
+    real, order = windows.real, windows.order
+    shape = {
+        "real": real,
+        "lanes": simd.lanes_of(real),
+        "order": order,
+    }
+    return Plan(work=train_steps, windows=windows, **shape, **block_constants(real))
+
+
+def _catches_up(table: Tensor, width: int, block: int, settings: StepSettings) -> bool:
+    """Whether most blocks of a table can wait for several steps, and gain by it."""
+    rarely_read = table.numel() > _LEAST_WAIT * settings.batch_size * (block + width)
+    return (
+        table.requires_grad and rarely_read and (not settings.l2 or table.numel() > _UNCACHED_SIZE)
     )
 
 
@@ -91,29 +95,42 @@ class FusedTrainer:
         rows = [shape[mode] for mode in layout.modes]
         size = sum(param.numel() for param in score.parameters if param.requires_grad)
         self._phases = _task_counts(score, size, shares, settings.sparse)
-        cuts, sort_key = _ownership(rows, layout.plan.grouped, shares, owner)
-        loss, flags = LOSSES.index(settings.loss), (int(score.nonnegative), int(settings.sparse))
-        self._fixed = (
-            tuple(map(memory.directory, self._allocate(rows, owner))),
-            self._phases,
-            (batch_size, layout.chunk, owner, loss, *flags),
-            (settings.lr, settings.l2, settings.loss_scale),
-            np.array([settings.smoothness[mode] for mode in layout.modes], float),
-            cuts,
-        )
-        grouping = (layout.modes, sort_key) if layout.plan.grouped or shares > 1 else None
-        self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping)
+        cuts, sort_key = _ownership(rows, layout.grouped, shares, owner, batch_size)
+        grouping = (layout.modes, sort_key) if layout.grouped or shares > 1 else None
+        self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping, staggered=True)
         self._filled: int | None = None
-        self._plan = _step_plan(layout.plan, self._shuffler.plan, self._encoder, score.family)
-        users = layout, self._shuffler, self._encoder  # The shuffler's also holds a list of rows.
-        self._scratch_bytes = max(user.scratch_bytes for user in users if user)
-        upkeep = 0 if settings.sparse else size * (10 if self._encoder else 2)
+        self._plan = _step_plan(self._shuffler.plan)
+        widths = np.array([*layout.ranks, *[1] * len(score.row_biases)], np.int64)
+        smoothness = [settings.smoothness[mode] for mode in layout.modes]
+        params, block = self._arranged_parameters(), self._plan.block
+        stamps: list[np.ndarray | None] = [None] * len(params)
+        for number, (table, width) in enumerate(zip(params, widths, strict=False)):
+            is_coupled = score.layers or (number < len(rows) and smoothness[number])
+            if not (settings.sparse or is_coupled) and _catches_up(table, width, block, settings):
+                stamps[number] = np.zeros(-(-table.numel() // block), np.int32)
+        waiting = sum(block * len(each) for each in stamps if each is not None)
+        upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (10 if self._encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + upkeep + 2000
-        self._steps_per_call = max(1, int(_CALL_COST / step_cost))
+        self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
+        history = first.new_empty(2 * self._steps_per_call if waiting else 0)
+        self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, widths]
+        loss, flags = LOSSES.index(settings.loss), (int(score.nonnegative), int(settings.sparse))
+        encoder = ENCODER.address(self._encoder.plan) if self._encoder else 0
+        self._fixed = (
+            layout.handle,
+            tuple(map(memory.directory, self._allocate(params, rows, owner, stamps))),
+            self._phases,
+            (batch_size, self._shuffler.pitch, layout.chunk, owner, loss, *flags, encoder),
+            (settings.lr, settings.l2, settings.loss_scale),
+            tuple(map(memory.address, self._arrays)),
+        )
+        users = layout, self._shuffler, self._encoder
+        listed = 4 * (batch_size + 16) * (int(widths.max()) // block + 2)
+        self._scratch_bytes = max(listed, *(user.scratch_bytes for user in users if user))
 
-    def _allocate(self, rows: Sequence[int], owner: int) -> Sequence[Sequence[Tensor | None]]:
+    def _allocate(self, params: Any, rows: Sequence[int], owner: int, stamps: Any) -> Sequence[Any]:
         """The lists of tables that `train_steps` opens, which this object keeps alive."""
-        params, encoder = self._arranged_parameters(), self._encoder
+        encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
         copies = max(self._phases[SCORE], self._phases[FIRST_LAYER_BACK])
         grads = _zeros_like_all(trained * copies)
@@ -121,11 +138,11 @@ class FusedTrainer:
             grads[owner :: len(trained)] = [grads[owner]] * copies
         self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
         scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
-        marks = [memory.aligned_zeros((count,), torch.uint8) for count in rows]
-        self._tables = params, grads, *self._moments.values(), *scored, marks
+        marks = [memory.aligned_zeros((count,), np.uint8) for count in rows]
+        self._tables = params, grads, *self._moments.values(), *scored, marks, stamps
         return self._tables
 
-    def _arranged_parameters(self) -> list[Tensor | None]:
+    def _arranged_parameters(self) -> list[Any]:
         """In the layout's order of modes. The core is a copy if that is not the model's."""
         score, modes = self._score, self._layout.modes
         factors = [score.factors[mode] for mode in modes]
@@ -172,8 +189,11 @@ class FusedTrainer:
     def _run(self, window: int, first: int, count: int, step: int, fill: int | None) -> float:
         """Train on `count` entries of a window while filling another. Returns the summed loss."""
         losses = np.empty(-(-count // self._batch_size) * self._phases[SCORE])
-        entries = self._shuffler.addresses(window, first, count)
-        job = self._fixed, self._graphs, entries, step, losses, self._shuffler.job(fill)
+        entries, batches = (
+            self._shuffler.addresses(window),
+            (first // self._batch_size, count, step),
+        )
+        job = self._fixed, self._graphs, entries, batches, losses, self._shuffler.job(fill)
         run_team(self._plan, job, max(2, *self._phases), self._scratch_bytes)
         self._filled = self._filled if fill is None else fill
         return float(losses.sum())

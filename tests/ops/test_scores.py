@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fasttucker as ft
+from fasttucker.kernels.cpu.scores.layout import cp_layout, tucker_layout
 from tests.cases import SHAPE, assert_matches_reference, factors_for, normal, random_indices
 
 RANKS = (3, 3, 3)
@@ -41,6 +42,17 @@ def check(op, tensors, indices, device):
 )
 def test_odd_ranks_and_orders(device, op, shape, ranks):
     check(op, tensors_for(op, shape, ranks), random_indices(shape, 150), device)
+
+
+@both_ops
+def test_ranks_share_a_few_compilations(op):
+    indices, plans = random_indices((5, 40, 9), 120), set()
+    for rank in range(1, 35):
+        check(op, tensors_for(op, (5, 40, 9), (rank,) * 3), indices, "cpu")
+        sizes = (5, 40, 9), (rank,) * 3, 120, torch.float32
+        layout = tucker_layout(*sizes) if op == "tucker" else cp_layout(3, rank, torch.float32)
+        plans.add(layout.handle[0])
+    assert len(plans) <= 3
 
 
 @both_ops

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fasttucker as ft
+from fasttucker.kernels.cpu import training
 from fasttucker.training.objective import entry_losses
 from tests.cases import SHAPE, unit_data
 
@@ -135,6 +136,16 @@ def test_biased_nonnegative_cp(device):
 @pytest.mark.parametrize(("name", "build"), [("KaBiN", {}), ("CP", {"biases": True})])
 def test_row_sparse_adam(device, name, build):
     check(name, device, unit_data((200, 9, 300), 150), build, sparse=True, l2=1e-3)
+
+
+@pytest.mark.parametrize("l2", [0, 1e-4])
+@pytest.mark.parametrize(
+    ("name", "build"), [("KaBiN", {}), ("CP", {"biases": True, "nonnegative": True})]
+)
+def test_rarely_read_rows_catch_up_with_dense_adam(monkeypatch, name, build, l2):
+    monkeypatch.setattr(training, "_UNCACHED_SIZE", 0)
+    # With 420 steps an epoch, some blocks wait until their momentum is spent.
+    check(name, data=unit_data((9001, 7, 700), 840), build=build, batch_size=2, lr=0.003, l2=l2)
 
 
 @pytest.mark.parametrize("frozen", ["factors.0", "factors.2", "core", "bias"])

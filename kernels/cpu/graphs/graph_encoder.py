@@ -23,7 +23,7 @@ from fasttucker.kernels.cpu.graphs.sparse_rows import (
     scatter_edges,
 )
 from fasttucker.kernels.cpu.runtime import memory
-from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled, subroutine
+from fasttucker.kernels.cpu.runtime.jit import helper, linked, next_rolled
 from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.matmul import (
@@ -47,7 +47,12 @@ class GraphEncoder:
 
     def __init__(self, factors: Sequence[Tensor], layers: int, real: Any) -> None:
         rank, dtype = factors[0].shape[1], factors[0].dtype
-        self.plan = Plan(real=real, rows=row_plan(rank, real), weight=matrix_plan(rank, rank, real))
+        self.plan = Plan(
+            work=encode,
+            real=real,
+            rows=row_plan(rank, real),
+            weight=matrix_plan(rank, rank, real),
+        )
         self.scratch_bytes = (2 * _BLOCK + rank) * rank * dtype.itemsize + 3 * memory.CACHE_LINE
         self._buffers = []
         for factor in factors:
@@ -182,9 +187,10 @@ def _encode_mode(
             _backward_layer(plan, graph, layer, targets, depth < last, free)
 
 
-@subroutine
-def encode(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> None:
+@linked
+def encode(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> float:
     """One task of a phase other than scoring and updating."""
     is_share = phase in (FIRST_LAYER, FIRST_LAYER_BACK)
     for mode in range(0, tables[0].size // 2) if is_share else range(task, task + 1):
         _encode_mode(plan, state, tables, batch, phase, mode, task if is_share else 0)
+    return 0.0

@@ -71,6 +71,22 @@ def emit_call(context: Any, builder: Any, function: Any, call: Any, arguments: A
     context.call_internal_no_propagate(builder, compiled.fndesc, call, arguments)
 
 
+def address_of(function: Any, signature: Any) -> int:
+    function.compile(signature)
+    compiled = function.overloads[signature.args]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def emit_call_at(context: Any, builder: Any, address: Any, call: Any, arguments: Any) -> Any:
+    """Call what `address_of` found, and pass on any exception."""
+    convention, kinds = context.call_conv, (call.return_type, call.args)
+    function = builder.inttoptr(address, convention.get_function_type(*kinds).as_pointer())
+    status, result = convention.call_function(builder, function, *kinds, arguments)
+    with cgutils.if_unlikely(builder, status.is_error):
+        convention.return_status_propagate(builder, status)
+    return result
+
+
 class _LinkOnlyLibrary(codegen.JITCodeLibrary):
     """Keeps a function's LLVM code for its callers, and makes no machine code of its own."""
 

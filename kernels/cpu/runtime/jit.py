@@ -31,6 +31,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _compiled(function, pipeline_class=KernelCompiler)
 
 
+def linked(function: Callable[..., Any]) -> Any:
+    """Compile a function that kernels call by its address; see `linking`."""
+    return _compiled(function, pipeline_class=KernelCompiler, no_cpython_wrapper=True)
+
+
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that is inlined into kernels, once for each set of literal arguments."""
     return _compiled(function, forceinline=True, **_CALLEE)
@@ -38,7 +43,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """Compile a large function that kernels call, once whatever their literal arguments."""
-    dispatcher = _compiled(function, **_CALLEE)
+    dispatcher = _compiled(function, forceinline=False, **_CALLEE)  # Or a helper would pass it on.
     ignore_literals(dispatcher)
     return dispatcher
 

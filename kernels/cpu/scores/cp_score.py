@@ -1,83 +1,122 @@
 """The CP score of a chunk of entries, and its gradients, with the rank along the vector lanes.
 
-`params` and `grads` hold the factors and then any row biases. An empty gradient is not wanted.
+`params` and `grads` hold the factors and then any row biases.
 """
 
+import functools
 from typing import Any
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, prefetch
+from fasttucker.kernels.cpu.runtime.jit import helper, linked, subroutine
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, TRAIN, row_of
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, TRAIN, row_lanes, row_of
 from fasttucker.kernels.cpu.train.losses import differentiate_loss
 
+CHUNK = 256
+SCRATCH_BYTES = 2 * (8 * CHUNK + CACHE_LINE)
+_TALL = 4  # Entries that share the loops over a row, and the branches on its length.
 
-def cp_plan(order: int, rank: int, real: Any) -> Plan:
-    lanes = simd.lanes_of(real)
-    panel = 4 * lanes  # Longer rows are taken in pieces, so that they stay in registers.
+
+@functools.cache
+def _plan(order: int, lanes: int, is_narrow: bool, real: Any) -> Plan:
+    modes = tuple(range(6))
     return Plan(
-        score=cp_score,
-        grouped=False,
-        real=real,
-        lanes=lanes,
-        order=order,
-        ranks=(rank,) * order,
-        rank=rank,
-        panel=panel,
-        last_panel=(rank - 1) % panel + 1,
+        work=cp_score, is_narrow=is_narrow, modes=modes, real=real, lanes=lanes, order=order
     )
 
 
-def cp_scratch_bytes(plan: Plan, chunk: int) -> int:
-    return 2 * (chunk * plan.real.bitwidth // 8 + CACHE_LINE)
-
-
-@helper
-def _row(plan: Any, params: Any, place: Any, mode: int, width: int) -> Any:
-    """A piece of the entry's row in `mode`, or ones past the last mode."""
-    entries, entry, at = place
-    if mode >= plan.order:
-        return simd.fill(plan.real(1), 1, width)
-    return simd.load(params[mode], row_of(entries, entry, mode) * plan.rank + at, width)
-
-
-@helper
-def _score_piece(plan: Any, params: Any, place: Any, width: int) -> Any:
-    product = _row(plan, params, place, 0, width)
-    for mode in range(1, plan.order):
-        product *= _row(plan, params, place, mode, width)
-    return simd.total(product)
-
-
-@helper
-def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any) -> None:
-    entries, entry, at = place
-    if mode < plan.order and grads[mode].size:
-        simd.add_to(grads[mode], row_of(entries, entry, mode) * plan.rank + at, piece)
-
-
-@helper
-def _differentiate_piece(
-    plan: Any, params: Any, grads: Any, place: Any, slope: Any, width: int
-) -> None:
-    # Written out for six modes, so that each row is loaded once. LLVM folds the ones away.
-    a, b = _row(plan, params, place, 0, width), _row(plan, params, place, 1, width)
-    c, d = _row(plan, params, place, 2, width), _row(plan, params, place, 3, width)
-    e, f = _row(plan, params, place, 4, width), _row(plan, params, place, 5, width)
-    without_ab, without_cd = c * d * (e * f) * slope, a * b * (e * f) * slope
-    without_ef = a * b * (c * d) * slope
-    _add_gradient(plan, grads, place, 0, without_ab * b)
-    _add_gradient(plan, grads, place, 1, without_ab * a)
-    _add_gradient(plan, grads, place, 2, without_cd * d)
-    _add_gradient(plan, grads, place, 3, without_cd * c)
-    _add_gradient(plan, grads, place, 4, without_ef * f)
-    _add_gradient(plan, grads, place, 5, without_ef * e)
+def cp_plan(order: int, rank: int, real: Any) -> Plan:
+    lanes = row_lanes(rank, real)
+    return _plan(order, lanes, rank <= lanes, real)
 
 
 @subroutine
+def _scores(plan: Any, job: Any, count: int) -> None:
+    whole = count - count % _TALL
+    _score_tiles(plan, job, 0, whole, _TALL)
+    _score_tiles(plan, job, whole, count, 1)
+
+
+@subroutine
+def _differentiate(plan: Any, job: Any, count: int) -> None:
+    whole = count - count % _TALL
+    _differentiate_tiles(plan, job, 0, whole, _TALL)
+    _differentiate_tiles(plan, job, whole, count, 1)
+
+
+@helper
+def _rows(plan: Any, params: Any, place: Any, mode: int, height: int) -> Any:
+    """A piece of the entries' rows in `mode`, or ones past the last mode."""
+    if mode >= plan.order:
+        return simd.fill(plan.real(1), height, plan.lanes)
+    records, entry, at, rank = place
+    starts = simd.row_starts(records, entry * plan.order + mode, plan.order, rank, height)
+    return simd.gather_rows(params[mode], starts, at, rank - at, plan.lanes)
+
+
+@helper
+def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any, height: int) -> None:
+    if mode < plan.order and grads[mode].size:
+        records, entry, at, rank = place
+        starts = simd.row_starts(records, entry * plan.order + mode, plan.order, rank, height)
+        simd.scatter_add(grads[mode], starts, at, rank - at, piece)
+
+
+@helper
+def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
+    params, records, rank, scores = job
+    while entry < end:
+        total, at = simd.fill(plan.real(0), height, plan.lanes), 0
+        while True:
+            product = simd.fill(plan.real(1), height, plan.lanes)
+            for mode in range(plan.order):
+                product *= _rows(plan, params, (records, entry, at, rank), mode, height)
+            total, at = total + product, at + plan.lanes
+            if plan.is_narrow or at >= rank:
+                break
+        simd.store(scores, entry, simd.sum_each_row(total))
+        entry += height
+
+
+@helper
+def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
+    # Written out for six modes, so that each row is loaded once. LLVM folds the ones away.
+    (params, grads, records, rank, slopes), modes = job, plan.modes
+    while entry < end:
+        at = 0
+        while True:
+            place, slope = (records, entry, at, rank), simd.column(slopes, entry, 1, height)
+            a, b = (
+                _rows(plan, params, place, modes[0], height),
+                _rows(plan, params, place, modes[1], height),
+            )
+            c, d = (
+                _rows(plan, params, place, modes[2], height),
+                _rows(plan, params, place, modes[3], height),
+            )
+            e, f = (
+                _rows(plan, params, place, modes[4], height),
+                _rows(plan, params, place, modes[5], height),
+            )
+            without_ab, without_cd = c * d * (e * f) * slope, a * b * (e * f) * slope
+            without_ef = a * b * (c * d) * slope
+            _add_gradient(plan, grads, place, modes[0], without_ab * b, height)
+            _add_gradient(plan, grads, place, modes[1], without_ab * a, height)
+            _add_gradient(plan, grads, place, modes[2], without_cd * d, height)
+            _add_gradient(plan, grads, place, modes[3], without_cd * c, height)
+            _add_gradient(plan, grads, place, modes[4], without_ef * f, height)
+            _add_gradient(plan, grads, place, modes[5], without_ef * e, height)
+            at += plan.lanes
+            if plan.is_narrow or at >= rank:
+                break
+        entry += height
+
+
+@linked
 def cp_score(
     plan: Any,
+    sizes: Any,
     task: int,
     params: Any,
     grads: Any,
@@ -87,20 +126,14 @@ def cp_score(
     objective: Any,
     memory: Any,
 ) -> float:
-    """Do `task` for `count` entries, adding to `grads`. Returns the summed loss when training."""
+    """See `entries.SCORE`."""
     scores = slopes = per_entry
     if task == TRAIN:
         scores, memory = carve(memory, count, plan.real)
         slopes, memory = carve(memory, count, plan.real)
-    last = plan.rank - plan.last_panel
-    biased_modes = params.size - plan.order
+    rank, biased_modes = sizes[0], params.size - plan.order
     if task != BACKWARD:
-        for entry in range(count):
-            score = _score_piece(plan, params, (entries, entry, last), plan.last_panel)
-            for at in range(0, last, plan.panel):
-                score += _score_piece(plan, params, (entries, entry, at), plan.panel)
-            scores[entry] = score
-            prefetch(entries[0], (entry + count) * entries[1])  # The next chunk's indices.
+        _scores(plan, (params, entries[0], rank, scores), count)
         for mode in range(biased_modes):
             for entry in range(count):
                 scores[entry] += params[plan.order + mode][row_of(entries, entry, mode)]
@@ -109,14 +142,9 @@ def cp_score(
     loss = 0.0
     if task == TRAIN:
         loss = differentiate_loss(objective, False, scores, per_entry, slopes, count)
-    for entry in range(count):
-        slope = slopes[entry]
-        for at in range(0, last, plan.panel):
-            _differentiate_piece(plan, params, grads, (entries, entry, at), slope, plan.panel)
-        _differentiate_piece(plan, params, grads, (entries, entry, last), slope, plan.last_panel)
+    _differentiate(plan, (params, grads, entries[0], rank, slopes), count)
     for mode in range(biased_modes):
         bias_grad = grads[plan.order + mode]
-        if bias_grad.size:
-            for entry in range(count):
-                bias_grad[row_of(entries, entry, mode)] += slopes[entry]
+        for entry in range(count if bias_grad.size else 0):
+            bias_grad[row_of(entries, entry, mode)] += slopes[entry]
     return loss

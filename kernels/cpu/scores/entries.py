@@ -1,70 +1,71 @@
-"""How kernels see a batch of coordinates.
+"""How kernels see a batch of coordinates, and call a score function on it.
 
-One compiled kernel serves int32 and int64 indices of any strides: it reads 32-bit words, and an
-index that is in range lives wholly in its low word.
+Entries are (records, order): `order` contiguous int32 indices for each, all of them in range.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numba import types
+from numba.extending import intrinsic
 
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.jit import helper
-from fasttucker.kernels.cpu.runtime.memory import span
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fasttucker.kernels.cpu.runtime.linking import Interface
+from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer
 
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
 # it, or read targets from it and differentiate the loss.
 PREDICT, BACKWARD, TRAIN = range(3)
 
 
-def describe(indices: "Tensor", modes: Sequence[int]) -> tuple[Any, ...]:
-    """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order."""
-    words = indices.element_size() // 4
-    row_stride, column_stride = indices.stride()
-    count, order = indices.shape
-    extent = (count - 1) * row_stride + (order - 1) * column_stride + 1
-    columns = tuple([mode * column_stride * words for mode in modes])
-    return (indices.data_ptr(), extent * words), row_stride * words, columns, words - 1
+ENTRIES = types.Tuple([Span(types.int32), types.int64])
 
 
-@helper
-def open_entries(described: Any, first: int) -> Any:
-    """The entries from `first` on, for `row_of`."""
-    return span(described[0], types.int32)[first * described[1] :], described[1], described[2]
+def _score_arguments(real: Any) -> tuple[Any, ...]:
+    """(sizes, task, params, grads, entries, count, per_entry, objective, memory).
+
+    A score function does `task` for `count` entries, adds to each of `grads` that is not empty, and
+    returns the summed loss when training. `sizes` starts with the ranks; the rest is its own.
+    """
+    whole, tables = types.int64, Span(Span(real))
+    objective = types.Tuple([whole, types.float64, types.float64, whole])
+    batch = ENTRIES, whole, Span(real)
+    return Span(whole), whole, tables, tables, *batch, objective, Span(types.uint8)
+
+
+SCORE = Interface(_score_arguments)
+call_score = SCORE.call
+
+
+def row_lanes(rank: int, real: Any) -> int:
+    """Short rows take half of a very wide register, so that fewer cross a cache line."""
+    lanes = simd.lanes_of(real)
+    return lanes // 2 if simd.VECTOR_BYTES > 32 and rank <= lanes // 2 else lanes
 
 
 @helper
 def row_of(entries: Any, entry: int, mode: int) -> int:
-    return entries[0][entry * entries[1] + entries[2][mode]]
+    return entries[0][entry * entries[1] + mode]
 
 
-@helper
-def all_in_range(plan: Any, described: Any, first: int, count: int, params: Any) -> bool:
-    entries = open_entries(described, first)
-    words, stride, columns = entries
-    outside = 0
-    for mode in range(plan.order):
-        last = params[mode].size // plan.ranks[mode] - 1
-        if described[3]:
-            wide = span((described[0][0], described[0][1] // 2), types.int64)
-            outside |= _sign_if_outside(
-                wide[(first * stride + columns[mode]) // 2 :], stride // 2, count, last, plan.order
+@intrinsic(prefer_literal=True)
+def copy_record(_: Any, order: Any, target: Any, place: Any, source: Any, entry: Any) -> Any:
+    """Copy an entry's indices between contiguous records, in as few moves as their size allows."""
+    words = order.literal_value
+
+    def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
+        pointers = [
+            element_pointer(
+                context,
+                builder,
+                call.args[at],
+                arguments[at],
+                builder.mul(arguments[at + 1], arguments[2].type(words)),
+                words,
             )
-        else:
-            outside |= _sign_if_outside(words[columns[mode] :], stride, count, last, plan.order)
-    return outside >= 0
+            for at in (1, 3)
+        ]
+        cgutils.raw_memcpy(builder, *pointers, arguments[2].type(words), 4, align=4)
 
-
-@helper
-def _sign_if_outside(rows: Any, stride: int, count: int, last: int, order: int) -> int:
-    outside = 0
-    if stride == order:  # A constant stride lets LLVM vectorise, as it does for stride 1.
-        for entry in range(count):
-            outside |= rows[entry * order] | (last - rows[entry * order])
-    else:
-        for entry in range(count):
-            outside |= rows[entry * stride] | (last - rows[entry * stride])
-    return outside
+    return types.void(order, target, types.int64, source, types.int64), emit

@@ -7,61 +7,58 @@ from numba import types
 from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine, trailing_zeros
-from fasttucker.kernels.cpu.runtime.memory import carve, element_pointer, prefetch
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, element_pointer
 from fasttucker.kernels.cpu.scores.entries import row_of
 
 _SCAN = 64  # Words compared at once.
 
 
-@helper
-def _key(first: int, owner: int, mask: int, scale: int) -> int:
-    return (first & mask) + (owner * scale >> 32) * (mask + 1)
+def sorting_bytes(count: int, key: tuple[int, ...]) -> int:
+    return 8 * (count + min(count, key[0] * key[2]) + key[2]) + 3 * CACHE_LINE
 
 
 @subroutine
-def sort_entries(entries: Any, count: int, key: Any, records: Any, carry: Any, memory: Any) -> None:
-    """Counting-sort the entries into contiguous `records`, with 16 bytes of `memory` for each.
+def sort_entries(
+    source: Any, modes: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
+) -> None:
+    """Counting-sort records, and put their columns in the order of `modes`.
 
     `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
     their owner's row × scale / 2³² falls in, and then by the low bits of their first index; rows
-    that collide there only make shorter groups. `carry` is (source, target, positions) for one
-    value per entry; with an empty source, `positions` gets where each entry came from.
+    that collide there only make shorter groups. `carry` is (values, their target, positions), for
+    one value per entry and for where each came from. The values or the positions may be empty.
     """
-    (source, target, positions), (rows, owner, ranges, scale) = carry, key
-    order, buckets = len(entries[2]), 1
+    (values, target, positions), (rows, owner, ranges, scale) = carry, key
+    order, buckets = len(modes), 1
     while buckets < rows and buckets * ranges < count:
         buckets *= 2
-    (words, stride, columns), mask = entries, buckets - 1
-    firsts, owners = words[columns[0] :], words[columns[owner] :]
+    firsts, owners, mask = source[modes[0] :], source[modes[owner] :], buckets - 1
     starts, memory = carve(memory, buckets * ranges, types.int32)
     keys, memory = carve(memory, count, types.int32)
     turns, memory = carve(memory, count, types.int32)
     for bucket in range(starts.size):
         starts[bucket] = 0
     # Separate passes, so that no store's address waits for a count that was only just raised.
-    if stride == order:  # A constant stride lets LLVM vectorise.
-        for entry in range(count):
-            keys[entry] = _key(firsts[entry * order], owners[entry * order], mask, scale)
-    else:
-        for entry in range(count):
-            keys[entry] = _key(firsts[entry * stride], owners[entry * stride], mask, scale)
     for entry in range(count):
-        prefetch(records, entry * order)  # The scatter below is too random for the hardware to see.
-        prefetch(target, entry)
-        bucket = keys[entry]
-        turns[entry] = turn = starts[bucket]
-        starts[bucket] = turn + 1
+        bucket = firsts[entry * order] & mask
+        if scale:
+            bucket += (owners[entry * order] * scale >> 32) * buckets
+        keys[entry], turns[entry] = bucket, starts[bucket]
+        starts[bucket] += 1
     taken = 0
     for bucket in range(starts.size):
         starts[bucket], taken = taken, taken + starts[bucket]
     for entry in range(count):
-        place = starts[keys[entry]] + turns[entry]
+        turns[entry] += starts[keys[entry]]
+    for entry in range(count):
+        keys[turns[entry]] = entry
+    for place in range(count):
         for mode in range(order):
-            records[place * order + mode] = row_of(entries, entry, mode)
-        if source.size:
-            target[place] = source[entry]
-        else:
-            positions[place] = entry
+            records[place * order + mode] = source[keys[place] * order + modes[mode]]
+    for place in range(count if values.size else 0):
+        target[place] = values[keys[place]]
+    for place in range(positions.size and count):
+        positions[place] = keys[place]
 
 
 @helper

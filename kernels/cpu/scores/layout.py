@@ -9,34 +9,50 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from numba import types
 
-from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.cp_score import cp_plan, cp_scratch_bytes
-from fasttucker.kernels.cpu.scores.tucker_score import tucker_plan, tucker_scratch_bytes
+from fasttucker.kernels.cpu.scores.cp_score import CHUNK, SCRATCH_BYTES, cp_plan
+from fasttucker.kernels.cpu.scores.entries import SCORE
+from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 
 REALS = {torch.float32: types.float32, torch.float64: types.float64}
-_WIDEST_ROW = 1024  # A longer last mode would take minutes to compile.
+_WIDEST_ROW = 1024  # A longer one belongs to mode 0, whose rows meet the core only once.
 _MOST_SHARES = 16
 _UPDATE_COST = 0.5  # For each element.
 _HANDOVER_COST = 1500  # For a thread to pass through a step's phases.
 _MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
-_tucker_plan, _cp_plan = functools.cache(tucker_plan), functools.cache(cp_plan)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Costs are rough processor cycles."""
+    """`plan` and `sizes` are those of a score function. Costs are rough processor cycles."""
 
     plan: Plan
+    sizes: np.ndarray
     modes: tuple[int, ...]
     chunk: int
     scratch_bytes: int
     entry_cost: float
     least_share: int = 1
     group_cost: float = 0
+
+    @property
+    def grouped(self) -> bool:
+        """Whether the score function needs its entries sorted by their row of mode 0."""
+        return self.group_cost > 0
+
+    @functools.cached_property
+    def handle(self) -> tuple[int, int, memory.Address]:
+        """What a kernel needs to call the score function."""
+        return SCORE.address(self.plan), int(self.grouped), memory.address(self.sizes)
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(map(int, self.sizes[: len(self.modes)]))
 
     @functools.cached_property
     def is_natural(self) -> bool:
@@ -62,14 +78,14 @@ class Layout:
         A single share owns none, which is −1. Each of several repeats slices that another has too,
         and has a private gradient for every table but the owner's, which crosses between cores.
         """
-        rows, ranks = [shape[mode] for mode in self.modes], self.plan.ranks
+        rows, ranks = [shape[mode] for mode in self.modes], self.ranks
         sizes = [n * rank for n, rank in zip(rows, ranks, strict=True)]
         moved = (
             [min(size, 4 * count * r) for size, r in zip(sizes, ranks, strict=True)]
             if sparse
             else sizes
         )
-        core = math.prod(ranks) if self.plan.grouped else 0
+        core = math.prod(ranks) if self.grouped else 0
         work = count * self.entry_cost + _UPDATE_COST * (sum(moved) + core)
 
         def overhead(shares: int, owner: int) -> float:
@@ -120,17 +136,18 @@ def tucker_layout(
         (first, *sorted((mode for mode in natural if mode != first), key=ranks.__getitem__))
         for first in natural
     ]
-    # With unequal ranks each order is a compilation, so the batch size must not sway the choice.
+    # Checkpoints name the order of modes, so a change to this choice would refuse them.
     typical = count if len(set(ranks)) == 1 else 4096
     modes = min(orders, key=lambda modes: cost(modes, typical))
-    plan = _tucker_plan(tuple(ranks[mode] for mode in modes), real)
+    arranged = tuple(ranks[mode] for mode in modes)
     # A chunk should repeat each row often enough to amortise its slice, yet stay in the cache.
-    amortised = shape[modes[0]] * max(16, 4 * plan.depth)
-    chunk = min(count, max(1024, min(amortised, 16384)))
+    amortised = shape[modes[0]] * max(16, 4 * arranged[0])
     least_share = amortised // 4 if amortised < 4 * count else 1
-    scratch = tucker_scratch_bytes(plan, chunk)
+    chunk = min(count, max(1024, min(amortised, 16384)))
+    plan, sizes, chunk, scratch = tucker_setup(arranged, chunk, real)
     return Layout(
         plan,
+        np.array(sizes, np.int64),
         modes,
         chunk,
         scratch,
@@ -142,6 +159,6 @@ def tucker_layout(
 
 @functools.lru_cache(maxsize=256)
 def cp_layout(order: int, rank: int, dtype: torch.dtype) -> Layout:
-    plan, chunk = _cp_plan(order, rank, REALS[dtype]), 256
+    plan, sizes = cp_plan(order, rank, REALS[dtype]), np.full(order, rank, np.int64)
     cost = order * (3 + 3 * simd.registers_for(plan.real, rank))
-    return Layout(plan, tuple(range(order)), chunk, cp_scratch_bytes(plan, chunk), cost)
+    return Layout(plan, sizes, tuple(range(order)), CHUNK, SCRATCH_BYTES, cost)

@@ -82,32 +82,6 @@ def add_transposed_product(plan: Any, matrix: Any, left: Any, right: Any, count:
 
 
 @helper
-def dot_four_rows(plan: Any, left: Any, right: Any, columns: int, height: int) -> Any:
-    """For each of left's first four rows, the vector of its dots with right's first `height`."""
-    first = second = third = fourth = simd.fill(plan.real(0), height, plan.lanes)
-    whole = columns // plan.lanes * plan.lanes
-    for at in range(0, whole, plan.lanes):
-        tile = simd.load_rows(right, at, columns, height, plan.lanes)
-        first += tile * simd.load(left, at, plan.lanes)
-        second += tile * simd.load(left, at + columns, plan.lanes)
-        third += tile * simd.load(left, at + 2 * columns, plan.lanes)
-        fourth += tile * simd.load(left, at + 3 * columns, plan.lanes)
-    rest = columns - whole
-    if rest:
-        tile = simd.load_rows_first(right, whole, rest, columns, height, plan.lanes)
-        first += tile * simd.load_first(left, whole, rest, plan.lanes)
-        second += tile * simd.load_first(left, whole + columns, rest, plan.lanes)
-        third += tile * simd.load_first(left, whole + 2 * columns, rest, plan.lanes)
-        fourth += tile * simd.load_first(left, whole + 3 * columns, rest, plan.lanes)
-    return (
-        simd.sum_each_row(first),
-        simd.sum_each_row(second),
-        simd.sum_each_row(third),
-        simd.sum_each_row(fourth),
-    )
-
-
-@helper
 def transpose_into(target: Any, source: Any, rows: int, columns: int) -> None:
     for row in range(rows):
         for column in range(columns):

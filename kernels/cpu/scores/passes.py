@@ -14,14 +14,9 @@ from fasttucker.kernels.cpu.runtime.memory import carve, span, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task, raise_flag
 from fasttucker.kernels.cpu.runtime.team import run_team
-from fasttucker.kernels.cpu.scores.entries import (
-    BACKWARD,
-    PREDICT,
-    all_in_range,
-    describe,
-    open_entries,
-)
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, call_score
 from fasttucker.kernels.cpu.scores.grouping import sort_entries
+from fasttucker.kernels.cpu.scores.indices import all_in_range, describe, pack_records
 from fasttucker.kernels.cpu.scores.layout import Layout
 from fasttucker.kernels.cpu.train.losses import apply_sigmoid
 from fasttucker.kernels.spec import refuse_out_of_range
@@ -37,33 +32,37 @@ def _clear(values: Any, begin: int, end: int) -> None:
 
 @helper
 def _score_chunk(
-    plan: Any, task: int, tables: Any, entries: Any, count: int, per_entry: Any, free: Any
+    plan: Any, task: int, scoring: Any, records: Any, count: int, per_entry: Any, free: Any
 ) -> None:
-    params, grads = tables
+    score, grouped, sizes, modes, params, grads = scoring
     items, positions = per_entry, carve(free, 0, types.int32)[0]
-    if plan.grouped:
+    if grouped:
+        source = records
         records, free = carve(free, count * plan.order, types.int32)
-        positions, free = carve(free, count, types.int32)
+        positions, free = carve(free, count if task == PREDICT else 0, types.int32)
         items, free = carve(free, count, plan.real)
         carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, positions
-        rows = params[0].size // plan.ranks[0]
-        sort_entries(entries, count, (rows, 0, 1, 0), records, carry, free)
-        entries = records, entries[1], entries[2]
-    plan.score(plan, task, params, grads, entries, count, items, (0, 0.0, 0.0, 0), free)
-    if plan.grouped and task == PREDICT:
-        for place in range(count):
-            per_entry[positions[place]] = items[place]
+        sort_entries(
+            source, modes, count, (params[0].size // sizes[0], 0, 1, 0), records, carry, free
+        )
+    entries = records, plan.order
+    call_score(
+        plan, score, (sizes, task, params, grads, entries, count, items, (0, 0.0, 0.0, 0), free)
+    )
+    for place in range(positions.size):
+        per_entry[positions[place]] = items[place]
 
 
 @helper
-def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
+def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
     """Score the shares, then sum their gradients into the first's.
 
     The first `common` gradients have one row per entry, and all shares write to the same ones.
     """
-    plan = outer.scoring
-    directories, described, per_entry_address, (task, shares, chunk, common, sigmoid) = job
+    handle, modes, directories, described, per_entry_address, options = job
+    (score, grouped, sizes_address), (task, shares, chunk, common, sigmoid) = handle, options
     params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
+    sizes = span(sizes_address, types.int64)
     per_entry, tables = span(per_entry_address, plan.real), params.size
     phases = shares, tables - common if task == BACKWARD and shares > 1 else 0
     ticket = FIRST
@@ -79,26 +78,27 @@ def score_shares(outer: Any, job: Any, seat: Any, free: Any) -> None:
                 for at in range(summed.size):
                     summed[at] += part[at]
             continue
-        grads = all_grads[number * tables :]
+        grads = all_grads[number * tables if task == BACKWARD else 0 :]
         for table in range(common, tables if task == BACKWARD else 0):
             _clear(grads[table], 0, grads[table].size)
         end = (number + 1) * per_entry.size // shares
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
-            if not all_in_range(plan, described, first, count, params):
+            records, rest = pack_records(plan, described, first, count, free)
+            if not all_in_range(records, count, modes, params, sizes):
                 raise_flag(seat)
                 break
             for mode in range(common):  # Just before their use, while they stay in the cache.
-                _clear(grads[mode], first * plan.ranks[mode], (first + count) * plan.ranks[mode])
-            entries = open_entries(described, first)
-            _score_chunk(plan, task, (params, grads), entries, count, per_entry[first:], free)
+                _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
+            scoring = score, grouped, sizes, modes, params, grads
+            _score_chunk(plan, task, scoring, records, count, per_entry[first:], rest)
             if sigmoid:
                 apply_sigmoid(per_entry[first:], count)
 
 
 @functools.cache
 def _plan(scoring: Plan) -> Plan:
-    return Plan(work=score_shares, scoring=scoring)
+    return Plan(work=score_shares, real=scoring.real, order=scoring.order)
 
 
 def _run(
@@ -113,12 +113,14 @@ def _run(
     sigmoid: bool = False,
 ) -> None:
     job = (
+        layout.handle,
+        layout.modes,
         (memory.directory(params), memory.directory(grads)),
-        describe(indices, layout.modes),
+        describe(indices),
         memory.address(per_entry),
         (task, shares, layout.chunk, common, int(sigmoid)),
     )
-    sorting = layout.chunk * 4 * (len(layout.modes) + 7) + 6 * memory.CACHE_LINE
+    sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
         refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
 
@@ -138,7 +140,9 @@ def forward_pass(
     scores = params[0].new_empty(count)
     if count:
         shares = layout.shares(count, 2 * _LEAST_SHARE_COST)
-        _run(layout, PREDICT, params, (), indices, scores, shares, sigmoid=sigmoid)
+        _run(
+            layout, PREDICT, params, [None] * len(params), indices, scores, shares, sigmoid=sigmoid
+        )
     return scores
 
 

@@ -16,6 +16,7 @@ from fasttucker.kernels.spec import ADAM_BETAS, ADAM_EPSILON
 _BETA1, _BETA2 = ADAM_BETAS
 _NEGLIGIBLE = 1e-30  # Moments below this are dropped before they decay into slow denormals.
 _ROWS_AHEAD = 16
+_TAIL = 8  # Lanes for the end of a row. A wider access would often reach into another cache line.
 
 
 @helper
@@ -27,47 +28,89 @@ def step_rule(lr: float, l2: float, nonnegative: bool, step: int, sparse: bool) 
 
 
 @helper
-def _update_vector(plan: Any, tables: Any, table: int, at: int, count: int, rule: Any) -> None:
-    params, grads, means, squares, owner = tables
-    rate, epsilon, decay, nonnegative = rule
-    value = simd.load_first(params[table], at, count, plan.lanes)
-    zero = simd.fill(plan.real(0), 1, plan.lanes)
-    grad = value * decay + simd.load_first(grads[table], at, count, plan.lanes)
-    simd.store_first(grads[table], at, count, zero)
-    other = grads.size if table == owner else table + params.size
-    while other < grads.size:  # A range with this step would divide for its length.
-        grad += simd.load_first(grads[other], at, count, plan.lanes)
-        simd.store_first(grads[other], at, count, zero)
-        other += params.size
-    mean = simd.load_first(means[table], at, count, plan.lanes) * _BETA1 + grad * (1 - _BETA1)
-    square = simd.load_first(squares[table], at, count, plan.lanes) * _BETA2
-    square += grad * grad * (1 - _BETA2)
-    value -= mean * rate / (simd.sqrt(square) + epsilon)
-    if (
-        nonnegative
-    ):  # The model uses |value|, so mirroring a value and its momentum changes nothing.
-        mean, value = simd.if_less(value, 0, zero - mean, mean), simd.absolute(value)
-    simd.store_first(params[table], at, count, value)
-    mean = simd.if_less(simd.absolute(mean), _NEGLIGIBLE, zero, mean)
-    simd.store_first(means[table], at, count, mean)
-    simd.store_first(squares[table], at, count, simd.if_less(square, _NEGLIGIBLE, zero, square))
+def load_state(tables: Any, table: int, at: int, count: int, lanes: int) -> Any:
+    """A vector of parameters, and its two moments."""
+    params, _, means, squares, _ = tables
+    value, mean = (
+        simd.load_first(params[table], at, count, lanes),
+        simd.load_first(means[table], at, count, lanes),
+    )
+    return value, mean, simd.load_first(squares[table], at, count, lanes)
 
 
 @helper
-def _update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule: Any) -> None:
-    whole = end - (end - begin & plan.lanes - 1)
-    for at in range(begin, whole, plan.lanes):
-        _update_vector(plan, tables, table, at, plan.lanes, rule)
-    if whole < end:
-        _update_vector(plan, tables, table, whole, end - whole, rule)
+def store_state(tables: Any, table: int, at: int, count: int, state: Any) -> None:
+    (params, _, means, squares, _), (value, mean, square) = tables, state
+    simd.store_first(params[table], at, count, value)
+    simd.store_first(
+        means[table], at, count, simd.if_less(simd.absolute(mean), _NEGLIGIBLE, 0, mean)
+    )
+    simd.store_first(squares[table], at, count, simd.if_less(square, _NEGLIGIBLE, 0, square))
+
+
+@helper
+def mirrored(state: Any, nonnegative: bool) -> Any:
+    """Such a model uses |value|, so mirroring a value and its momentum changes nothing."""
+    value, mean, square = state
+    if nonnegative:
+        return simd.absolute(value), simd.if_less(value, 0, 0 - mean, mean), square
+    return state
+
+
+@helper
+def advance(state: Any, grad: Any, rule: Any) -> Any:
+    (value, mean, square), (rate, epsilon, _, nonnegative) = state, rule
+    mean, square = mean * _BETA1 + grad * (1 - _BETA1), square * _BETA2 + grad * grad * (1 - _BETA2)
+    return mirrored(
+        (value - mean * rate / (simd.sqrt(square) + epsilon), mean, square), nonnegative
+    )
+
+
+@helper
+def _update_vector(
+    plan: Any, tables: Any, table: int, at: int, count: int, rule: Any, lanes: int
+) -> None:
+    params, grads, _, _, owner = tables
+    state, zero = load_state(tables, table, at, count, lanes), simd.fill(plan.real(0), 1, lanes)
+    grad = state[0] * rule[2] + simd.load_first(grads[table], at, count, lanes)
+    simd.store_first(grads[table], at, count, zero)
+    other = grads.size if table == owner else table + params.size
+    while other < grads.size:  # A range with this step would divide for its length.
+        grad += simd.load_first(grads[other], at, count, lanes)
+        simd.store_first(grads[other], at, count, zero)
+        other += params.size
+    store_state(tables, table, at, count, advance(state, grad, rule))
 
 
 @subroutine
+def update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule: Any) -> None:
+    while begin + plan.lanes <= end:
+        _update_vector(plan, tables, table, begin, plan.lanes, rule, plan.lanes)
+        begin += plan.lanes
+    while begin < end:
+        _update_vector(plan, tables, table, begin, end - begin, rule, _TAIL)
+        begin += _TAIL
+
+
+@helper
 def update_part(plan: Any, tables: Any, table: int, part: int, parts: int, rule: Any) -> None:
     """Update one of `parts` equal pieces of a table, unless it is frozen."""
     size = tables[1][table].size
     piece = -(-size // (16 * parts)) * 16
-    _update_range(plan, tables, table, min(size, part * piece), min(size, (part + 1) * piece), rule)
+    update_range(plan, tables, table, min(size, part * piece), min(size, (part + 1) * piece), rule)
+
+
+@helper
+def prefetch_range(plan: Any, tables: Any, table: int, begin: int, end: int) -> None:
+    params, grads, means, squares, owner = tables
+    while begin < end:
+        prefetch(params[table], begin)
+        prefetch(means[table], begin)
+        prefetch(squares[table], begin)
+        prefetch(grads[table], begin)
+        if table != owner and grads.size > params.size:
+            prefetch(grads[table + params.size], begin)
+        begin += plan.lanes
 
 
 @helper
@@ -84,23 +127,14 @@ def touched_rows(entries: Any, count: int, mode: int, marks: Any, rows: Any) -> 
     return found
 
 
-@subroutine
+@helper
 def update_rows(
     plan: Any, tables: Any, table: int, rows: Any, count: int, width: int, rule: Any
 ) -> None:
-    params, grads, means, squares, owner = tables
-    for at in range(count if grads[table].size else 0):
+    for at in range(count if tables[1][table].size else 0):
         ahead = rows[min(at + _ROWS_AHEAD, count - 1)] * width
-        offset = ahead
-        while offset < ahead + width:
-            prefetch(params[table], offset)
-            prefetch(means[table], offset)
-            prefetch(squares[table], offset)
-            prefetch(grads[table], offset)
-            if table != owner and grads.size > params.size:
-                prefetch(grads[table + params.size], offset)
-            offset += plan.lanes
-        _update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
+        prefetch_range(plan, tables, table, ahead, ahead + width)
+        update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
 
 
 @subroutine

@@ -11,109 +11,148 @@ from typing import Any
 from numba import types
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, span, spans
+from fasttucker.kernels.cpu.runtime.linking import Interface
+from fasttucker.kernels.cpu.runtime.memory import Span, carve, prefetch, span, spans
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, next_task
-from fasttucker.kernels.cpu.scores.entries import TRAIN, open_entries, row_of
+from fasttucker.kernels.cpu.scores.entries import (
+    ENTRIES,
+    TRAIN,
+    call_score,
+    row_of,
+)
 from fasttucker.kernels.cpu.scores.grouping import first_at_least
 from fasttucker.kernels.cpu.train import adam
-from fasttucker.kernels.cpu.train.shuffle import fill_window
+from fasttucker.kernels.cpu.train.catch_up import catch_up
+from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
+_AHEAD = 1024  # Entries.
 _CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 
 
+def _encoder_arguments(real: Any) -> tuple[Any, ...]:
+    """(state, tables, (entries, count, memory), phase, task), with the `tables` of `adam`."""
+    tables = types.Tuple([*[Span(Span(real))] * 4, types.int64])
+    batch = types.Tuple([ENTRIES, types.int64, Span(types.uint8)])
+    return Span(types.int64), tables, batch, types.int64, types.int64
+
+
+ENCODER = Interface(_encoder_arguments)
+_call_encoder = ENCODER.call
+
+
 @helper
-def no_encoder(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> None:
-    pass
+def _records(plan: Any, indices: Any, first: int) -> Any:
+    return indices[first * plan.order :], plan.order
+
+
+@helper
+def _update_sparse(
+    plan: Any, tables: Any, row_tables: Any, batch: Any, mode: int, rule: Any
+) -> None:
+    (widths, marks), (entries, count, memory) = row_tables, batch
+    rows, _ = carve(memory, count + 1, types.int32)
+    found = adam.touched_rows(entries, count, mode, marks[mode], rows)
+    for table in range(mode, widths.size, plan.order):
+        adam.update_rows(plan, tables, table, rows, found, widths[table], rule)
+
+
+@helper
+def _prefetch_rows(
+    plan: Any, params: Any, grads: Any, ranks: Any, entries: Any, count: int
+) -> None:
+    """Scoring is too busy to run far ahead, so it would wait for each row of a large table."""
+    for mode in range(plan.order):
+        for entry in range(count if params[mode].size > _CACHED_SIZE else 0):
+            at = row_of(entries, entry, mode) * ranks[mode]
+            last = at + ranks[mode] - 1
+            while at < last + plan.lanes:
+                prefetch(params[mode], min(at, last))
+                prefetch(grads[mode], min(at, last))
+                at += plan.lanes
 
 
 @subroutine
-def _update(
-    plan: Any, tables: Any, marks: Any, batch: Any, part: int, parts: int, settings: Any
-) -> None:
-    lr, l2, nonnegative, sparse, step = settings
-    entries, count, memory = batch
-    rule = adam.step_rule(lr, l2, nonnegative, step, sparse and part < plan.order)
-    # The tables after the factors are row biases when there is one for each mode.
-    row_tables = plan.order * (2 if plan.row_biases and tables[0].size > plan.order else 1)
-    if not sparse or part == plan.order:
-        first, part, parts = (row_tables, 0, 1) if sparse else (0, part, parts)
-        for table in range(first, tables[0].size):
-            adam.update_part(plan.vectors, tables, table, part, parts, rule)
-        return
-    rows, _ = carve(memory, count + 1, types.int32)
-    found = adam.touched_rows(entries, count, part, marks[part], rows)
-    for table in range(part, row_tables, plan.order):
-        width = plan.ranks[part] if table == part else 1
-        adam.update_rows(plan.row_vectors, tables, table, rows, found, width, rule)
-
-
-@helper
-def _prefetch_rows(plan: Any, params: Any, grads: Any, entries: Any, count: int) -> None:
-    """Scoring is too busy to run far ahead, so it would wait for each row of a large table."""
-    for mode in range(plan.order):
-        rank = plan.ranks[mode]
-        for entry in range(count if params[mode].size > _CACHED_SIZE else 0):
-            row = row_of(entries, entry, mode) * rank
-            for at in range(0, rank + plan.vectors.lanes - 1, plan.vectors.lanes):
-                prefetch(params[mode], row + min(at, rank - 1))
-                prefetch(grads[mode], row + min(at, rank - 1))
-
-
-@helper
 def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    fixed, encoder, window, first_step, losses, _ = job
-    directories, phases, options, (lr, l2, loss_scale), smoothness, cuts = fixed
-    batch_size, chunk, owner, loss_kind, nonnegative, sparse = options
+    fixed, encoding, window, (first_batch, total, first_step), losses, _ = job
+    scoring, directories, phases, options, (lr, l2, loss_scale), arrays = fixed
+    batch_size, pitch, chunk, owner, loss_kind, nonnegative, sparse, encoder = options
+    score, grouped, sizes = scoring[0], scoring[1], span(scoring[2], types.int64)
     params, grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     means, squares = spans(directories[2], plan.real), spans(directories[3], plan.real)
-    tables, shares = (params, grads, means, squares, owner), phases[SCORE]
     scored, score_grads = spans(directories[4], plan.real), spans(directories[5], plan.real)
-    described, values = (window[0], plan.order, plan.columns), span(window[1], plan.real)
-    total = window[0][1] // plan.order
-    ticket, steps, weights_at = FIRST, -(-total // batch_size), values.size - total
+    marks, stamps = spans(directories[6], types.uint8), spans(directories[7], types.int32)
+    smoothness, history = span(arrays[0], plan.real), span(arrays[1], plan.real)
+    cuts, widths = span(arrays[2], types.int64), span(arrays[3], types.int64)
+    indices, values, weights = open_window(plan, window)
+    tables, weights_at = (params, grads, means, squares, owner), weights.size
+    ticket, steps = FIRST, -(-total // batch_size)
     while True:
         ticket = next_task(seat, phases, steps, ticket)
-        if ticket[0] < 0:
-            return
         step, phase, task, _ = ticket
-        start = step * batch_size
-        entries, count = open_entries(described, start), min(batch_size, total - start)
+        if step < 0:
+            return
+        start, left = (first_batch + step) * pitch, total - step * batch_size
+        entries, count = _records(plan, indices, start), min(batch_size, left)
         if phase == UPDATE:
-            settings = lr, l2, nonnegative != 0, sparse != 0, first_step + step + 1
-            marks = spans(directories[6], types.uint8)
-            _update(plan, tables, marks, (entries, count, memory), task, phases[UPDATE], settings)
+            by_rows, parts = sparse != 0 and task < plan.order, 1 if sparse else phases[UPDATE]
+            rule = adam.step_rule(lr, l2, nonnegative != 0, first_step + step + 1, by_rows)
+            if by_rows:
+                _update_sparse(plan, tables, (widths, marks), (entries, count, memory), task, rule)
+                continue
+            for table in range(widths.size if sparse else 0, params.size):
+                if not stamps[table].size:
+                    adam.update_part(plan, tables, table, task % parts, parts, rule)
+                    continue
+                history[2 * step], history[2 * step + 1] = rule[0], rule[1]  # Alike in all tasks.
+                own, coming = (stamps[table], history, widths[table], task, parts), left - count
+                following = (
+                    _records(plan, indices, start + pitch),
+                    min(batch_size, coming),
+                    table % plan.order,
+                )
+                catch_up(plan, tables, table, own, following, step + 1, rule, memory)
         elif phase == SCORE:
-            own = score_grads[task * scored.size :]
+            own_grads = score_grads[task * scored.size :]
             objective = loss_kind, loss_scale, 1 / count, weights_at
             begin, end, loss = start, start + count, 0.0
-            if shares > 1:
+            if phases[SCORE] > 1:
                 begin = start + first_at_least(entries, count, owner, cuts[task])
                 end = start + first_at_least(entries, count, owner, cuts[task + 1])
-            for first in range(begin, end, chunk):
-                entries, size = open_entries(described, first), min(chunk, end - first)
-                if plan.scoring.grouped:
-                    _prefetch_rows(plan, scored, own, entries, size)
-                loss += plan.score(
-                    plan.scoring,
-                    TRAIN,
-                    scored,
-                    own,
-                    entries,
-                    size,
-                    values[first:],
-                    objective,
-                    memory,
+            for at in range(begin + pitch, min(end, begin + _AHEAD) + pitch, 16):
+                prefetch(values, at)  # The next batch, which another core may have written.
+                for line in range(plan.order):
+                    prefetch(indices, at * plan.order + 16 * line)
+            while begin < end:
+                entries, size = _records(plan, indices, begin), min(chunk, end - begin)
+                if grouped:
+                    _prefetch_rows(plan, scored, own_grads, sizes, entries, size)
+                loss += call_score(
+                    plan,
+                    score,
+                    (
+                        sizes,
+                        TRAIN,
+                        scored,
+                        own_grads,
+                        entries,
+                        size,
+                        values[begin:],
+                        objective,
+                        memory,
+                    ),
                 )
+                begin += size
             losses[task * steps + step] = loss
             for mode in range(plan.order):
                 if smoothness[mode] and (mode == owner or task == 0):
                     top, bottom = (cuts[task], cuts[task + 1]) if mode == owner else (0, 2**31)
-                    weight, rank = plan.real(smoothness[mode]), plan.ranks[mode]
-                    adam.add_smoothness(params[mode], grads[mode], rank, weight, top, bottom)
+                    adam.add_smoothness(
+                        params[mode], grads[mode], sizes[mode], smoothness[mode], top, bottom
+                    )
         else:
-            batch = entries, count, memory
-            plan.encode(plan.encoding, encoder, tables, batch, phase, task)
+            state, batch = span(encoding, types.int64), (entries, count, memory)
+            _call_encoder(plan, encoder, (state, tables, batch, phase, task))
 
 
 @helper
@@ -123,7 +162,7 @@ def train_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     The first thread starts on the steps and the others on the window, and each then helps out.
     """
     counters, member, members = seat
-    stepping = min(members, max(job[0][1]))
+    stepping = min(members, max(job[0][2]))
     for turn in range(int(member == 0), 3):  # A loop, so that each part is compiled once.
         if turn != 1:
             fill_window(plan.windows, job[5], (counters[COUNTERS:], member, members), memory)

@@ -27,7 +27,22 @@ from fasttucker.kernels.cpu.runtime.simd.arithmetic import (
     log,
     sqrt,
 )
-from fasttucker.kernels.cpu.runtime.simd.reductions import sum_each_row, sum_rows, total, transpose
+from fasttucker.kernels.cpu.runtime.simd.reductions import (
+    row_products,
+    sum_each_row,
+    sum_rows,
+    total,
+    transpose,
+)
+from fasttucker.kernels.cpu.runtime.simd.rows import (
+    SEQUENCE,
+    add_rows_first,
+    gather_column,
+    gather_rows,
+    row_starts,
+    scatter_add,
+    store_sequence,
+)
 from fasttucker.kernels.cpu.runtime.simd.tile import (
     REGISTERS,
     VECTOR_BYTES,
@@ -37,13 +52,17 @@ from fasttucker.kernels.cpu.runtime.simd.tile import (
 
 __all__ = [
     "REGISTERS",
+    "SEQUENCE",
     "VECTOR_BYTES",
     "absolute",
+    "add_rows_first",
     "add_to",
     "any_greater",
     "column",
     "exp",
     "fill",
+    "gather_column",
+    "gather_rows",
     "if_less",
     "lanes_of",
     "load",
@@ -52,10 +71,14 @@ __all__ = [
     "load_rows_first",
     "log",
     "registers_for",
+    "row_products",
+    "row_starts",
+    "scatter_add",
     "sqrt",
     "store",
     "store_first",
     "store_rows",
+    "store_sequence",
     "sum_each_row",
     "sum_rows",
     "total",

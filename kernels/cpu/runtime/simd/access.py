@@ -124,6 +124,13 @@ def _pieces(used: int) -> list[int]:
     return [1 << bit for bit in reversed(range(used.bit_length())) if used >> bit & 1]
 
 
+def add_piece(builder: Any, row: Any, register: Any, lane: int, size: int) -> None:
+    """Emit the addition of `size` lanes of a register, from `lane` on, to their place in a row."""
+    piece = shuffle(builder, register, register, range(lane, lane + size))
+    pointer = builder.bitcast(builder.gep(row, [INT32(lane)]), piece.type.as_pointer())
+    builder.store(builder.fadd(builder.load(pointer, align=4), piece, flags=FUSE), pointer, align=4)
+
+
 @intrinsic
 def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
     """Add a vector to memory.
@@ -143,11 +150,10 @@ def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
                 _store_part(builder, vector, row, part, summed)
                 continue
             for size in pieces:
-                piece = shuffle(builder, register, register, range(lane, lane + size))
-                pointer = builder.gep(row, [INT32(part * vector.lanes + lane)])
-                pointer, lane = builder.bitcast(pointer, piece.type.as_pointer()), lane + size
-                summed = builder.fadd(builder.load(pointer, align=4), piece, flags=FUSE)
-                builder.store(summed, pointer, align=4)
+                add_piece(
+                    builder, builder.gep(row, [INT32(part * vector.lanes)]), register, lane, size
+                )
+                lane += size
 
     return types.void(target, _INT, vector), emit
 
@@ -165,26 +171,42 @@ def fill(_: Any, value: Any, height: Any, width: Any) -> Any:
     return tile(value, height, width), emit
 
 
-def _masked_parts(
-    context: Any, builder: Any, call: Any, arguments: Any, tile: Tile, index: int = 0
-) -> Any:
-    """A row's addresses and masks, for arguments that start (memory, offset, count, stride)."""
-    memory, offset, count = arguments[:3]
-    if index:
-        offset = builder.add(offset, builder.mul(arguments[3], offset.type(index)))
-    width = count.type(tile.width)
-    count = builder.select(builder.icmp_signed("<", count, width), count, width)
-    row = element_pointer(context, builder, call.args[0], memory, offset, count)
-    limit = splat(builder, builder.trunc(count, INT32), tile.lanes)
-    for start in range(0, tile.width, tile.lanes):
-        lanes = limit.type(list(range(start, start + tile.lanes)))
-        yield builder.gep(row, [INT32(start)]), builder.icmp_signed("<", lanes, limit)
+class PartialRows:
+    """Emits loads and stores of the first `count` elements of a tile's rows."""
+
+    def __init__(self, builder: Any, tile: Tile, count: Any) -> None:
+        self._builder, self._tile, width = builder, tile, count.type(tile.width)
+        self.count = builder.select(builder.icmp_signed("<", count, width), count, width)
+        limit = splat(builder, builder.trunc(self.count, INT32), tile.lanes)
+        self._masks = {
+            at: builder.icmp_signed("<", limit.type(list(range(at, at + tile.lanes))), limit)
+            for at in range(0, tile.width, tile.lanes)
+        }
+
+    def _parts(self, row: Any) -> list[tuple[Any, Any]]:
+        return [(self._builder.gep(row, [INT32(at)]), mask) for at, mask in self._masks.items()]
+
+    def load_row(self, row: Any) -> list[Any]:
+        return [_masked_load(self._builder, self._tile, *part) for part in self._parts(row)]
+
+    def load(self, rows: list[Any]) -> Any:
+        return self._tile.pack(self._builder, [self.load_row(row) for row in rows])
+
+    def store_row(self, row: Any, registers: list[Any]) -> None:
+        for (pointer, mask), register in zip(self._parts(row), registers, strict=True):
+            _masked_store(self._builder, pointer, register, mask)
 
 
 def _emit_masked_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
-    tile = call.return_type
-    rows = (_masked_parts(context, builder, call, arguments, tile, r) for r in range(tile.height))
-    return tile.pack(builder, [[_masked_load(builder, tile, *part) for part in r] for r in rows])
+    """Arguments start with the memory, the offset, the count and, for several rows, the stride."""
+    (memory, offset, count), tile = arguments[:3], call.return_type
+    rows, offsets = PartialRows(builder, tile, count), [offset]
+    for _ in range(1, tile.height):
+        offsets.append(builder.add(offsets[-1], arguments[3]))
+    kind = call.args[0]
+    return rows.load(
+        [element_pointer(context, builder, kind, memory, at, rows.count) for at in offsets]
+    )
 
 
 @intrinsic(prefer_literal=True)
@@ -210,9 +232,8 @@ def store_first(_: Any, target: Any, offset: Any, count: Any, vector: Any) -> An
     """Store at most `count` elements of a vector."""
 
     def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
-        parts = _masked_parts(context, builder, call, arguments, vector)
-        registers = vector.unpack(builder, arguments[3])[0]
-        for (pointer, mask), register in zip(parts, registers, strict=True):
-            _masked_store(builder, pointer, register, mask)
+        rows = PartialRows(builder, vector, arguments[2])
+        row = element_pointer(context, builder, target, arguments[0], arguments[1], rows.count)
+        rows.store_row(row, vector.unpack(builder, arguments[3])[0])
 
     return types.void(target, _INT, _INT, vector), emit

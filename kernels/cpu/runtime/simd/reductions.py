@@ -1,6 +1,7 @@
 """Work across a tile's rows and lanes: sums, in a fixed order, and the transpose."""
 
 import functools
+import itertools
 from typing import Any
 
 from numba.extending import intrinsic
@@ -9,7 +10,10 @@ from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, INT32, Tile, first_la
 
 
 def _sum(builder: Any, registers: Any) -> Any:
-    return functools.reduce(lambda a, b: builder.fadd(a, b, flags=FUSE), registers)
+    """A long sum is two chains, which halves its latency."""
+    chains = [registers[::2], registers[1::2]] if len(registers) > 6 else [registers]
+    add = functools.partial(builder.fadd, flags=FUSE)
+    return functools.reduce(add, (functools.reduce(add, chain) for chain in chains))
 
 
 def _fold_parts(builder: Any, tile: Tile, row: list[Any]) -> Any:
@@ -83,11 +87,28 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def transpose(_: Any, tile: Any) -> Any:
-    """Unless the tile is square and one register wide, this costs a shuffle for each element."""
-    result, size = Tile(tile.dtype, tile.width, tile.height), tile.lanes
+def row_products(_: Any, left: Any, right: Any) -> Any:
+    """A tile of every row of `left` times every row of `right`, in that order."""
+    result = Tile(left.dtype, left.height * right.height, left.width)
 
-    def emit_square(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        pairs = itertools.product(
+            left.unpack(builder, arguments[0]), right.unpack(builder, arguments[1])
+        )
+        rows = [[builder.fmul(*p, flags=FUSE) for p in zip(*pair, strict=True)] for pair in pairs]
+        return result.pack(builder, rows)
+
+    return result(left, right), emit
+
+
+@intrinsic
+def transpose(_: Any, tile: Any) -> Any:
+    """Of a square tile, one register wide. A round swaps one bit between row and lane."""
+    size = tile.lanes
+    if (tile.height, tile.width) != (size, size):
+        return None
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         rows, bit = [row[0] for row in tile.unpack(builder, arguments[0])], size
         while bit := bit // 2:
             low = [size + lane - bit if lane & bit else lane for lane in range(size)]
@@ -98,13 +119,4 @@ def transpose(_: Any, tile: Any) -> Any:
             ]
         return tile.pack(builder, [[row] for row in rows])
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        out = [[result.register(None)] * result.parts for _ in range(result.height)]
-        for row, registers in enumerate(tile.unpack(builder, arguments[0])):
-            part, lane = divmod(row, result.lanes)
-            for at, target in enumerate(out):
-                value = builder.extract_element(registers[at // tile.lanes], INT32(at % tile.lanes))
-                target[part] = builder.insert_element(target[part], value, INT32(lane))
-        return result.pack(builder, out)
-
-    return result(tile), emit_square if tile.height == tile.width == size else emit
+    return tile(tile), emit

@@ -29,7 +29,7 @@ def test_each_entry_comes_once_an_epoch(count):
 @pytest.mark.parametrize("count", [100_000, 800_000])
 def test_batches_of_sorted_data_look_random(count):
     first, second = epoch_orders(count, 2)
-    assert abs(np.corrcoef(first, second)[0, 1]) < 0.02
+    assert abs(np.corrcoef(np.argsort(first) // 1000, np.argsort(second) // 1000)[0, 1]) < 0.02
     # The spread of a batch's mean position, against that of independent draws.
     spread = first.reshape(-1, 1000).mean(1).std() / (count / np.sqrt(12 * 1000))
     assert 0.8 < spread < 1.2
@@ -38,5 +38,22 @@ def test_batches_of_sorted_data_look_random(count):
 
 
 def test_every_entry_is_as_likely_to_come_first():
-    counts = np.bincount([order[0] for order in epoch_orders(37, 3700)], minlength=37)
+    counts = np.bincount([order[0] for order in epoch_orders(37, 3700, batch_size=1)], minlength=37)
     assert np.sum((counts - 100) ** 2 / 100) < 70  # χ² with 36 degrees of freedom, at p = 0.001.
+
+
+@pytest.mark.parametrize("count", [5000, 300_000])
+def test_sorting_keeps_each_batch_and_its_weights(count):
+    indices = np.random.default_rng(0).integers(0, 50, (count, 3), np.int32)
+    values = np.arange(count, dtype=np.float32)[:, None] + np.float32([0, 0.5])
+    settings = StepSettings(1000, 1.0, 0.0, "mse", 1.0, (), False, True, 0)
+    plain = Shuffler(indices, values, torch.float32, settings)
+    by_last = Shuffler(indices, values, torch.float32, settings, ((2, 0, 1), (50, 0, 1, 0)))
+    for window in range(2):
+        records, carried = (x.numpy() for x in by_last.fill(window))
+        positions = carried[:, 0].astype(int)
+        np.testing.assert_array_equal(carried, values[positions])
+        np.testing.assert_array_equal(records, indices[positions][:, [2, 0, 1]])
+        assert (np.diff(records[:, 0].reshape(-1, 1000)) >= 0).all()
+        expected = plain.fill(window)[1][:, 0].reshape(-1, 1000)
+        np.testing.assert_array_equal(np.sort(positions.reshape(-1, 1000)), np.sort(expected))

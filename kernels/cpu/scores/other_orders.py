@@ -1,0 +1,120 @@
+"""A `contract` of `tucker_score` for two modes, and one for more than three."""
+
+from typing import Any
+
+from numba import types
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
+from fasttucker.kernels.cpu.runtime.memory import carve
+from fasttucker.kernels.cpu.scores.bilinear import contract_sides, finish_scores
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT
+
+
+@helper
+def contract_two(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -> float:
+    """A slice is a vector, and a score its dot product with the row of mode 1."""
+    task, (slices, stride, groups), bounds, (scores, slopes), finishing = run
+    table, grad, width, begin = tables[1][1], tables[2][1], tables[0][1], bounds[0]
+    for group in range(groups if task != BACKWARD else 0):
+        entry = bounds[group] - begin
+        while entry < bounds[group + 1] - begin:
+            row, at = table[records[2 * entry + 1] * width :], 0
+            products = simd.fill(plan.real(0), 1, plan.lanes)
+            while at < width:
+                values = simd.load_first(slices, group * stride + at, width - at, plan.lanes)
+                products += values * simd.load_first(row, at, width - at, plan.lanes)
+                at += plan.lanes
+            scores[entry], entry = simd.total(products), next_rolled(entry)
+    loss = finish_scores(task, finishing, scores, slopes, bounds[groups] - begin)
+    for group in range(groups if task != PREDICT else 0):
+        for at in range(0, width, plan.lanes):
+            values = simd.load(slices, group * stride + at, plan.lanes)
+            summed, entry = simd.fill(plan.real(0), 1, plan.lanes), bounds[group] - begin
+            while entry < bounds[group + 1] - begin:
+                row = simd.row_starts(records, 2 * entry + 1, 2, width, 1)
+                summed += slopes[entry] * simd.gather_rows(table, row, at, width - at, plan.lanes)
+                if grad.size:
+                    simd.scatter_add(grad, row, at, width - at, values * slopes[entry])
+                entry = next_rolled(entry)
+            simd.store(slices, group * stride + at, summed)
+    return loss
+
+
+@helper
+def _expand(plan: Any, side: Any, inner: Any, size: int, out: Any, count: int) -> None:
+    """Each entry's row of `out` becomes its row of the side ⊗ its `size` elements of `inner`."""
+    table, _, rank, rows = side
+    place = 0
+    for entry in range(count):
+        row, k = table[rows[entry * plan.order] * rank :], 0
+        while k < rank:
+            for at in range(0, size, plan.lanes):  # What runs past a row is soon overwritten.
+                simd.store(
+                    out, place + at, row[k] * simd.load(inner, entry * size + at, plan.lanes)
+                )
+            place, k = place + size, next_rolled(k)
+
+
+@helper
+def _fold(plan: Any, side: Any, inner: Any, size: int, out_grad: Any, count: int) -> None:
+    """The backward pass of `_expand`, which replaces `inner` with its gradient."""
+    table, grad, rank, rows = side
+    for at in range(0, size, plan.lanes):
+        for entry in range(count):
+            values = simd.load_first(inner, entry * size + at, size - at, plan.lanes)
+            summed, row, k = (
+                simd.fill(plan.real(0), 1, plan.lanes),
+                rows[entry * plan.order] * rank,
+                0,
+            )
+            while k < rank:
+                part = simd.load_first(
+                    out_grad, (entry * rank + k) * size + at, size - at, plan.lanes
+                )
+                summed += table[row + k] * part
+                if grad.size:
+                    grad[row + k] += simd.total(part * values)
+                k = next_rolled(k)
+            simd.store_first(inner, entry * size + at, size - at, summed)
+
+
+@helper
+def contract_many(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -> float:
+    """The modes between the first and the last act as one, whose row is their outer product."""
+    (sizes, params, grads), bounds, last = tables, run[2], plan.order - 1
+    count, rank = bounds[run[1][2]] - bounds[0], sizes[last - 1]
+    triples, memory = carve(memory, 3 * count, types.int32)
+    grad, memory = carve(memory, count * sizes[plan.order], plan.real)
+    products, memory = carve(memory, (last - 1) * (grad.size + plan.lanes), plan.real)
+    for entry in range(count):
+        triples[3 * entry + 1], triples[3 * entry + 2] = entry, records[entry * plan.order + last]
+        row = simd.row_starts(records, entry * plan.order + last - 1, 0, rank, 1)
+        for at in range(0, rank, plan.lanes):
+            values = simd.gather_rows(params[last - 1], row, at, rank - at, plan.lanes)
+            simd.store(products, entry * rank + at, values)
+    size, start = rank, 0
+    for mode in range(last - 2, 0, -1):
+        side, inner = (params[mode], grads[mode], sizes[mode], records[mode:]), products[start:]
+        start += count * size + plan.lanes
+        _expand(plan, side, inner, size, products[start:], count)
+        size *= sizes[mode]
+
+    for at in range(grad.size if run[0] != PREDICT else 0):
+        grad[at] = 0
+    sides = (products[start:], grad, size, 1), (params[last], grads[last], sizes[last], 2)
+    loss = contract_sides(plan, run, sides[0], sides[1], triples, memory)
+    if run[0] == PREDICT:
+        return loss
+    for mode in range(1, last - 1):
+        size //= sizes[mode]
+        start -= count * size + plan.lanes
+        side = params[mode], grads[mode], sizes[mode], records[mode:]
+        _fold(plan, side, products[start:], size, grad, count)
+        grad = products[start:]
+    for entry in range(count if grads[last - 1].size else 0):
+        row = simd.row_starts(records, entry * plan.order + last - 1, 0, rank, 1)
+        for at in range(0, rank, plan.lanes):
+            values = simd.load(grad, entry * rank + at, plan.lanes)
+            simd.scatter_add(grads[last - 1], row, at, rank - at, values)
+    return loss

@@ -1,0 +1,95 @@
+"""Dense Adam on a table that dwarfs the batch, without passing over it in every step.
+
+A block of the table is left alone, its gradient included, until a batch is about to read it. It
+then takes all the steps that it missed, in registers. `stamps` holds the first of those for each
+block, counted from the start of the call, and `history` each step's rate and epsilon.
+"""
+
+import math
+from typing import Any
+
+from numba import types
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled, subroutine
+from fasttucker.kernels.cpu.runtime.memory import carve
+from fasttucker.kernels.cpu.scores.entries import row_of
+from fasttucker.kernels.cpu.train import adam
+from fasttucker.kernels.spec import ADAM_BETAS
+
+_BETA1, _BETA2 = ADAM_BETAS
+_ROOT_BETA2 = math.sqrt(_BETA2)
+_BLOCKS_AHEAD = 4
+
+
+def block_constants(real: Any) -> dict[str, int]:
+    """A block is four registers, which hide each other's latency.
+
+    Within `horizon` steps, momentum decays by far more than the precision.
+    """
+    return {"block": 4 * simd.lanes_of(real), "horizon": 6 * real.bitwidth}
+
+
+@helper
+def _coast(plan: Any, state: Any, history: Any, first: int, end: int, rule: Any) -> Any:
+    """The steps from `first` to `end`, in which only the L2 term has a gradient."""
+    value, mean, square = state
+    _, _, decay, nonnegative = rule
+    if decay:
+        while first < end:
+            own = history[2 * first], history[2 * first + 1], decay, nonnegative
+            value, mean, square = adam.advance((value, mean, square), value * decay, own)
+            first = next_rolled(first)
+        return value, mean, square
+    root, moved, last = simd.sqrt(square), square * 0, min(end, first + plan.horizon)
+    while first < last:
+        mean, square, root = mean * _BETA1, square * _BETA2, root * _ROOT_BETA2
+        moved += mean * history[2 * first] / (root + history[2 * first + 1])
+        first = next_rolled(first)
+    if last < end:
+        mean, square = mean * 0, square * math.pow(_BETA2, end - last)
+    return adam.mirrored((value - moved, mean, square), nonnegative)
+
+
+@helper
+def _list_blocks(plan: Any, batch: Any, width: int, begin: int, end: int, blocks: Any) -> int:
+    """Those from `begin` to `end` that the batch reads, with repeats."""
+    (entries, count, mode), found = batch, 0
+    for entry in range(count):
+        start = row_of(entries, entry, mode) * width
+        block = start // plan.block
+        while block * plan.block < start + width:
+            blocks[found] = block
+            found += (begin <= block) & (block < end)
+            block = next_rolled(block)
+    return found
+
+
+@subroutine
+def catch_up(
+    plan: Any, tables: Any, table: int, own: Any, batch: Any, steps: int, rule: Any, memory: Any
+) -> None:
+    """Take the blocks that `batch` reads through the call's first `steps` steps.
+
+    An empty batch ends the call: all blocks catch up, and their stamps start again.
+    """
+    stamps, history, width, part, parts = own
+    begin, end = part * stamps.size // parts, (part + 1) * stamps.size // parts
+    blocks, _ = carve(memory, batch[1] * (width // plan.block + 2), types.int32)
+    count = _list_blocks(plan, batch, width, begin, end, blocks) if batch[1] else end - begin
+    size = tables[0][table].size
+    for number in range(count):
+        block = blocks[number] if batch[1] else begin + number
+        if number + _BLOCKS_AHEAD < count and batch[1]:
+            ahead = blocks[number + _BLOCKS_AHEAD] * plan.block
+            adam.prefetch_range(plan, tables, table, ahead, ahead + plan.block)
+        first, at = stamps[block], block * plan.block
+        stamps[block] = steps if batch[1] else 0
+        if first < steps:
+            pending = float(history[2 * first]), float(history[2 * first + 1]), rule[2], rule[3]
+            adam.update_range(plan, tables, table, at, min(size, at + plan.block), pending)
+        if first + 1 < steps:
+            state = adam.load_state(tables, table, at, size - at, plan.block)
+            if rule[2] or simd.any_greater(simd.absolute(state[1]) + state[2], 0):
+                state = _coast(plan, state, history, first + 1, steps, rule)
+                adam.store_state(tables, table, at, size - at, state)
