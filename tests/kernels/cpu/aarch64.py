@@ -8,6 +8,7 @@ kernel's code is also optimised and assembled for Arm. That code is not run.
 
 import collections
 import os
+import re
 import sys
 import tempfile
 from unittest import mock
@@ -29,7 +30,11 @@ def main(arguments):
     optimise_for_this_machine = JITCodeLibrary._optimize_final_module
 
     def optimise(library):
-        module = library._final_module.clone()
+        # Numba's own reference counting is already lowered for x86, so that becomes a plain call.
+        code = re.sub(
+            r"(?m)^(declare .*@llvm.x86.atomic.*) immarg", r"\1", str(library._final_module)
+        )
+        module = binding.parse_assembly(code.replace("@llvm.x86.atomic.", "@atomic."))
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
         builder.getModulePassManager().run(module, builder)
