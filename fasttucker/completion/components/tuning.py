@@ -82,10 +82,10 @@ class Tuning:
         self._ladders = self._open_ladders()
         start = {
             "transform": "sqrt",
-            "lr": 0.03,
+            "lr": 0.01,
             "l2": 3.0,
             "rank": 12,
-            "neighbors": 2,
+            "neighbors": 10,
             "length": 1,
         }
         self._best_setting = {
