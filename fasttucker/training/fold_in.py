@@ -119,7 +119,7 @@ class _Rows:
         if like is not None and not isinstance(like, TGL):
             peers, named = [table.detach() for table in like.row_tables()[mode]], ()
         spread = sample_rows(len(peers[0]))
-        others = np.setdiff1d(spread, named)
+        others = spread[~np.isin(spread, named)]
         self._peers = _gathered(peers, others if len(others) > 1 else spread)
         self._start = _gathered(source, self._rows)
         self._store(self._start)
