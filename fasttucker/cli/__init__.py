@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    from fasttucker.cli.summary import printable
+    from fasttucker.cli.summary import printable, with_flags
 
-    print("fasttucker: error:", printable(message), file=sys.stderr)
+    print("fasttucker: error:", printable(with_flags(message)), file=sys.stderr)
     sys.exit(status)

@@ -1,5 +1,6 @@
 """The commands' arguments and help. Each hands its arguments to the task of the same name."""
 
+import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -69,7 +70,10 @@ Device = Annotated[Text, _option("For the papers' models, such as cuda.", metava
 
 
 def _run(task: str, arguments: dict[str, Any]) -> None:
-    getattr(import_module("fasttucker.cli.tasks"), task)(**arguments)
+    run = getattr(import_module("fasttucker.cli.tasks"), task)
+    # The report has the reader's notes.
+    with warnings.catch_warnings(action="ignore", category=fasttucker.ReadWarning):
+        run(**arguments)
 
 
 def _print_version(asked: bool) -> None:

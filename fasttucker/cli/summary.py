@@ -1,8 +1,11 @@
 """What the commands print: a few lines for people, or JSON."""
 
 import contextlib
+import functools
+import inspect
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +13,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from fasttucker.cli.commands import app
 
 _SHOWN_VARIABLES, _SHOWN_SUSPECTS = 12, 3
 Report = dict[str, Any]
@@ -28,7 +33,30 @@ def printable(text: str, encoding: str | None = None) -> str:
     return line.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8")
 
 
+def with_flags(text: str) -> str:
+    """A message with its keywords, which stand in backticks, as the command line spells them."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, setting = found[1].replace("_", "-"), found[2]
+        if found[1] not in _keywords():
+            return found[0]
+        if setting == "False":
+            return "--month-first" if name == "day-first" else f"--no-{name}"
+        return f"--{name}" + ("" if setting in (None, "True") else " " + setting.strip("'"))
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, text)
+
+
+@functools.cache
+def _keywords() -> set[str]:
+    commands = (command.callback for command in app.registered_commands)
+    return {name for run in commands if run for name in inspect.signature(run).parameters}
+
+
 def show(report: Report, as_json: bool) -> None:
+    if "data" in report:
+        notes = [with_flags(note) for note in report["data"]["notes"]]
+        report = report | {"data": report["data"] | {"notes": notes}}
     if as_json:
         print(json.dumps(_finite(report), indent=2))
         return

@@ -16,6 +16,7 @@ from fasttucker.completion.completer import Completer
 from fasttucker.data import synthetic
 from fasttucker.data.splits import hide
 from fasttucker.io.atomic import atomic, check_writable
+from fasttucker.io.form import Form
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent, ReadOptions, take_settings
 from fasttucker.io.questions import Questions
@@ -78,7 +79,7 @@ def predict(
     with summary.status("predicting"):
         completer = Completer.load(model, device)
         value, predictor = completer.report["data"]["value"], completer.predictor
-        questions = Questions(queries, completer.axes, value, ReadOptions(**layout))
+        questions = Questions(queries, completer.axes, Form(value), ReadOptions(**layout))
         questions.check_output(output, interval is not None)
         ends = () if interval is None else predictor.interval(questions.indices, interval)
         questions.write(output, predictor.predict(questions.indices), ends)

@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 from numba import NumbaError
 
 from fasttucker import metrics
-from fasttucker.checks import check_level
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.labelling import labelled_report, with_hints
 from fasttucker.completion.model_file import read_model, write_model
 from fasttucker.completion.options import Options, check_device
 from fasttucker.completion.predictor import Predictor
 from fasttucker.data.observations import Observations
+from fasttucker.io.files import naming
+from fasttucker.io.form import Form
 from fasttucker.io.labels import queries
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.notes import warn_of
 from fasttucker.io.options import Extent, ReadOptions, take_settings
-from fasttucker.io.read import naming, open_source, read
+from fasttucker.io.read import fill_settings, open_like, open_source, read
 from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
@@ -104,7 +105,7 @@ class Completer:
         self, data: Any, interval: float | None = None, marks: bool | None = None, **settings: Any
     ) -> Any:
         """`data` with its gaps filled by this fitted model; see the function `complete`."""
-        extent, marks = _extent_and_marks(data, settings, interval, marks)
+        extent, marks = fill_settings(data, settings, interval, marks)
         source = self.open(data, **settings)
         return source.filled(self.impute(source, extent, interval, marks))
 
@@ -113,6 +114,7 @@ class Completer:
         cells = source.gaps(extent)
         if self._result is None and (len(cells) or not len(source.data)):
             self.fit(source.data)
+        warn_of(source.data)
         return self.fill(source.data, cells, level, marks)
 
     def fill(self, data: Labelled, cells: np.ndarray, level: float | None, marks: bool) -> Fill:
@@ -125,8 +127,9 @@ class Completer:
 
     def open(self, data: Any, **layout: Any) -> Source:
         """Read other data the way the fitted data was read."""
-        fitted = queries.layout_of(self.axes, self._fitted.summary["value"])
-        return open_source(data, ReadOptions(**layout), fitted)
+        return open_like(
+            data, ReadOptions(**layout), self.axes, Form(self._fitted.summary["value"])
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
@@ -204,24 +207,7 @@ def complete(
 
     The settings are those of `read`, of `Extent` and of `Completer`.
     """
-    if isinstance(data, pd.Series):
-        return complete(data.to_frame("value"), **settings)["value"].rename(data.name)
-    extent, marks = _extent_and_marks(data, settings, interval, marks)
+    extent, marks = fill_settings(data, settings, interval, marks)
     layout = take_settings(ReadOptions, settings)
     completer, source = Completer(**settings), open_source(data, layout)
     return source.filled(completer.impute(source, extent, interval, marks))
-
-
-def _extent_and_marks(
-    data: Any, settings: dict[str, Any], interval: float | None, marks: bool | None
-) -> tuple[Extent, bool]:
-    if isinstance(data, str | os.PathLike):
-        raise TypeError("complete takes data in memory; for a file, run fasttucker impute")
-    if not isinstance(data, pd.DataFrame):
-        if interval is not None or marks:
-            raise ValueError("only a DataFrame has room for intervals and marks; see Completer")
-        return take_settings(Extent, settings), False
-    check_level("interval", interval)
-    is_table = "modes" in settings or "value" in settings
-    settings.setdefault("add_rows", "steps" if is_table else "none")
-    return take_settings(Extent, settings), is_table if marks is None else marks

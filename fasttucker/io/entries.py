@@ -16,10 +16,12 @@ from fasttucker.io import gaps
 from fasttucker.io.arrays import counting_axes
 from fasttucker.io.atomic import atomic
 from fasttucker.io.form import Form
+from fasttucker.io.labels.calendar_columns import time_columns
 from fasttucker.io.labels.labelled import Labelled
-from fasttucker.io.options import Extent, ReadOptions
+from fasttucker.io.options import Extent, Fitted, ReadOptions
+from fasttucker.io.sentinels import find_sentinels
 from fasttucker.io.source import Fill, round_into
-from fasttucker.io.text.cells import cell_error
+from fasttucker.io.text.cells import cell_error, first_rows
 from fasttucker.io.text.delimited import Dialect, line_end, not_text, write_delimited
 from fasttucker.io.text.numbers import (
     decimal_places,
@@ -31,13 +33,38 @@ from fasttucker.io.text.numbers import (
 from fasttucker.io.write import TEXT, check_format, format_of, write_npz
 
 _TWO_NUMBERS = r'"?-?[\d.]+(?:e[+-]\d+)?"?(\s*[,;]\s*|\s+)"?-?[\d.]+(?:e[+-]\d+)?"?[,;\s]'
+_ALWAYS_FEW_ROWS, _ROWS_PER_ENTRY = 1_000_000, 100
 
 
-def entry_dialect(head: str, encoding: str) -> Dialect | None:
+def entry_dialect(head: str, encoding: str, may_be_table: bool) -> Dialect | None:
     """The dialect of a file whose first line, past any comments, is numbers and not a header."""
-    lines = (line.partition("#")[0].strip() for line in io.StringIO(head.lstrip("\ufeff"), None))
-    found = re.match(_TWO_NUMBERS, next(filter(None, lines), "") + " ")
-    return found and Dialect(found[1].strip() or found[1][0], line_end(head), encoding)
+    comments = []
+    for line in io.StringIO(head.lstrip("\ufeff"), None):
+        first, _, comment = line.partition("#")
+        if first := first.strip():
+            break
+        comments.append(comment)
+    if not (found := re.match(_TWO_NUMBERS, first + " ")):
+        return None
+    # Weather services write their header as a comment.
+    separator = found[1].strip() or None
+    width = len(first.split(separator))
+    for names in (line.split(separator) for line in comments[-3:] if may_be_table):
+        if len(names) == width and (width > MAX_MODES + 1 or time_columns(names)):
+            return None
+    return Dialect(separator or found[1][0], line_end(head), encoding)
+
+
+def check_spread(source: "EntrySource", fitted: Fitted | None) -> "EntrySource":
+    """A model has numbers for each row of a mode, so one mistyped index could take all memory."""
+    data = source.data
+    known = max(map(len, fitted.axes)) if fitted else 0
+    if max(data.shape) > (limit := known + max(_ALWAYS_FEW_ROWS, _ROWS_PER_ENTRY * len(data))):
+        raise ValueError(
+            f"mode {np.argmax(data.shape)} would have {max(data.shape):,} rows, over the limit of "
+            f"{limit:,} for {len(data):,} entries; if its numbers are labels, add a header"
+        )
+    return source
 
 
 def read_entries(
@@ -101,12 +128,24 @@ class EntrySource:
     ) -> None:
         self._dialect, self._original, self._others = dialect, original, others or {}
         self._listed = data.indices
-        if layout.missing is not None and (marked := is_marker(data.values, layout.missing)).any():
-            duplicates, data = data.duplicates, data.take(~marked)
-            data.duplicates = duplicates
-        if isinstance(data, Labelled) and layout.time is not None:
-            raise ValueError("these observations have their labels; give time to read instead")
+        self._whole, labelled = False, isinstance(data, Labelled)
+        if labelled and layout.time is not None:
+            raise ValueError("these observations have their labels; give `time` to read instead")
         self.data = Labelled.of(data, counting_axes(data.shape, layout, start))
+        if layout.missing is not None:
+            self._drop(np.flatnonzero(is_marker(data.values, layout.missing)))
+        if not labelled:
+            data, notes = self.data, list[str]()
+            entries = data.indices, data.values
+            marked, form = find_sentinels(*entries, data.axes, None, data.form, layout, notes)
+            self._drop(marked)
+            self.data.form, self.data.notes = form, notes
+
+    def _drop(self, entries: np.ndarray) -> None:
+        if len(entries):
+            data = self.data
+            self.data = data.take(np.delete(np.arange(len(data)), entries))
+            self.data.duplicates, self.data.notes = data.duplicates, list(data.notes)
 
     @classmethod
     def listing(
@@ -118,6 +157,7 @@ class EntrySource:
             Observations(indices, numbers, shape), replace(layout, missing=None), **details
         )
         source._listed = to_numpy(indices).astype(np.int32, copy=False)
+        source._whole = to_numpy(values).dtype.kind in "iub"
         return source
 
     def gaps(self, extent: Extent) -> np.ndarray:
@@ -131,8 +171,8 @@ class EntrySource:
             gaps.check_size(grid.size)
             if extent.add_rows == "steps" and gaps.is_huge(grid.size, len(data)):
                 raise ValueError(
-                    f"filling {len(data):,} entries would make {grid.size:,}; give --add-rows all "
-                    "to do so, or use fit and then predict the entries that you need"
+                    f"filling {len(data):,} entries would make {grid.size:,}; to do so give "
+                    "`add_rows='all'`, or use fit and then predict the entries that you need"
                 )
             cells = grid.absent()
         return gaps.within_max_gap(data, cells, extent.max_gap)
@@ -164,8 +204,19 @@ class EntrySource:
         for name, end in zip(("low", "high"), fill.interval or (), strict=False):
             extra[name] = np.concatenate([np.full(known, np.nan, end.dtype), end])
         whole = self._dialect is not None and decimal_places(self.data.values) == 0
-        values = values.round() if whole else values
-        write_entries(path, indices, values, self.data.shape, self._dialect, self._others | extra)
+        values = values.round() if whole or self._whole else values
+        others = {name: self._lined_up(x, indices) for name, x in self._others.items()}
+        write_entries(path, indices, values, self.data.shape, self._dialect, others | extra)
+
+    def _lined_up(self, array: Any, indices: np.ndarray) -> Any:
+        """An array with an item for each listed entry follows them, with zeros for new entries."""
+        count = len(self._listed)
+        if np.shape(array)[:1] != (count,) or count in self.data.shape:
+            return array
+        both = np.concatenate([self._listed, indices])
+        groups, total = gaps.number_groups(both, self.data.shape, range(self.data.order))
+        places = first_rows(groups[:count], total)[groups[count:]]
+        return np.concatenate([array, np.zeros_like(array[:1])])[places]
 
     def _entries(self, fill: Fill) -> tuple[np.ndarray, np.ndarray]:
         values = [self.data.values, fill.values.astype(self.data.values.dtype)]

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pandas as pd
 from fasttucker.data.groups import flat_keys
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.labels.steps import as_numbers
 from fasttucker.io.text.cells import first_rows
 
 MAX_FILLED_CELLS = 100_000_000
@@ -70,7 +73,7 @@ def in_measured_series(data: Labelled, cells: np.ndarray, modes: Sequence[int]) 
     return np.bincount(groups[: len(data)], minlength=count)[groups[len(data) :]] > 0
 
 
-def within_max_gap(data: Labelled, cells: np.ndarray, max_gap: int | str | None) -> np.ndarray:
+def within_max_gap(data: Labelled, cells: np.ndarray, max_gap: Any) -> np.ndarray:
     """The cells that lie in a run of at most `max_gap` missing steps of their series."""
     if max_gap is None:
         return cells
@@ -80,10 +83,10 @@ def within_max_gap(data: Labelled, cells: np.ndarray, max_gap: int | str | None)
     return cells[short]
 
 
-def _in_short_gap(data: Labelled, cells: np.ndarray, max_gap: int | str) -> np.ndarray:
+def _in_short_gap(data: Labelled, cells: np.ndarray, max_gap: Any) -> np.ndarray:
     time = data.time_modes
     if not time:
-        raise ValueError("--max-gap needs a time mode; name it with --time")
+        raise ValueError("`max_gap` needs a time mode; name it with `time`")
     both = np.concatenate([data.indices, cells])
     others = [mode for mode in range(data.order) if mode not in time]
     length = math.prod(data.shape[mode] for mode in time)
@@ -101,19 +104,27 @@ def _in_short_gap(data: Labelled, cells: np.ndarray, max_gap: int | str) -> np.n
     return moments[after] - moments[before] - step <= limit
 
 
-def _durations(
-    axes: list[Axis], max_gap: int | str
-) -> tuple[np.ndarray, np.timedelta64, np.timedelta64]:
-    """The time axis with one more step at each end, its step, and `max_gap` as a duration."""
-    wrong = f"--max-gap must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
-    if len(axes) > 1 or axes[0].kind != "date" or not str(max_gap)[-1:].isalpha():
+def _durations(axes: list[Axis], max_gap: Any) -> tuple[np.ndarray, float, float]:
+    """The time axis with one more step at each end, its step, and `max_gap`, in microseconds."""
+    wrong = f"`max_gap` must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
+    axis, spelled = axes[0], isinstance(max_gap, str) and max_gap[-1:].isalpha()
+    timed = axis.kind in ("date", "duration") or axis.calendar
+    if (
+        len(axes) > 1
+        or not timed
+        or not (spelled or isinstance(max_gap, timedelta | np.timedelta64))
+    ):
         raise ValueError(wrong)
     try:
-        limit = pd.Timedelta(str(max_gap).replace("d", "D").replace("Day", "day")).to_timedelta64()
+        limit = pd.Timedelta(
+            max_gap.replace("d", "D").replace("Day", "day") if spelled else max_gap
+        )
     except ValueError:
         raise ValueError(wrong) from None
-    if not limit >= np.timedelta64(0, "s"):
+    if not limit >= pd.Timedelta(0):
         raise ValueError(wrong)
-    moments = axes[0].labels.to_numpy("M8[us]")
-    step = np.median(np.diff(moments)) if len(moments) > 1 else np.timedelta64(0, "s")
-    return np.concatenate([moments[:1] - step, moments, moments[-1:] + step]), step, limit
+    moments = as_numbers(axis.labels) * (10**6 if axis.calendar else 1)
+    moments = moments - moments[0]
+    step = float(np.median(np.diff(moments))) if len(moments) > 1 else 0.0
+    ends = np.concatenate([moments[:1] - step, moments, moments[-1:] + step])
+    return ends, step, limit / pd.Timedelta(microseconds=1)

@@ -31,8 +31,10 @@ class ReadOptions:
         missing: Values that mark a missing entry, beside NaN and the usual spellings of NA.
         decimal: "." or ",", where the numbers do not tell.
         day_first: Whether 01/02/2024 is in February, where the dates do not tell.
-        case_sensitive: Keep labels that differ only in letter case apart.
+        case_sensitive: Never take labels that differ in letter case for one.
         encoding: Of a text file.
+        sentinels: Whether a repeated number far outside the rest, such as -9999, is missing.
+        sheet: Of a workbook, by name. The default is the first.
         categories: Columns of values that hold categories.
         fitted: What to read the data like; `open_like` sets it.
     """
@@ -45,12 +47,14 @@ class ReadOptions:
     day_first: bool | None = None
     case_sensitive: bool = False
     encoding: str = "utf-8"
+    sentinels: bool = True
+    sheet: str | None = None
     categories: Names | None = None
     fitted: Fitted | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
-            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+            raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}")
 
     def fitted_axis(self, name: str) -> "Axis | None":
         return next((a for a in self.fitted.axes if a.name == name), None) if self.fitted else None
@@ -67,11 +71,11 @@ class Extent:
     """
 
     add_rows: AddRows = "steps"
-    max_gap: int | str | None = None
+    max_gap: Any = None
 
     def __post_init__(self) -> None:
         if self.add_rows not in get_args(AddRows):
-            raise ValueError(f"add_rows must be none, steps or all, not {self.add_rows!r}")
+            raise ValueError(f"`add_rows` must be none, steps or all, not {self.add_rows!r}")
 
 
 def take_settings(kind: type[_Settings], keywords: dict[str, Any]) -> _Settings:

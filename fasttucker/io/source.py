@@ -1,6 +1,7 @@
 """What every form of input can do: give observations, find its gaps and take values for them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +20,10 @@ class Fill:
     values: np.ndarray
     interval: tuple[np.ndarray, np.ndarray] | None = None
     marks: bool = True
+
+    def take(self, entries: np.ndarray) -> "Fill":
+        ends = self.interval and (self.interval[0][entries], self.interval[1][entries])
+        return Fill(self.indices[entries], self.values[entries], ends, self.marks)
 
 
 class Source(Protocol):
@@ -41,6 +46,36 @@ class Source(Protocol):
         ...
 
     def write(self, path: Path, fill: Fill) -> None: ...
+
+
+class Converted:
+    """A source that is read by way of another type, and comes back through `restore`."""
+
+    def __init__(
+        self,
+        source: Source,
+        restore: Callable[[Any], Any],
+        container: str = "",
+        details: dict[str, Any] | None = None,
+    ) -> None:
+        self._source, self._restore, self._kept = source, restore, (container, details or {})
+        self.data = source.data
+
+    def gaps(self, extent: Extent) -> np.ndarray:
+        return self._source.gaps(extent)
+
+    def filled(self, fill: Fill) -> Any:
+        return self._restore(self._source.filled(fill))
+
+    def form(self) -> Form:
+        form, (container, details) = self._source.form(), self._kept
+        return replace(form, container=container or form.container, details=form.details | details)
+
+    def check_output(self, path: Path, interval: bool) -> None:
+        self._source.check_output(path, interval)
+
+    def write(self, path: Path, fill: Fill) -> None:
+        self._source.write(path, fill)
 
 
 def round_into(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -164,7 +164,7 @@ FILES = {
     "huge.tns": "1 1 1 1\n100000 100000 100000 2\n",
     "cube.tns": "1 1 1 1\n2 2 2 2\n1 2 1 3\n",
     "unseen.csv": 'station,date\n"we\nst\x1b[2J",2024-01-14\n',
-    "sheet.xlsx": "",
+    "sheet.ods": "",
 }
 
 
@@ -178,7 +178,7 @@ FILES = {
         ("impute float.csv", "'0.5' is not an index"),
         ("impute short.csv", "row 2 has fewer than 4 fields"),
         ("impute huge.tns", "over the limit of 100,000,000"),
-        ("impute sheet.xlsx", "save the data as CSV"),
+        ("impute sheet.ods", "save the data as CSV"),
         ("impute cube.tns --interval 0.9", "use one of .npz"),
         ("impute cube.tns --model kabin --rank 3 --set lr=1e30", "epoch"),
         ("impute cube.tns --model kabin --rank 3,3", "rank"),

@@ -1,6 +1,7 @@
 """Small inputs for the readers' tests, and a way to fill them that needs no model."""
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.io.options import Extent, ReadOptions, take_settings
 from fasttucker.io.read import open_source
@@ -71,3 +72,18 @@ def damaged(content, seed):
         choices = [pieces[rng.integers(len(pieces))], rng.bytes(1), b"", content[start:end] * 2]
         content[start:end] = choices[rng.choice(4, p=[0.6, 0.1, 0.15, 0.15])]
     return bytes(content)
+
+
+def hourly(days=10, columns=2, step="h"):
+    """Readings with a daily cycle, to one decimal place."""
+    time = pd.date_range("2023-05-01", end=f"2023-05-{days + 1:02}", freq=step, name="time")[:-1]
+    cycle = 12 + 5 * np.cos((time.hour + time.minute / 60).to_numpy() / 24 * 2 * np.pi)
+    noise = np.random.default_rng(0).normal(0, 1, (len(time), columns))
+    names = [f"s{k}" for k in range(columns)]
+    return pd.DataFrame((cycle[:, None] + noise).round(1), time, names)
+
+
+def gappy(frame, every=7):
+    """With single gaps, none of them in the first or last row."""
+    rows, columns = np.indices(frame.shape)
+    return frame.mask(((rows + 3 * columns) % every == 1) & (rows > 0) & (rows < len(frame) - 1))

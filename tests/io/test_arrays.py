@@ -41,7 +41,7 @@ def test_xarray_keeps_its_coordinates_whatever_their_order():
     data = ft.read(array)
     assert data.time_modes == [1]
     np.testing.assert_array_equal(dense(data), [[4, np.nan, np.nan, -3], [np.nan, 2, np.nan, 0]])
-    xr.testing.assert_identical(filled(array), array.copy(data=FULL))
+    xr.testing.assert_identical(filled(array, marks=False), array.copy(data=FULL))
 
 
 def test_zero_is_data_unless_it_is_named(tmp_path):
@@ -49,7 +49,7 @@ def test_zero_is_data_unless_it_is_named(tmp_path):
     scipy.io.savemat(tmp_path / "in.mat", {"tensor": counts, "note": "kept", "step": 5})
     source, fill = guessed(tmp_path / "in.mat")
     assert len(source.data) == 4
-    assert "--missing 0" in source.data.notes[0]
+    assert "`missing=0`" in source.data.notes[0]
     source, fill = guessed(tmp_path / "in.mat", missing=0, interval=True)
     source.write(tmp_path / "out.mat", fill)
     result = scipy.io.loadmat(tmp_path / "out.mat")
@@ -67,7 +67,7 @@ def test_npy_and_npz(tmp_path):
     with pytest.raises(ValueError, match="an array with intervals"):
         source.check_output(tmp_path / "out.npy", interval=True)
     np.savez(tmp_path / "two.npz", speed=GAPPY, flow=FULL)
-    with pytest.raises(ValueError, match="--value: 'speed', 'flow'"):
+    with pytest.raises(ValueError, match="`value`: 'speed', 'flow'"):
         ft.read(tmp_path / "two.npz")
     assert len(ft.read(tmp_path / "two.npz", value="flow")) == 6
 
@@ -84,7 +84,7 @@ def test_max_gap_runs_along_the_named_time():
     ("data", "error", "message"),
     [
         (np.array([[1, np.inf]]), ValueError, r"at \(0, 1\) is infinite"),
-        (np.ones(3), ValueError, "2 to 6 modes"),
+        (np.ones((1,) * 7), ValueError, "1 to 6 modes"),
         (np.ones((2, 0)), ValueError, "none of them empty"),
         (np.ones((2, 2), complex), TypeError, "real numbers"),
         ({"a": 1}, TypeError, "cannot read a dict"),

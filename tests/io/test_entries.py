@@ -74,7 +74,7 @@ def test_sparse_tensors_are_averaged_not_summed():
     torch.testing.assert_close(result.to_dense(), torch.tensor([[GUESS, 3], [0, GUESS]]))
 
 
-@pytest.mark.parametrize(("size", "message"), [(10**5, "over the limit"), (100, "--add-rows all")])
+@pytest.mark.parametrize(("size", "message"), [(10**5, "over the limit"), (100, "add_rows='all'")])
 def test_a_sparse_tensor_is_not_made_dense(size, message):
     with pytest.raises(ValueError, match=message):
         filled(ft.Observations([[0, 1, 2]], [1.0], (size,) * 3))

@@ -74,10 +74,10 @@ def align(
     """
     modes = matching_modes(axes, data.axes)
     pairs = [(axis, data.axes[mode]) for axis, mode in zip(axes, modes, strict=True)]
-    by_position = tuple("index" in (axis.kind, own.kind) for axis, own in pairs)
+    by_position = tuple("index" in (a.kind, own.kind) and not _start(a, own) for a, own in pairs)
     growths = [
-        _by_position(axis, own, mode in following)
-        if by_position[mode]
+        _by_position(axis, own, mode in following, data.is_laid_out)
+        if "index" in (axis.kind, own.kind)
         else _by_label(axis, own, mode in ordered)
         for mode, (axis, own) in enumerate(pairs)
     ]
@@ -97,10 +97,23 @@ def matching_modes(axes: Sequence[Axis], own: Sequence[Axis]) -> tuple[int, ...]
     return tuple(modes)
 
 
-def _by_position(axis: Axis, own: Axis, follows: bool) -> _Growth:
+def _start(axis: Axis, own: Axis) -> int:
+    """The fitted row at which rows that count start, if they say so, as a slice of a frame does."""
+    if not axis.kind == own.kind == "index" or own.name != axis.name:
+        return 0
+    # A list of entries may count from 1.
+    first = own.labels[0]
+    return max(first - axis.labels[0], 0) if first > 1 or own.time else 0
+
+
+def _by_position(axis: Axis, own: Axis, follows: bool, laid_out: bool) -> _Growth:
     """The rows agree in the order in which they came, whatever the order of their labels."""
-    count, fitted = len(own), np.arange(0) if follows else axis.given
-    if fitted is None or (axis.time and not follows and count != len(fitted)):
+    count, fitted = len(own), np.arange(0) if follows else axis.given if laid_out else None
+    if start := _start(axis, own):
+        rows, extra = start + np.arange(count), start + count - len(axis)
+        if start - len(axis) > max(MAX_NEW_STEPS, steps.longest_gap(len(axis))):
+            raise ValueError(f"row {own.labels[0]:,} lies too far past the fitted rows")
+    elif fitted is None or (axis.time and not follows and count != len(fitted)):
         rows, extra = np.arange(count), count - len(axis)
     else:
         extra = count - len(fitted)

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fasttucker.checks import MAX_MODE_SIZE, check_whole
-from fasttucker.io.labels import calendar_columns, parsing
+from fasttucker.io.labels import calendar_columns, calendars, parsing
 from fasttucker.io.labels.steps import RECENT, Step, Unit, as_numbers, find_step, without_strays
 from fasttucker.io.text.cells import distinct, is_text
 from fasttucker.io.text.dates import Complaint, spell_dates
@@ -22,6 +22,7 @@ Labels = NewType("Labels", pd.Index)
 Rows = NewType("Rows", np.ndarray)
 
 MAX_NEW_STEPS = 100_000
+_WORDS = r"(?:[^\W\d_][^\W\dA-Z_]{3,}|[A-Z]{5,})(?:[\W_].*)?"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Axis:
     `columns` spell a label in a table. A `regular` time axis has a label for each `step`, and on an
     `even` one no label lies between steps. The labels of an axis `of_columns` name value columns.
     `given` has the rows in the order of the array or wide table that was read, if that differs.
+    Dates in a climate model's `calendar` are numbers, of seconds.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Axis:
     of_columns: bool = False
     step: Step | None = None
     given: Rows | None = None
+    calendar: str | None = None
 
     @classmethod
     def counting(cls, mode: int, size: int, start: int = 0) -> "Axis":
@@ -105,6 +108,8 @@ class Axis:
         column, every = cells.iloc[:, 0], np.ones(len(cells), bool)
         if self.kind == "text":
             return Labels(parsing.read_text(column))
+        if self.calendar:
+            return Labels(calendars.to_seconds(column, self.calendar))
         if self.kind == "duration":
             durations = pd.TimedeltaIndex(pd.to_timedelta(column, errors="coerce"))
             if (wrong := np.logical_or(durations.isna(), column.dtype.kind in "iuf")).any():
@@ -122,15 +127,28 @@ class Axis:
             raise complain(~numeric, f"is not a label of {self.name!r}, which holds numbers")
         return Labels(parsing.read_numbers(column))
 
-    def locate(self, frame: pd.DataFrame) -> Rows:
-        """The row that each line of this axis's columns names."""
+    def locate(self, frame: pd.DataFrame, ahead: bool = False) -> Rows:
+        """The row that each line of this axis's columns names, or `ahead` a later step's."""
         codes, cells, complain = parsing.distinct_lines(frame)
-        rows = self.rows_of(self.read(cells, complain))
+        labels = self.read(cells, complain)
+        rows = self.rows_of(labels)
+        if self.kind == "text" and (rows < 0).any():
+            # A word is the same word in any case, though a code such as aB or CO is not.
+            alike = replace(self, case_sensitive=False).rows_of(labels)
+            words = np.asarray(self.labels[alike].str.fullmatch(_WORDS), bool)
+            rows = Rows(np.where((rows < 0) & words, alike, rows))
+        if ahead and (rows < 0).any() and self.kind != "text" and len(self) > 1:
+            later = self._steps_up_to(labels.max()).get_indexer(labels)
+            rows = Rows(np.where((rows < 0) & (later >= 0), len(self) + later, rows))
         if (rows < 0).any() and self.kind == "index":
             problem = f"is out of range for {self.name}, {self.labels[0]} to {self.labels[-1]}"
             raise IndexError(*complain(rows < 0, problem).args)
         if (rows < 0).any():
-            raise complain(rows < 0, f"is not a label of {self.name!r} that was seen in fitting")
+            raise complain(
+                rows < 0,
+                f"is not a label of {self.name!r} that was seen in fitting"
+                + ", or a later step" * ahead,
+            )
         return Rows(rows[codes])
 
     def spell(self, labels: Labels, like: pd.DataFrame, frame: pd.DataFrame) -> dict[str, Any]:
@@ -138,12 +156,18 @@ class Axis:
         name = self.columns[0]
         if isinstance(labels, pd.DatetimeIndex):
             if len(self.columns) > 1:
-                return calendar_columns.separate(labels, like, frame, self.day_first)
+                return calendar_columns.separate(
+                    labels, frame[list(self.columns)], like, self.day_first
+                )
             return {name: spell_dates(labels, like[name], frame[name], self.day_first)}
-        if not is_text(like[name]) or self.kind == "duration":
+        if self.calendar:
+            return {name: calendars.from_seconds(labels, self.calendar, like[name].iloc[0])}
+        if not is_text(like[name]):
             return {name: labels}
+        if self.kind == "duration":
+            return {name: [str(label) for label in labels]}
         numbers, seen = labels.to_numpy(np.float64), distinct(frame[name])[1]
-        places = decimal_places(self.labels.to_numpy(np.float64))
+        places = decimal_places(np.append(self.labels.to_numpy(np.float64), numbers.round(9)))
         text = spell_numbers(numbers, places, "," if seen.str.contains(",").any() else ".")
         padded = seen[seen.str.match(r"0\d")]
         return {name: text.str.pad(len(padded.iloc[0]), fillchar="0") if len(padded) else text}
@@ -162,6 +186,7 @@ class Axis:
             "day_first": self.day_first,
             "case_sensitive": self.case_sensitive,
             "of_columns": self.of_columns,
+            "calendar": self.calendar,
             "zoned": zone is not None,
             "zone": zone and pa.array(self.labels[:0]).type.tz,
             "step": step and [step.unit, step.size, step.places, list(step.closed), step.offset],
@@ -170,7 +195,7 @@ class Axis:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Axis":
-        """Version 1 files lack "zone", "step" and "given"."""
+        """Version 1 files lack "zone", "step", "given" and "calendar"."""
         labels, step, given = _labels(state), None, state.get("given")
         names = [state["name"], *state["columns"], *(labels if state["kind"] == "text" else ())]
         if not labels.is_unique or not all(isinstance(name, str) for name in names):
@@ -187,8 +212,14 @@ class Axis:
         return cls(
             state["name"], state["kind"], Labels(labels), tuple(state["columns"]), state["time"],
             state["regular"], state["even"], state["day_first"], state["case_sensitive"],
-            state["of_columns"], step, given,
+            state["of_columns"], step, given, state.get("calendar"),
         )  # fmt: skip
+
+    def _steps_up_to(self, label: Any) -> Labels:
+        count = 1
+        while (steps := self.extended(count))[-1] < label and count < MAX_NEW_STEPS:
+            count = min(16 * count, MAX_NEW_STEPS)
+        return steps
 
     @cached_property
     def _rows_by_key(self) -> pd.Series:

@@ -15,10 +15,21 @@ _CHAINS = (
     ("year", "quarter"),
     ("date", "time"),
     ("date", "hour", "minute", "second"),
+    ("year", "day of year", "hour", "minute", "second"),
 )
+_ALIASES = {
+    "year": ("yr", "yyyy", "yy"),
+    "month": ("mo", "mm", "mon", "mnth"),
+    "day": ("dy", "dd", "da"),
+    "day of year": ("doy", "dayofyear", "yday", "jday", "julian day", "jd"),
+    "date": ("yyyymmdd",),
+    "hour": ("hr", "hh", "hhmm", "hrmn", "hour minute"),
+    "minute": ("mm", "min", "mn", "mi"),
+    "second": ("sec", "ss"),
+}
 _RANGES = {"year": (1500, 2500), "quarter": (1, 4), "month": (1, 12), "day": (1, 31)}
-_RANGES |= {"hour": (0, 24), "minute": (0, 59), "second": (0, 59)}
-_UNITS: dict[str, Any] = {"hour": "h", "minute": "m", "second": "s"}
+_RANGES |= {"day of year": (1, 366), "hour": (0, 24), "minute": (0, 59), "second": (0, 59)}
+_SECONDS = {"hour": 3600, "minute": 60, "second": 1}
 _MONTHS = {
     name.lower(): number
     for names in (calendar.month_name, calendar.month_abbr)
@@ -27,35 +38,56 @@ _MONTHS = {
 }
 
 
-def group_columns(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """The columns of each mode: those named like the parts of one time make one mode."""
-    by_key = {name_key(name): name for name in names}
+def time_columns(names: Sequence[str]) -> dict[str, str]:
+    """The columns that are named like the parts of one time, by their roles."""
+    keys, found = {name: name_key(name).lstrip("# ") for name in names}, []
     for chain in _CHAINS:
-        count = next((k for k, part in enumerate(chain) if part not in by_key), len(chain))
-        if count > 1:
-            group = tuple(by_key[part] for part in chain[:count])
-            return list(dict.fromkeys(group if name in group else (name,) for name in names))
-    return [(name,) for name in names]
+        columns: dict[str, str] = {}
+        for role in chain:
+            free = [name for name in names if name not in columns.values()]
+            named = [n for key in (role, *_ALIASES.get(role, ())) for n in free if keys[n] == key]
+            if not named:
+                break
+            columns[role] = named[0]
+        found.append(columns)
+    longest = max(found, key=len)
+    return longest if len(longest) > 1 else {}
 
 
-def _roles(frame: pd.DataFrame) -> tuple[str, ...]:
+def group_columns(names: Sequence[str], frame: pd.DataFrame) -> list[tuple[str, ...]]:
+    """The columns of each mode: those named like the parts of one time make one mode."""
+    columns = time_columns(names)
+    if "day" in columns:
+        days = _plain_numbers(frame[columns["day"]], "day")
+        months = _plain_numbers(frame[columns["month"]], "month")
+        # A year of 360 days is a full grid of months and days, and no calendar of ours.
+        columns = {} if np.any((days == 30) & (months == 2)) and 31 not in days else columns
+    group = tuple(columns.values())
+    return list(dict.fromkeys(group if name in group else (name,) for name in names))
+
+
+def holds_part(column: pd.Series, role: str) -> bool:
+    """Whether most cells could be that part of a time."""
+    return role not in _RANGES or _in_range(_plain_numbers(column, role), role).mean() > 0.9
+
+
+def _roles(frame: pd.DataFrame) -> dict[str, str]:
     """What each column means: by its name, or else by its place and content."""
-    count, keys = frame.shape[1], tuple(map(name_key, frame.columns))
-    if any(keys == chain[:count] for chain in _CHAINS):
-        return keys
+    if list((columns := time_columns(list(frame.columns))).values()) == list(frame.columns):
+        return columns
     first, second = (str(cell).strip() for cell in frame.iloc[0, :2])
     chain = _CHAINS[0 if len(first.removesuffix(".0")) == 4 else 2 if ":" in second else 3]
-    if count > len(chain):
+    if chain[0] == "year" and np.nanmax(_plain_numbers(frame.iloc[:, 1], "month"), initial=0) > 53:
+        chain = _CHAINS[4]
+    if frame.shape[1] > len(chain):
         raise ValueError(f"cannot make one time of the columns {', '.join(frame.columns)}")
-    return chain[:count]
+    return dict(zip(chain, frame.columns, strict=False))
 
 
 def combine(frame: pd.DataFrame, day_first: bool | None) -> tuple[pd.DatetimeIndex, bool | None]:
     """The moment of each row, and whether its dates had the day first."""
-    columns = dict(zip(_roles(frame), (column for _, column in frame.items()), strict=True))
-    numbers: dict[str, Any] = {
-        role: _numbers(column, role) for role, column in columns.items() if role in _RANGES
-    }
+    columns = {role: frame[name] for role, name in _clock_roles(frame).items()}
+    numbers: Any = {role: _numbers(columns[role], role) for role in columns if role in _RANGES}
     if "date" in columns:
         days, day_first = _dates(columns["date"], day_first)
     else:
@@ -66,31 +98,45 @@ def combine(frame: pd.DataFrame, day_first: bool | None) -> tuple[pd.DatetimeInd
             raise cell_error(columns["day"], days.isna().argmax(), "is not a day of that month")
     if "time" in columns:
         days += _dates(_with_colons(columns["time"]), None)[0] - pd.Timestamp("1900-01-01")
-    for role in _UNITS.keys() & numbers.keys():
-        days += pd.to_timedelta(numbers[role], _UNITS[role])
-    return days.as_unit("us"), day_first
+    seconds = sum(numbers.get(role, 0) * length for role, length in _SECONDS.items())
+    seconds += (numbers.get("day of year", 1) - 1) * 86_400
+    return (days + pd.to_timedelta(seconds, "s").round("s")).as_unit("us"), day_first
 
 
 def separate(
-    moments: pd.DatetimeIndex, like: pd.DataFrame, frame: pd.DataFrame, day_first: bool | None
+    moments: pd.DatetimeIndex, frame: pd.DataFrame, like: pd.DataFrame, day_first: bool | None
 ) -> dict[str, Any]:
     """Each column's cells for new moments, spelled as in `frame`, whose rows `like` are nearby."""
-    columns = dict(zip(_roles(like), like.columns, strict=True))
-    # Where hours run from 1 to 24, midnight belongs to the day before.
-    late = int("hour" in columns and _numbers(frame[columns["hour"]], "hour").max() == 24)
-    moments = moments - pd.Timedelta(hours=late)
+    columns = _clock_roles(frame)
+    # Where hours run up to 24, midnight belongs to the day before.
+    late = "hour" in columns and _numbers(frame[columns["hour"]], "hour").max() == 24
+    days = (moments - pd.Timedelta(microseconds=int(late))).normalize()
+    hours = ((moments - days) / pd.Timedelta(hours=1)).to_numpy()
     cells: dict[str, Any] = {}
     for role, name in columns.items():
         if role == "date":
-            cells[name] = spell_dates(moments.normalize(), like[name], frame[name], day_first)
+            cells[name] = spell_dates(days, like[name], frame[name], day_first)
         elif role == "time":
             clocks = spell_dates(moments, _with_colons(like[name]), _with_colons(frame[name]), None)
             dotted = ":" not in str(like[name].iloc[0])
             cells[name] = [clock.replace(":", ".") if dotted else clock for clock in clocks]
         else:
-            numbers = getattr(moments, role).to_numpy() + late * (role == "hour")
-            cells[name] = _spell_part(numbers, distinct(frame[name])[1])
+            numbers = getattr(moments if role in _SECONDS else days, role.replace(" ", "_"))
+            if role == "hour" and _is_clock(_cell_numbers(frame[name], role)):
+                numbers = 100 * (hours // 1) + moments.minute
+            elif role == "hour":
+                numbers = hours // 1 if "minute" in columns else hours.round(6)
+            cells[name] = _spell_part(np.asarray(numbers), distinct(frame[name])[1])
     return cells
+
+
+def _clock_roles(frame: pd.DataFrame) -> dict[str, str]:
+    """A time of day in digits, such as 930, is read as hours are."""
+    columns = _roles(frame)
+    if "time" in columns and not np.isnan(_cell_numbers(frame[columns["time"]][:20], "")).any():
+        dotted = frame[columns["time"]][:20].astype(str).str.fullmatch(r"\d+\.\d\d").all()
+        return columns if dotted else {"date": columns["date"], "hour": columns["time"]}
+    return columns
 
 
 def _with_colons(clocks: pd.Series) -> pd.Series:
@@ -105,9 +151,11 @@ def _spell_part(numbers: np.ndarray, seen: pd.Series) -> Any:
     if seen.str.lower().isin(list(_MONTHS)).any():
         names = calendar.month_name if seen.str.len().max() > 3 else calendar.month_abbr
         return [names[number] for number in numbers]
-    width = 2 if seen.str.match(r"0\d").any() else 1
+    padded = seen[seen.str.fullmatch(r"0\d+")]
+    width = len(padded.iloc[0]) if len(padded) else 1
     prefix = seen.iloc[0][0] if seen.iloc[0][0] in "Qq" else ""
-    return [f"{prefix}{number:0{width}}" for number in numbers]
+    mark = "," if seen.str.contains(",").any() else "."
+    return [f"{prefix}{number:0{width}.9g}".replace(".", mark) for number in numbers]
 
 
 def _dates(column: pd.Series, day_first: bool | None) -> tuple[pd.DatetimeIndex, bool | None]:
@@ -122,13 +170,37 @@ def _dates(column: pd.Series, day_first: bool | None) -> tuple[pd.DatetimeIndex,
     return found[0].tz_localize(None)[codes], found[1]
 
 
-def _numbers(column: pd.Series, role: str) -> np.ndarray:
+def _cell_numbers(column: pd.Series, role: str) -> np.ndarray:
     codes, cells = distinct(column)
     if is_text(cells):
         names = _MONTHS if role == "month" else {}
-        cells = pd.Series([names.get(cell, cell.removeprefix("q")) for cell in cells.str.lower()])
-    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)[codes]
+        lowered = cells.str.lower().str.replace(",", ".")
+        cells = pd.Series([names.get(cell, cell.removeprefix("q")) for cell in lowered])
+    return pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)[codes]
+
+
+def _is_clock(hours: np.ndarray) -> bool:
+    """Loggers write half past nine as 930."""
+    return bool(np.any(hours >= 100) and not np.any(hours % 100 >= 60))
+
+
+def _plain_numbers(column: pd.Series, role: str) -> np.ndarray:
+    numbers = _cell_numbers(column, role)
+    return numbers // 100 + numbers % 100 / 60 if role == "hour" and _is_clock(numbers) else numbers
+
+
+def _in_range(numbers: np.ndarray, role: str) -> np.ndarray:
     low, high = _RANGES[role]
-    if (wrong := ~((numbers >= low) & (numbers <= high) & (numbers == numbers.round()))).any():
+    return (numbers >= low) & (numbers <= high) & ((numbers % 1 == 0) | (role == "hour"))
+
+
+def _numbers(column: pd.Series, role: str) -> np.ndarray:
+    numbers = _plain_numbers(column, role)
+    if (wrong := ~_in_range(numbers, role)).any():
+        low, high = _RANGES[role]
         raise cell_error(column, wrong.argmax(), f"is not a whole {role} from {low} to {high}")
-    return numbers.astype(np.int64)
+    if role != "hour":
+        return numbers.astype(np.int64)
+    # A third of an hour is written 0.33.
+    minutes = np.round(numbers * 60)
+    return minutes / 60 if np.abs(numbers * 60 - minutes).max() < 0.31 else numbers

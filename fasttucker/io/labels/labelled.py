@@ -9,6 +9,7 @@ from fasttucker.data.observations import Observations
 from fasttucker.io.form import Form
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.names import time_rank
+from fasttucker.io.text.cells import find_column, listing
 
 _CHUNK = 1 << 20
 
@@ -56,6 +57,11 @@ class Labelled(Observations):
         return self.form.value
 
     @property
+    def is_laid_out(self) -> bool:
+        """Whether rows that count are the places of an array or table, and not coordinates."""
+        return bool(self.form.container) or self.form.others is not None
+
+    @property
     def kinds(self) -> dict[int, str]:
         """The rows of the variable mode, or 0 without one, whose values are codes of categories."""
         if not self.form.categories:
@@ -65,9 +71,7 @@ class Labelled(Observations):
 
     @property
     def time_modes(self) -> list[int]:
-        """The modes that are time, from coarse to fine."""
-        modes = [mode for mode, axis in enumerate(self.axes) if axis.time]
-        return sorted(modes, key=lambda mode: time_rank(self.axes[mode].name) or 0)
+        return time_modes(self.axes)
 
     def take(self, entries: np.ndarray | slice) -> "Labelled":
         return self.with_entries(self.indices[entries], self.values[entries])
@@ -97,8 +101,24 @@ class Labelled(Observations):
             "entries": len(self),
             "density": len(self) / float(np.prod(self.shape, dtype=np.float64)),
             "duplicates": self.duplicates,
-            "notes": self.notes,
+            "notes": [str(note) for note in self.notes],
         }
+
+
+def time_modes(axes: Sequence[Axis]) -> list[int]:
+    """The modes that are time, from coarse to fine."""
+    modes = [mode for mode, axis in enumerate(axes) if axis.time]
+    return sorted(modes, key=lambda m: time_rank(axes[m].name) or 0) if modes[1:] else modes
+
+
+def find_mode(axes: Sequence[Axis], mode: Any) -> int:
+    """The mode of that name or number. The command line gives numbers as text."""
+    names = [axis.name for axis in axes]
+    if isinstance(mode, str) and (found := find_column(mode, names)):
+        return names.index(found)
+    if str(mode).removeprefix("-").isdecimal() and -len(axes) <= int(mode) < len(axes):
+        return int(mode) % len(axes)
+    raise ValueError(f"there is no mode {mode!r}; the modes are {listing(names)}")
 
 
 def _count_distinct(rows: np.ndarray, size: int) -> int:

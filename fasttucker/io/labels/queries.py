@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fasttucker.checks import MAX_MODE_SIZE
 from fasttucker.data.observations import Observations, as_indices, check_range
 from fasttucker.io.labels.alignment import matching_modes
 from fasttucker.io.labels.axes import Axis
-from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.labels.labelled import Labelled, time_modes
 from fasttucker.io.text.cells import (
     find_column,
     index_as_columns,
@@ -19,17 +20,23 @@ from fasttucker.io.text.cells import (
 )
 
 
-def resolve(axes: Sequence[Axis], coordinates: Any, day_first: bool | None = None) -> np.ndarray:
-    """Zero-based coordinates, from positions or labels. Positions are not yet checked for range."""
+def resolve(
+    axes: Sequence[Axis], coordinates: Any, day_first: bool | None = None, ahead: bool = False
+) -> np.ndarray:
+    """Zero-based coordinates, from positions or labels. Positions are not yet checked for range.
+
+    With `ahead`, later steps of the time axis get the rows after its last.
+    """
     if isinstance(coordinates, Observations):
-        return translate(axes, Labelled.of(coordinates).axes, coordinates.indices)
+        data = Labelled.of(coordinates)
+        return translate(axes, data.axes, data.indices, ahead, data.is_laid_out)
     if isinstance(coordinates, pd.DataFrame):
-        return locate(axes, with_text_names(index_as_columns(coordinates)[0]), day_first)
+        return locate(axes, with_text_names(index_as_columns(coordinates)[0]), day_first, ahead)
     if isinstance(coordinates, list | tuple) and not coordinates:
         return np.zeros((0, len(axes)), np.int32)
     if any(axis.kind in ("text", "date") for axis in axes):
         if not hasattr(coordinates, "detach") and np.asarray(coordinates).dtype.kind in "OUM":
-            return _locate_tuples(axes, coordinates)
+            return _locate_tuples(axes, coordinates, ahead)
     elif any(a.kind == "number" and not a.labels.equals(pd.RangeIndex(len(a))) for a in axes):
         raise ValueError(
             "numbers could be labels or positions here; give a DataFrame of labels, or Observations"
@@ -37,7 +44,9 @@ def resolve(axes: Sequence[Axis], coordinates: Any, day_first: bool | None = Non
     return as_indices(coordinates, len(axes))
 
 
-def locate(axes: Sequence[Axis], frame: pd.DataFrame, day_first: bool | None = None) -> np.ndarray:
+def locate(
+    axes: Sequence[Axis], frame: pd.DataFrame, day_first: bool | None = None, ahead: bool = False
+) -> np.ndarray:
     """The coordinates of each row of a table of labels."""
     counting = all(axis.kind == "index" and not axis.columns for axis in axes)
     if counting and not all(find_column(axis.name, frame.columns) for axis in axes):
@@ -51,45 +60,43 @@ def locate(axes: Sequence[Axis], frame: pd.DataFrame, day_first: bool | None = N
         if len(frame) and (len(axis) > 1 or not axis.of_columns or has_columns(axis, frame)):
             names = [require_column(name, frame.columns) for name in axis.columns or [axis.name]]
             axis = axis if day_first is None else replace(axis, day_first=day_first)
-            indices[:, mode] = axis.locate(frame[names])
+            indices[:, mode] = axis.locate(frame[names], ahead and [mode] == time_modes(axes)[:1])
     return indices
-
-
-def layout_of(axes: Sequence[Axis], value: str) -> dict[str, Any]:
-    """The settings that read another table into the same modes."""
-    spelled = [axis for axis in axes if axis.columns and not axis.of_columns]
-    last, orders = axes[-1], [axis.day_first for axis in axes if axis.day_first is not None]
-    return {
-        "modes": [axis.name for axis in spelled] or None,
-        "value": (last.labels.tolist() if last.kind == "text" else None)
-        if last.of_columns
-        else value,
-        "day_first": orders[0] if orders else None,
-        "case_sensitive": any(axis.case_sensitive for axis in spelled),
-    }
 
 
 def has_columns(axis: Axis, frame: pd.DataFrame) -> bool:
     return all(find_column(name, frame.columns) for name in axis.columns)
 
 
-def translate(axes: Sequence[Axis], own: Sequence[Axis], indices: np.ndarray) -> np.ndarray:
-    """Coordinates on `axes` for `indices` into `own`. Axes that only count agree by position."""
-    result = np.empty_like(indices)
+def translate(
+    axes: Sequence[Axis],
+    own: Sequence[Axis],
+    indices: np.ndarray,
+    ahead: bool = False,
+    laid_out: bool = False,
+) -> np.ndarray:
+    """Coordinates on `axes` for `indices` into `own`.
+
+    Axes that only count agree by position: if `laid_out`, in the order that the fitted data had.
+    """
+    result, shape = np.empty_like(indices), [len(axis) for axis in axes]
     for mode, (axis, source) in enumerate(zip(axes, matching_modes(axes, own), strict=True)):
         rows, given = indices[:, source], own[source]
         if given is not axis and "index" not in (given.kind, axis.kind) and len(rows):
             codes, used = pd.factorize(rows)
             cells = pd.DataFrame({axis.name: given.labels[used]}, index=used)
-            rows = axis.locate(cells)[codes]
+            rows = axis.locate(cells, ahead and [mode] == time_modes(axes)[:1])[codes]
+            shape[mode] = MAX_MODE_SIZE
+        elif laid_out and given.kind == "index" and axis.given is not None:
+            rows = axis.given[rows] if len(given) == len(axis.given) else rows
         result[:, mode] = rows
-    check_range(result, [len(axis) for axis in axes])
+    check_range(result, shape)
     return result
 
 
-def _locate_tuples(axes: Sequence[Axis], coordinates: Any) -> np.ndarray:
+def _locate_tuples(axes: Sequence[Axis], coordinates: Any, ahead: bool) -> np.ndarray:
     rows = np.asarray(coordinates, dtype=object)
     if rows.ndim != 2 or rows.shape[1] != len(axes):
         raise ValueError(f"labels must have shape (n, {len(axes)}), not {rows.shape}")
     frame = pd.DataFrame(rows, columns=[axis.name for axis in axes]).infer_objects()
-    return locate([replace(axis, columns=(axis.name,)) for axis in axes], frame)
+    return locate([replace(axis, columns=(axis.name,)) for axis in axes], frame, ahead=ahead)

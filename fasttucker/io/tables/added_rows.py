@@ -1,5 +1,7 @@
 """The rows that a table lacks: which to add, what they hold and where they stand."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,17 +9,21 @@ import pandas as pd
 
 from fasttucker.data.groups import flat_keys
 from fasttucker.io import gaps
-from fasttucker.io.labels.axes import Labels
+from fasttucker.io.labels import parsing
+from fasttucker.io.labels.axes import Axis, Labels
+from fasttucker.io.labels.steps import as_numbers
+from fasttucker.io.notes import Assumption
 from fasttucker.io.options import Extent
+from fasttucker.io.tables.spans import plausible_rows
 from fasttucker.io.tables.table import Table
 from fasttucker.io.text.cells import (
     distinct,
     first_rows,
-    name_key,
 )
 
 # On an irregular axis, series share their steps only if most of the grid is there.
 _SHARED_STEPS = 0.5
+_TIMES_COMPARED = 1000
 
 
 def missing_rows(table: Table, extent: Extent) -> np.ndarray:
@@ -36,20 +42,9 @@ def missing_rows(table: Table, extent: Extent) -> np.ndarray:
     ):
         why = "the times are irregular, and the series do not share them"
     else:
-        return _plausible(table, grid.absent(), time)
-    data.notes.append(f"added no rows: {why} (see --add-rows all)")
+        return plausible_rows(table, grid.absent(), time)
+    data.notes.append(Assumption(f"added no rows: {why} (see `add_rows='all'`)"))
     return table.codes[:0]
-
-
-def _plausible(table: Table, added: np.ndarray, time: list[int]) -> np.ndarray:
-    """With time in several modes, stay between the first and last steps, and out of week 53."""
-    if len(time) == 1:
-        return added
-    seen, steps = (flat_keys(rows, table.data.shape, time) for rows in (table.codes, added))
-    wanted = (seen.min() <= steps) & (steps <= seen.max())
-    for mode in (mode for mode in time if name_key(table.data.axes[mode].name) == "week"):
-        wanted &= (table.data.axes[mode].labels[added[:, mode]] != 53) | np.isin(steps, seen)
-    return added[wanted]
 
 
 def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
@@ -64,11 +59,13 @@ def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
         donors = first_rows(table.codes[:, mode], len(axis))
         new = np.flatnonzero(donors < 0)
         before = np.maximum.accumulate(np.where(donors < 0, 0, np.arange(len(axis))))
-        like = data_rows[list(axis.columns)].iloc[donors[before[new]]]
-        spelled = axis.spell(Labels(axis.labels[new]), like, data_rows) if len(new) else {}
+        like = data_rows[names].iloc[donors[before[new]]]
+        labels, offsets = Labels(axis.labels[new]), time_offsets(table) if axis.time else {}
+        spelled = axis.spell(labels, like, data_rows) if len(new) else {}
+        spelled |= offset_cells(axis, labels, like, data_rows, offsets) if len(new) else {}
         donors = table.rows[donors]
         donors[new] = len(frame) + np.arange(len(new))
-        for name in axis.columns:
+        for name in (*axis.columns, *offsets):
             column = extended(frame[name], spelled[name]) if len(new) else frame[name]
             columns[name] = taken(column, np.concatenate([own_rows, donors[added[:, mode]]]))
     series = [mode for mode in range(width) if mode not in table.data.time_modes]
@@ -78,7 +75,7 @@ def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
         if all(mode < width for mode in modes)
     ]
     for name in (name for name in names if name not in columns):
-        cells, sources = _cell_codes(data_rows[name]), np.full(len(added), -1)
+        cells, sources = cell_codes(data_rows[name]), np.full(len(added), -1)
         for groups, total in keys:
             # With one row a group, anything is "determined".
             if total < count and gaps.is_determined(cells, groups[:count], total):
@@ -87,6 +84,35 @@ def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
                 break
         columns[name] = taken(frame[name], np.concatenate([own_rows, sources]))
     return columns
+
+
+def time_offsets(table: Table) -> dict[str, int]:
+    """The columns of times that keep a fixed distance from the labels, in microseconds."""
+    time = [mode for mode in table.data.time_modes if mode < table.codes.shape[1]]
+    if len(time) != 1 or (axis := table.data.axes[time[0]]).kind != "date":
+        return {}
+    offsets, first = dict[str, int](), first_rows(table.codes[:, time[0]], len(axis))
+    rows = np.flatnonzero(first >= 0)[-_TIMES_COMPARED:]
+    for name in table.data.form.others or ():
+        column = table.frame[name].iloc[table.rows[first[rows]]]
+        if not column.hasnans and len(rows) > 1 and len(str(column.iloc[0])) >= 8:
+            with contextlib.suppress(ValueError, TypeError, NotImplementedError):
+                codes, cells, complain = parsing.distinct_lines(column.to_frame())
+                apart = (
+                    as_numbers(axis.read(cells, complain))[codes] - as_numbers(axis.labels)[rows]
+                )
+                offsets |= {} if np.ptp(apart) else {name: int(apart[0])}
+    return offsets
+
+
+def offset_cells(
+    axis: Axis, labels: Labels, like: pd.DataFrame, frame: pd.DataFrame, offsets: dict[str, int]
+) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, offset in offsets.items():
+        moved = Labels(labels + np.timedelta64(offset, "us"))
+        cells |= replace(axis, columns=(name,)).spell(moved, like, frame)
+    return cells
 
 
 def row_order(table: Table, added: np.ndarray) -> np.ndarray:
@@ -114,7 +140,7 @@ def row_order(table: Table, added: np.ndarray) -> np.ndarray:
     return np.lexsort((offsets, beside))
 
 
-def _cell_codes(column: pd.Series) -> np.ndarray:
+def cell_codes(column: pd.Series) -> np.ndarray:
     try:
         codes, cells = distinct(column)
     except (TypeError, NotImplementedError):  # Lists and the like are never copied.
@@ -132,5 +158,8 @@ def taken(column: pd.Series, rows: np.ndarray) -> pd.Series:
 def extended(column: pd.Series, cells: Any) -> pd.Series:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(column.dtype.categories.dtype)
-    new = pd.Series(cells).astype(column.dtype)
+    new = pd.Series(cells)
+    if column.dtype.kind in "iu" and new.dtype.kind == "f" and (new % 1).any():
+        column = column.astype(np.float64)
+    new = new.astype(column.dtype)
     return pd.concat([column, new], ignore_index=True)

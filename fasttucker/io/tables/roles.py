@@ -2,46 +2,86 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 
 import pandas as pd
 
 from fasttucker.io.labels.calendar_columns import group_columns
-from fasttucker.io.options import ReadOptions, as_list
+from fasttucker.io.options import Fitted, ReadOptions, as_list
+from fasttucker.io.tables.categories import is_declared
 from fasttucker.io.tables.guessing import Guess
-from fasttucker.io.text.cells import find_column, require_column
+from fasttucker.io.text.cells import find_column, is_text, listing, require_column
 
 
 @dataclass(frozen=True)
 class Roles:
     """The columns of each mode, and the value columns. With no modes, rows are in time order.
 
-    `time` has the modes that the user called time.
+    `time` has the modes that the user called time, and `categories` the values that are no numbers.
+    A `measured` mode is a lone column of places, such as depths, that lie on no grid.
     """
 
     modes: list[tuple[str, ...]]
     values: list[str]
     time: list[tuple[str, ...]]
+    categories: list[str]
+    guessed: bool
+    measured: bool
 
 
 def assign_roles(frame: pd.DataFrame, layout: ReadOptions) -> Roles:
-    columns = list(frame.columns)
+    columns, guess = list(frame.columns), cache(lambda: Guess(frame, layout.missing))
     values = [require_column(name, columns) for name in _split_names(layout.value, columns)]
-    modes, time = (_mode_columns(names, columns) for names in (layout.modes, layout.time))
-    if not values and (named := find_column("value", columns)) and (named,) not in modes:
-        values = [named]
-    if layout.modes is None or not values:
-        guess = Guess(frame, layout.missing)
-        if layout.modes is None:
-            timed = [name for group in time for name in group]
-            labels = guess.labels(values, timed)
-            modes = [*group_columns([name for name in labels if name not in timed]), *time]
-        values = values or guess.values([name for group in modes for name in group])
-    counts = Counter([*(name for group in modes for name in group), *values])
+    modes, time = (_mode_columns(names, frame) for names in (layout.modes, layout.time))
+    named = [own for n in as_list(layout.categories) if (own := find_column(n, columns))]
+    fitted, guessed, measured = layout.fitted, layout.modes is None, False
+    if fitted and any(axis.columns for axis in fitted.axes):
+        named += [name for name in fitted.form.categories if name in columns]
+        if guessed:
+            spelled = [axis.name for axis in fitted.axes if axis.columns and not axis.of_columns]
+            modes, guessed = [_mode_columns([name], frame)[0] for name in spelled], False
+        values = values or _fitted_values(frame, fitted, _flat(modes), layout)
+    called_value = [name for name in [find_column("value", columns)] if name and not values]
+    if guessed:
+        labels = guess().labels(values or called_value, _flat(time), named)
+        if not labels and (labels := guess().places(values + named)):
+            measured = True
+        modes = [*group_columns([n for n in labels if n not in _flat(time)], frame), *time]
+    if not values:
+        called_value = [name for name in called_value if name not in _flat(modes)]
+        values = guess().values(_flat(modes), called_value, named)
+    counts = Counter([*_flat(modes), *values])
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise ValueError(f"column {repeated[0]!r} is named twice among the modes and values")
     if not set(time) <= set(modes):
-        raise ValueError(f"time must be among the modes, and {layout.time!r} is not")
-    return Roles(modes, values, time)
+        raise ValueError(f"`time` must be among the modes, and {layout.time!r} is not")
+    coded = fitted.form.categories if fitted else {}
+    doubtful = [name for name in values if is_text(frame[name]) or is_declared(frame[name])]
+    found = [name for name in doubtful if guess().has_categories(name, name in named)]
+    found += [name for name in values if name in coded]
+    return Roles(modes, values, time, found, guessed, measured)
+
+
+def _fitted_values(
+    frame: pd.DataFrame, fitted: Fitted, labels: list[str], layout: ReadOptions
+) -> list[str]:
+    """The fitted value columns that the table has, and any new columns of numbers."""
+    last, form = fitted.axes[-1], fitted.form
+    if not last.of_columns:
+        return [require_column(form.value, frame.columns)]
+    known = [find_column(name, frame.columns) for name in last.labels if last.kind == "text"]
+    rest = [n for n in frame.columns if n not in {*labels, *known, *(form.others or ())}]
+    new = []
+    if rest and (form.others is not None or last.kind != "text"):
+        new = Guess(frame[rest], layout.missing).numbers()
+    values = [name for name in frame.columns if name in known or name in new]
+    if not values:
+        raise ValueError(f"the table has none of the fitted columns {listing(last.labels)}")
+    return values
+
+
+def _flat(modes: list[tuple[str, ...]]) -> list[str]:
+    return [name for group in modes for name in group]
 
 
 def _split_names(names: object, columns: list[str]) -> list[object]:
@@ -55,7 +95,8 @@ def _split_names(names: object, columns: list[str]) -> list[object]:
     ]
 
 
-def _mode_columns(modes: object, columns: list[str]) -> list[tuple[str, ...]]:
+def _mode_columns(modes: object, frame: pd.DataFrame) -> list[tuple[str, ...]]:
+    columns = list(frame.columns)
     groups = [
         tuple(require_column(part, columns) for part in str(name).split("+"))
         if "+" in str(name) and not find_column(name, columns)
@@ -64,4 +105,4 @@ def _mode_columns(modes: object, columns: list[str]) -> list[tuple[str, ...]]:
     ]
     if any(len(group) > 1 for group in groups) or len(set(groups)) < len(groups):
         return groups
-    return group_columns([group[0] for group in groups])
+    return group_columns([group[0] for group in groups], frame)

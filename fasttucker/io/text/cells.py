@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 _TEXT = pd.ArrowDtype(pa.string())
 _MANY_CELLS = 100_000
+_SHOWN = 80
 FORMULA_START = r"\s*[=+\-@]"
 
 
@@ -87,6 +88,9 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
         codes, cells = pd.factorize(column, use_na_sentinel=False)
         merged, labels = distinct(pd.Series(cells.tolist(), name=column.name))
         return merged[codes], labels
+    if column.dtype == object and len(column) and hasattr(column.iloc[0], "calendar"):
+        codes, moments = pd.factorize(column)
+        return codes, pd.Series(moments, dtype=object, name=column.name)
     if pd.api.types.infer_dtype(column) in ("date", "datetime") and column.dtype == object:
         column = column.map(lambda moment: moment.isoformat(), na_action="ignore")
     if is_text(column):
@@ -113,6 +117,7 @@ def first_rows(codes: np.ndarray, size: int) -> np.ndarray:
 def cell_error(column: pd.Series, row: int | np.integer, problem: str) -> ValueError:
     """An error that names a cell's row, column and content."""
     cell = str(column.iloc[int(row)])
+    cell = cell if len(cell) <= _SHOWN else cell[:_SHOWN] + "..."
     return ValueError(f"row {column.index[int(row)]}, column {column.name!r}: {cell!r} {problem}")
 
 
@@ -154,6 +159,17 @@ def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.set_axis(names, axis=1)
 
 
+def mixed_as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """Arrow has no type for a column of text and numbers."""
+    objects = frame.loc[:, [pd.api.types.is_object_dtype(kind) for kind in frame.dtypes]]
+    mixed = [
+        name
+        for name, column in objects.items()
+        if pd.api.types.infer_dtype(column) != "string" and any(isinstance(x, str) for x in column)
+    ]
+    return frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame
+
+
 def empty_rows(frame: pd.DataFrame) -> np.ndarray:
     """The positions of the rows that have nothing in any column."""
     rows = None
@@ -172,10 +188,15 @@ def empty_rows(frame: pd.DataFrame) -> np.ndarray:
     return np.asarray(rows)
 
 
+def is_numbered(frame: pd.DataFrame) -> bool:
+    return frame.index.name is None and frame.index.dtype.kind in "iuf"
+
+
 def index_as_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, int]:
     """A frame indexed by position, and how many of its first columns were labels in the index."""
     index = frame.index
-    counts = index.name is None and index.dtype.kind in "iu"
-    if counts or any(name is not None and name in frame.columns for name in index.names):
+    if is_numbered(frame) or any(
+        name is not None and name in frame.columns for name in index.names
+    ):
         return frame.reset_index(drop=True), 0
     return frame.reset_index(), index.nlevels

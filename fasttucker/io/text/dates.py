@@ -65,7 +65,9 @@ def parse_dates(
         raise complain(wrong, "is not a date, or is not spelled like the column's other dates")
     for rival in readings.values():
         if not rival.hasnans and (rival != readings[form]).any():
-            problem = "may start with the day or the month; give --day-first or --month-first"
+            problem = (
+                "may start with the day or the month; give `day_first=True` or `day_first=False`"
+            )
             raise complain(rival != readings[form], problem)
     moments = readings[form] + clock
     zoned = (parts["zone"] != "").to_numpy()
@@ -80,8 +82,17 @@ def parse_dates(
 
 def looks_like_dates(cells: pd.Series) -> bool:
     if not is_text(cells):
-        return cells.dtype.kind == "M" or isinstance(cells.dtype, pd.PeriodDtype)
-    return bool(_likely_formats(as_text(cells).combine_chunks(), False, None))
+        return cells.dtype.kind in "Mm" or isinstance(cells.dtype, pd.PeriodDtype)
+    return are_durations(cells) or bool(
+        _likely_formats(as_text(cells).combine_chunks(), False, None)
+    )
+
+
+def are_durations(cells: pd.Series) -> bool:
+    """Whether the cells are durations, or text as pandas writes them."""
+    if not is_text(cells) or not len(cells):
+        return cells.dtype.kind == "m"
+    return bool(matches(as_text(cells[:_SAMPLE]), r"-?\d+ days?( \+?[\d:.]+)?").all())
 
 
 def wall_clock(cells: pd.Series, moments: pd.DatetimeIndex) -> pd.DatetimeIndex:

@@ -2,9 +2,8 @@
 
 import codecs
 import csv
-import io
+import itertools
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,23 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fasttucker.io.text.cells import FORMULA_START, as_text, matches
-from fasttucker.io.text.dates import looks_like_dates
-from fasttucker.io.text.numbers import ANY_NUMBER
+from fasttucker.io.text import headers
+from fasttucker.io.text.cells import FORMULA_START, as_text, empty_rows, matches
 
-_HEAD_BYTES = 1 << 22
-_HEAD_ROWS = 100
-_NAMES_CHECKED = 6
-_BLOCK_BYTES = 1 << 22
+MAX_ROW_BYTES = 1 << 22
+_LONG_CELL = re.compile(r'([^\r\n\t,;|"]{1000})[^\r\n\t,;|"]+')
 _CELLS_PER_WRITE = 1 << 21
-# Commas and spaces come last because they also stand inside cells.
-_SEPARATORS = "\t;|, "
-_SIGNED = r"\s*(?:[+-][\d.,\s]*(?:e[+-]?\d+)?%?|[+-]+|[+-]?nan)\s*"
+_MOST_CLOSING_ROWS = 100
+_SIGNED = r"\s*(?:[+-][\d.,\s]*(?:e[+-]?\d+)?%?|[+-][\d.,]+(?:\s?\pL{1,3}|\*+)|[+-]+|[+-]?nan)\s*"
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a file was written. `titles` are the rows above the header."""
+    """How a file was written, with the `titles` above its header and any `closing` rows."""
 
     separator: str = ","
     newline: str = "\n"
@@ -38,6 +33,7 @@ class Dialect:
     bom: bool = False
     titles: list[list[str]] = field(default_factory=list)
     suffix: str = ""
+    closing: list[list[str]] = field(default_factory=list)
 
 
 def read_head(path: Path, encoding: str) -> str:
@@ -45,19 +41,24 @@ def read_head(path: Path, encoding: str) -> str:
     try:
         decoder = codecs.getincrementaldecoder(encoding)()
         with pa.input_stream(str(path)) as stream:
-            start = stream.read(_HEAD_BYTES)
-        head = decoder.decode(start, final=len(start) < _HEAD_BYTES)
+            start = stream.read(2 * MAX_ROW_BYTES)
+        head = decoder.decode(start, final=len(start) < 2 * MAX_ROW_BYTES)
     except LookupError:
         raise ValueError(f"{encoding!r} is not an encoding") from None
     except UnicodeError:
         raise not_text(encoding) from None
-    if len(start) == _HEAD_BYTES:
-        head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
-        if not head:
-            raise ValueError(f"the first line is over the limit of {_HEAD_BYTES >> 20} MB")
+    if len(start) == 2 * MAX_ROW_BYTES:
+        end = max(head.rfind("\n"), head.rfind("\r")) + 1
+        if 2 * end < len(head):
+            raise _too_long()
+        head = head[:end]
     if not head.strip("\ufeff \t\r\n"):
         raise ValueError("the file is empty")
-    return head
+    lines = itertools.islice(re.finditer(r"\r\n?|\n", head), 4 * headers.HEAD_ROWS, None)
+    head = head[: last.end()] if (last := next(lines, None)) else head
+    # Python's reader, which finds the header, stops at a long cell.
+    longest = max(map(len, head.splitlines()))
+    return _LONG_CELL.sub(r"\1", head) if longest > csv.field_size_limit() else head
 
 
 def line_end(head: str) -> str:
@@ -67,59 +68,103 @@ def line_end(head: str) -> str:
 def read_delimited(path: Path, head: str, encoding: str) -> tuple[pd.DataFrame, Dialect]:
     """The table below any titles, indexed by row number as a spreadsheet shows it."""
     text = head.removeprefix("\ufeff")
-    separator = _find_separator(text)
-    rows, lines = _first_rows(text, separator)
-    width = _usual_width(rows)[0]
-    top = _find_header(rows, width)
+    separator, lined_up = headers.find_separator(text)
+    rows, lines = headers.leading_rows(headers.single_spaced(text) if lined_up else text, separator)
+    width = headers.usual_width(rows)[0]
+    top = headers.find_header(rows, width)
     header = [name.strip('"') if name[:1] == '"' else name for name in rows[top]]
-    _check_header(rows, top, width)
-    header = (header + [""] * width)[:width]
-    names = [str(column) for column in range(width)]
-    ragged: list[Any] = []
-
-    def skip_blank(row: Any) -> str:
-        if row.text.strip(f"{separator} \t") and not row.text.startswith("# "):
-            ragged.append(row)
-            return "error"
-        return "skip"
-
+    headers.check_header(rows, top, width)
+    content: Any = str(path)
+    # Arrow would recode in a thread of its own, which can outlive an error and abort Python.
+    if lined_up or codecs.lookup(encoding).name != "utf-8":
+        try:
+            whole = pa.input_stream(content).read().decode(encoding)
+        except UnicodeError:
+            raise not_text(encoding) from None
+        content = pa.py_buffer((headers.single_spaced(whole) if lined_up else whole).encode())
     try:
+        frame, closing = _read_rows(content, separator, lines[top], width)
+    except pa.ArrowInvalid as error:
+        if "straddl" in str(error):
+            raise _too_long() from None
+        raise not_text(encoding) if "UTF8" in str(error) else ValueError(str(error)) from None
+    frame.columns = pd.Index((header + [""] * width)[:width], dtype=object)
+    frame.index += top + 2
+    dialect = Dialect(separator, line_end(head), encoding, text != head, rows[:top], "", closing)
+    return frame, dialect
+
+
+def _read_rows(
+    content: Any, separator: str, skip: int, width: int
+) -> tuple[pd.DataFrame, list[list[str]]]:
+    """The rows of `width` fields, and any others that close the file."""
+    names, ragged = [str(column) for column in range(width)], []
+
+    def read(handler: Any) -> pd.DataFrame:
         table = pyarrow.csv.read_csv(
-            pa.input_stream(str(path)),
+            pa.input_stream(content),
             pyarrow.csv.ReadOptions(
-                skip_rows=lines[top], column_names=names, encoding=encoding, block_size=_BLOCK_BYTES
+                use_threads=not handler,
+                skip_rows=skip,
+                column_names=names,
+                block_size=MAX_ROW_BYTES,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=skip_blank,
+                invalid_row_handler=handler,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-    except (pa.ArrowInvalid, UnicodeError) as error:
-        if ragged:
-            row = ragged[0]
+        return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+    def keep(row: Any) -> str:
+        ragged.append(row)
+        return "skip"
+
+    try:
+        return read(None), []
+    except pa.ArrowInvalid as error:
+        if "Expected" not in str(error):
+            raise
+    # One thread knows the number of each row.
+    frame, closing = read(keep), list[list[str]]()
+    end = len(frame)
+    for row in empty_rows(frame[-_MOST_CLOSING_ROWS:])[::-1]:
+        end -= row + max(len(frame) - _MOST_CLOSING_ROWS, 0) == end - 1
+    for skipped, row in enumerate(ragged):
+        cells = (headers.leading_rows(row.text, separator)[0] or [[row.text]])[0]
+        if not row.text.strip(f"{separator} \t"):
+            continue
+        comment, last = row.text.startswith("# "), row.number - skip - 1 - skipped >= end
+        # A row that was cut short starts as the others do.
+        cut = re.match(r'"?\d', row.text) or (last and (frame["0"] == cells[0]).any())
+        if not comment and (cut or not last or len(closing) >= _MOST_CLOSING_ROWS):
             problem = f"has {row.actual_columns} fields where the others have {width}"
-            raise ValueError(f"the row {row.text[:80]!r} {problem}") from None
-        if isinstance(error, UnicodeError) or "UTF8" in str(error):
-            raise not_text(encoding) from None
-        raise
-    frame = table.to_pandas(types_mapper=pd.ArrowDtype)
-    frame.columns = pd.Index(header, dtype=object)
-    frame.index += top + 2
-    return frame, Dialect(separator, line_end(head), encoding, text != head, rows[:top])
+            raise ValueError(f"the row {row.text[:80]!r} {problem}")
+        closing += [cells] if last else []
+    return frame, closing
+
+
+def _too_long() -> ValueError:
+    return ValueError(
+        f"a row is over the limit of {MAX_ROW_BYTES >> 20} MB; is a quotation mark left open?"
+    )
 
 
 def write_delimited(frame: pd.DataFrame, path: Path, dialect: Dialect, header: bool = True) -> None:
     """Quote only where needed, and keep text from running as a spreadsheet formula."""
     encoder = codecs.getincrementalencoder(dialect.encoding)()
+
+    def line(row: list[str]) -> bytes:
+        cells = _guarded(pa.array(row, pa.string()), dialect.separator).to_pylist()
+        return encoder.encode(dialect.separator.join(cells) + dialect.newline)
+
     top = [*dialect.titles, [str(name) for name in frame.columns]] if header else []
     with pa.output_stream(str(path)) as stream:
         stream.write(encoder.encode("\ufeff" * dialect.bom))
-        for row in top:
-            cells = _guarded(pa.array(row, pa.string()), dialect.separator).to_pylist()
-            stream.write(encoder.encode(dialect.separator.join(cells) + dialect.newline))
+        stream.write(b"".join(map(line, top)))
         step = _CELLS_PER_WRITE // frame.shape[1] + 1
         for start in range(0, len(frame), step):
             columns = [
@@ -128,6 +173,7 @@ def write_delimited(frame: pd.DataFrame, path: Path, dialect: Dialect, header: b
             ]
             lines = pc.binary_join_element_wise(*columns, dialect.separator).to_pylist()
             stream.write(encoder.encode(dialect.newline.join([*lines, ""])))
+        stream.write(b"".join(map(line, dialect.closing)))
 
 
 def _guarded(cells: Any, separator: str) -> Any:
@@ -141,69 +187,4 @@ def _guarded(cells: Any, separator: str) -> Any:
 
 
 def not_text(encoding: str) -> ValueError:
-    return ValueError(f"the file is not {encoding} text; give its --encoding, such as cp1252")
-
-
-def _first_rows(text: str, separator: str) -> tuple[list[list[str]], list[int]]:
-    """Some rows, and the number of the line on which each ends."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    rows, lines = [], []
-    try:
-        for row in reader:
-            rows.append(row)
-            lines.append(reader.line_num)
-            if len(rows) == _HEAD_ROWS:
-                break
-    except csv.Error:
-        pass  # With the wrong separator, a long line is one oversized field.
-    return rows, lines
-
-
-def _usual_width(rows: list[list[str]]) -> tuple[int, float]:
-    """The commonest number of fields in the later rows, past any titles, and its share."""
-    widths = [len(row) for row in rows if "".join(row).strip() and not row[0].startswith("#")]
-    later = widths[len(widths) // 3 :]
-    width, count = max(Counter(later).items(), key=lambda item: item[::-1], default=(1, 0))
-    return width, count / max(len(later), 1)
-
-
-def _find_separator(text: str) -> str:
-    widths = {mark: _usual_width(_first_rows(text, mark)[0]) for mark in _SEPARATORS}
-    shares = {mark: min(share, 0.8) for mark, (width, share) in widths.items() if width > 1}
-    return max(shares, key=lambda mark: shares[mark], default=",")
-
-
-def _find_header(rows: list[list[str]], width: int) -> int:
-    """The fullest row that stands above the numbers. The corner cell may be empty."""
-    used = sum(any(row[k].strip() for row in rows if len(row) == width) for k in range(width))
-    best, most = None, used / 2
-    for number, row in enumerate(rows):
-        filled = bool(row) + sum(bool(cell.strip()) for cell in row[1:])
-        if filled <= used / 2 or not "".join(row).strip() or any(row[width:]):
-            continue
-        if row[0].startswith("#") and len(row) != width:
-            continue
-        if matches(pa.array([cell.strip() for cell in row]), ANY_NUMBER).any():
-            # A header can hold numbers (years, sensors) only if nothing above it will do.
-            return number if best is None or most < used - 1 else best
-        if filled > most:
-            best, most = number, filled
-    if best is None:
-        raise ValueError("found no header: the first rows differ in their number of fields")
-    return best
-
-
-def _check_header(rows: list[list[str]], top: int, width: int) -> None:
-    header, below = rows[top], [row for row in rows[top + 1 :] if len(row) == width]
-    if not any("".join(row).strip() for row in rows[top + 1 :]):
-        raise ValueError("the file has a header but no rows")
-    if any("".join(row[len(header) :]).strip() for row in below):
-        raise ValueError(f"the header has {len(header)} names but the rows have {width} fields")
-    if matches(pa.array([name.strip() for name in header]), ANY_NUMBER).all():
-        raise ValueError(
-            f"row {top + 1} is not column names; above bare entries, start text with #"
-        )
-    for column, name in enumerate(header[: min(width, _NAMES_CHECKED)]):
-        cells = [row[column] for row in below[:3]]
-        if name.strip() and all(looks_like_dates(pd.Series(part)) for part in ([name], cells)):
-            raise ValueError(f"the first row holds the date {name!r}; add a row of column names")
+    return ValueError(f"the file is not {encoding} text; give its `encoding`, such as cp1252")

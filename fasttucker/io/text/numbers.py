@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fasttucker.io.notes import Assumption
 from fasttucker.io.options import ReadOptions, as_list
 from fasttucker.io.text.cells import (
     as_text,
@@ -21,7 +22,7 @@ from fasttucker.io.text.cells import (
 
 _NOT_AVAILABLE = (
     r"|n\.?/?a\.?|<na>|[+-]?nan|null|\\n|none|nil|missing|no data|[-–—]+|\.+|\?|:"  # noqa: RUF001
-    r"|#(n/?a|div/0!|value!|ref!|num!|null!|name\?)"
+    r"|#(n/?a|div/0!|value!|ref!|num!|null!|name\?)|\*+|(?-i:MM)|: [a-z]{1,3}"
 )
 _COMMON_BLANKS = pa.array(["", "NA"])
 _SAMPLE = 1000
@@ -35,6 +36,9 @@ def _number(point: str, thousands: str) -> str:
 
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 ANY_NUMBER = "|".join(_NUMBER.values())
+# Marks for provisional or estimated figures. No letter is among them that scales a number.
+SPACED_FLAG = r"(?-i: [bcdefinprsuz]{1,3}| [EPR])| ?[*†‡#]+| ?[(\[]\pL{1,2}[)\]]"
+FLAG = rf"{SPACED_FLAG}|(?-i:[eEpPrs])"
 
 
 def is_missing_text(text: pa.Array, markers: Any = None) -> np.ndarray:
@@ -59,7 +63,7 @@ def without_markers(values: np.ndarray, markers: Any) -> np.ndarray:
 
 
 def parse_numbers(
-    frame: pd.DataFrame, layout: ReadOptions, separator: str = ","
+    frame: pd.DataFrame, layout: ReadOptions, separator: str = ",", notes: list[str] | None = None
 ) -> tuple[np.ndarray, str]:
     """The cells as float64, NaN where missing, and the decimal mark that they use."""
     values = np.empty(frame.shape, order="F")
@@ -67,9 +71,11 @@ def parse_numbers(
     texts = [k for k, column in enumerate(columns) if is_text(column)]
     decimal = layout.decimal or "."
     if texts:
-        parsed, decimal = _parse_text([columns[k] for k in texts], layout, separator)
+        parsed, decimal = _parse_text([columns[k] for k in texts], layout, separator, notes)
         values[:, texts] = without_markers(parsed, layout.missing).reshape(len(texts), -1).T
     for k in sorted(set(range(len(columns))) - set(texts)):
+        if columns[k].dtype.kind == "m":
+            columns[k] = columns[k].dt.total_seconds()
         if columns[k].dtype.kind not in "biuf":
             raise TypeError(f"column {columns[k].name!r} holds {columns[k].dtype}, not numbers")
         precision = np.float32 if str(columns[k].dtype).lower() == "float32" else np.float64
@@ -82,7 +88,7 @@ def parse_numbers(
 
 
 def _parse_text(
-    columns: list[pd.Series], layout: ReadOptions, separator: str
+    columns: list[pd.Series], layout: ReadOptions, separator: str, notes: list[str] | None
 ) -> tuple[np.ndarray, str]:
     # One decision covers all the columns: a file has one decimal mark.
     chunks = [chunk for column in columns for chunk in as_text(column).cast(pa.string()).chunks]
@@ -99,14 +105,25 @@ def _parse_text(
     codes, cells = encode(text)
     cells = tidy(cells)
     missing = is_missing_text(cells, layout.missing)
+    flagged = matches(cells, f"({ANY_NUMBER})({FLAG})") & ~missing
+    # What follows every number is a unit.
+    if flagged.any() and not (flagged | missing).all():
+        if notes is not None:
+            example = cells[int(flagged.argmax())].as_py()
+            count = np.count_nonzero(flagged[codes])
+            notes.append(Assumption(f"read {count:,} numbers without their flags, as {example!r}"))
+        cells = pc.if_else(flagged, pc.replace_substring_regex(cells, f"({FLAG})$", ""), cells)
     wrong = {mark: ~(matches(cells, _NUMBER[mark]) | missing) for mark in layout.decimal or ".,"}
     decimal = min(wrong, key=lambda mark: wrong[mark].sum())
     if wrong[decimal].any():
-        raise error(wrong[decimal], "is not a number; if it marks a gap, name it with --missing")
+        raise error(wrong[decimal], "is not a number; if it marks a gap, name it with `missing`")
     if len(wrong) == 2 and not (wrong["."] | wrong[","]).any():
         doubtful = matches(cells, ".*[.,].*" if separator == ";" else ".*,.*") & ~missing
         if doubtful.any():
-            raise error(doubtful, "may hold a decimal or a thousands mark; give --decimal . or ,")
+            raise error(
+                doubtful,
+                "may hold a decimal or a thousands mark; give `decimal='.'` or `decimal=','`",
+            )
     cells = pc.replace_substring_regex(cells, rf"[^\w+\-−{decimal}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
     return _cast_plain(pc.if_else(missing, "", cells))[codes], decimal

@@ -10,7 +10,7 @@ from fasttucker.io.labels.alignment import align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.options import ReadOptions
 from fasttucker.io.read import open_like
-from fasttucker.io.tables.filling import FrameSource
+from fasttucker.io.tables.frames import FrameSource
 from fasttucker.io.tables.wide import WideSource
 from tests.io.forms import guessed
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import fasttucker as ft
+from fasttucker.io.labels.axes import Axis
 from tests.io.forms import filled, rewritten, saved
 
 
@@ -164,15 +165,44 @@ def test_labels_are_ordered_by_value_and_identifiers_get_no_steps(labels, expect
     assert list(ft.read(frame, modes=["station", "year"]).axes[0].labels) == expected
 
 
-def test_labels_that_differ_in_case_are_one_unless_both_have_a_row():
-    frame = pd.DataFrame({"gas": ["CO", "co ", "Co"], "year": [2020, 2021, 2020], "v": [1, 2, 3]})
+@pytest.mark.parametrize(
+    ("gases", "years", "count"),
+    [
+        ("CO CO co CO", [1, 2, 3, 4], 1),
+        ("CO co CO co", [1, 2, 3, 4], 1),
+        ("CO CO Co CO", [1, 2, 2, 3], 2),
+        ("CO CO Co Co", [1, 2, 3, 4], 2),
+        ("CO CO Co CO", [1, 9, 14, 30], 2),
+    ],
+    ids=["a slip", "woven", "both have a row", "one after the other", "sparse"],
+)
+def test_spellings_are_one_label_only_where_they_make_one_series(gases, years, count):
+    frame = pd.DataFrame({"gas": gases.split(), "year": np.add(years, 2000), "v": 1.5})
     columns = {"modes": ["gas", "year"], "value": "v"}
-    data = ft.read(frame[:2], **columns)
-    assert data.shape == (1, 2)
-    assert "differ from another only in case" in data.notes[0]
-    with pytest.raises(ValueError, match="'Co' and 'CO' differ only in case"):
-        ft.read(frame, **columns)
-    assert ft.read(frame, case_sensitive=True, **columns).shape == (3, 2)
+    data = ft.read(frame, **columns)
+    assert (data.shape[0], len(data.notes)) == (count, count == 1)
+    assert ft.read(frame, case_sensitive=True, **columns).shape[0] == 2
+
+
+def test_without_time_labels_are_exact():
+    frame = pd.DataFrame({"user": ["kL", "Kl", "z", "z"], "item": list("abab"), "stars": 1.5})
+    axis = ft.read(frame, modes=["user", "item"], value="stars").axes[0]
+    assert sorted(axis.labels) == ["Kl", "kL", "z"]
+    with pytest.raises(ValueError, match="'KL' is not a label"):
+        axis.locate(pd.DataFrame({"user": ["KL"]}))
+
+
+def test_a_version_1_axis_matches_any_case():
+    state = axis_of(["north", "south"], "site").state() | {"case_sensitive": False}
+    assert Axis.from_state(state).locate(pd.DataFrame({"site": ["SOUTH."]})).tolist() == [1]
+
+
+def test_later_steps_have_the_rows_after_the_last():
+    axis = axis_of(pd.bdate_range("2024-01-01", periods=20))
+    asked = pd.DataFrame({"when": ["2024-01-26", "2024-01-29", "2024-06-03"]})
+    assert axis.locate(asked, ahead=True).tolist() == [19, 20, 110]
+    with pytest.raises(ValueError, match=r"'2024-02-03' is not a label .* or a later step"):
+        axis.locate(pd.DataFrame({"when": ["2024-02-03"]}), ahead=True)
 
 
 @pytest.mark.parametrize("last", ["2024-04-01T00:00:00", "2024-04-01T00:00:07", "1 April"])

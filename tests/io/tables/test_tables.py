@@ -161,7 +161,7 @@ def test_columns_get_their_roles_unasked(columns, modes, value):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1], "c": [0.5, np.nan, 2]}), "name the --modes"),
+        (pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1], "c": [0.5, np.nan, 2]}), "name the `modes`"),
         (readings().drop(columns="site"), "many rows share their labels in 'year'"),
         (readings().assign(rain=[f"{k}.5 mm" for k in range(18)]), "'rain' has units in its cells"),
     ],

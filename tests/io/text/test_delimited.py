@@ -81,7 +81,7 @@ def test_they_read_alike_without_naming_the_columns(tmp_path, text):
         (CLEAN.replace("city", "level"), "two columns are called 'level'"),
         (CLEAN.replace("level", "depth"), "no column 'level'; the columns are 'station', 'city'"),
         (CLEAN.replace("city,", ""), "the header has 3 names but the rows have 4"),
-        (CLEAN.replace("Oslo", "Tromsø").encode("cp1252"), "not utf-8 text; give its --encoding"),
+        (CLEAN.replace("Oslo", "Tromsø").encode("cp1252"), "not utf-8 text; give its `encoding`"),
     ],
 )
 def test_faults_are_named(tmp_path, text, message):
@@ -94,7 +94,7 @@ def test_faults_are_named(tmp_path, text, message):
 )
 def test_a_mark_that_could_be_either_is_not_guessed(tmp_path, cell, point, comma):
     path = saved(tmp_path, f"year;a;b\n2020;{cell};5\n2021;7;8\n")
-    with pytest.raises(ValueError, match=r"row 2, column 'a'.*--decimal"):
+    with pytest.raises(ValueError, match=r"row 2, column 'a'.*`decimal="):
         ft.read(path)
     assert ft.read(path, decimal=".").values[0] == point
     assert ft.read(path, decimal=",").values[0] == comma

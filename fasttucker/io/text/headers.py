@@ -1,0 +1,110 @@
+"""Finding a table's separator and header among the first rows of a file."""
+
+import csv
+import io
+import re
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fasttucker.io.labels.calendar_columns import time_columns
+from fasttucker.io.labels.names import TIME_WORDS
+from fasttucker.io.text.cells import matches, name_key
+from fasttucker.io.text.dates import looks_like_dates
+from fasttucker.io.text.numbers import ANY_NUMBER
+
+HEAD_ROWS = 300
+_NAMES_CHECKED = 6
+# Commas and spaces come last because they also stand inside cells.
+_SEPARATORS = "\t;|, "
+_RUNS_OF_BLANKS = re.compile(r'("[^"\r\n]*")|(?:^[ \t]+|[ \t]+(?=[ \t]|\r|$))', re.MULTILINE)
+
+
+def single_spaced(text: str) -> str:
+    """Columns that are lined up with blanks, with one space between them."""
+    return _RUNS_OF_BLANKS.sub(r"\1", text).replace("\t", " ")
+
+
+def find_separator(text: str) -> tuple[str, bool]:
+    """The separator, and whether it is any run of blanks."""
+    ways = {(mark, False): text for mark in _SEPARATORS[:-1]}
+    ways |= {(" ", True): single_spaced(text), (" ", False): text}
+    widths = {way: usual_width(leading_rows(text, way[0])[0]) for way, text in ways.items()}
+    shares = {way: min(share, 0.8) for way, (width, share) in widths.items() if width > 1}
+    # Between single spaces, two in a row enclose an empty cell.
+    if widths[" ", False][1] == 1 and "   " not in text:
+        shares.pop((" ", True), None)
+    return max(shares, key=lambda way: shares[way], default=(",", False))
+
+
+def leading_rows(text: str, separator: str) -> tuple[list[list[str]], list[int]]:
+    """Some rows, and the number of the line on which each ends."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+    rows, lines = [], []
+    try:
+        for row in reader:
+            rows.append(row)
+            lines.append(reader.line_num)
+            if len(rows) == HEAD_ROWS:
+                break
+    except csv.Error:
+        pass  # With the wrong separator, a long line is one oversized field.
+    return rows, lines
+
+
+def usual_width(rows: list[list[str]]) -> tuple[int, float]:
+    """The commonest number of fields in the later rows, past any titles, and its share."""
+    widths = [len(row) for row in rows if "".join(row).strip() and not row[0].startswith("#")]
+    later = widths[len(widths) // 3 :]
+    width, count = max(Counter(later).items(), key=lambda item: item[::-1], default=(1, 0))
+    return width, count / max(len(later), 1)
+
+
+def names_time(row: list[str]) -> bool:
+    return bool(time_columns(row)) or any(name_key(x).lstrip("# ") in TIME_WORDS[:-1] for x in row)
+
+
+def find_header(rows: list[list[str]], width: int) -> int:
+    """The fullest row that stands above the numbers. The corner cell may be empty."""
+    used = sum(any(row[k].strip() for row in rows if len(row) == width) for k in range(width))
+    best, most = None, (False, used / 2)
+    for number, row in enumerate(rows):
+        filled = bool(row) + sum(bool(cell.strip()) for cell in row[1:])
+        if filled <= used / 2 or not "".join(row).strip() or any(row[width:]):
+            continue
+        if row[0].startswith("#") and len(row) != width:
+            continue
+        if _numbers(row).any():
+            # A logger describes itself, serial number and all, on the line above its header.
+            below = rows[number + 1] if number + 1 < len(rows) else []
+            if best is None and not names_time(row) and names_time(below[:1]):
+                continue
+            # A header can hold numbers (years, sensors) only if nothing above it will do.
+            return number if best is None or most[1] < used - 1 else best
+        if (merit := (filled >= used - 1 and names_time(row), filled)) > most:
+            best, most = number, merit
+    if best is None:
+        raise ValueError("found no header: the first rows differ in their number of fields")
+    return best
+
+
+def check_header(rows: list[list[str]], top: int, width: int) -> None:
+    header, below = rows[top], [row for row in rows[top + 1 :] if len(row) == width]
+    if not any("".join(row).strip() for row in rows[top + 1 :]):
+        raise ValueError("the file has a header but no rows")
+    if any("".join(row[len(header) :]).strip() for row in below):
+        raise ValueError(f"the header has {len(header)} names but the rows have {width} fields")
+    if _numbers(header).all():
+        raise ValueError(
+            f"row {top + 1} is not column names; above bare entries, start text with #"
+        )
+    for column, name in enumerate(header[: min(width, _NAMES_CHECKED)]):
+        cells = [row[column] for row in below[:3]]
+        if name.strip() and all(looks_like_dates(pd.Series(part)) for part in ([name], cells)):
+            raise ValueError(f"the first row holds the date {name!r}; add a row of column names")
+
+
+def _numbers(row: list[str]) -> np.ndarray:
+    return matches(pa.array([cell.strip() for cell in row], pa.string()), ANY_NUMBER)

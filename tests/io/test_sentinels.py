@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import fasttucker as ft
+from fasttucker.io.options import ReadOptions
+from fasttucker.io.read import open_like
+from tests.io.forms import GUESS, dense, filled, gappy, hourly
+
+GAPPY = gappy(hourly())
+RNG = np.random.default_rng(0)
+FORMS = {
+    "wide": lambda frame: frame,
+    "long": lambda frame: frame.melt(ignore_index=False, var_name="site").reset_index(),
+    "array": lambda frame: frame.to_numpy(np.float32),
+    "xarray": xr.DataArray,
+    "entries": lambda frame: ft.Observations(np.argwhere(frame == frame), frame.stack()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("code", [-9999, -200, 99, 999.9, 6553.5, 1e20])
+def test_a_sentinel_is_missing_and_reported(form, code):
+    given = form(GAPPY.fillna(code))
+    with pytest.warns(ft.ReadWarning, match=f"took {GAPPY.isna().sum().sum()} values of"):
+        data = ft.read(given)
+    assert (len(data), data.values.max()) == (GAPPY.count().sum(), pytest.approx(GAPPY.max().max()))
+    assert "for missing" in data.summary()["notes"][0]
+    assert len(ft.read(given, sentinels=False)) == GAPPY.size
+
+
+def test_each_variable_has_its_own_codes():
+    frame = GAPPY.assign(pressure=np.resize(np.arange(999.0, 1030), len(GAPPY)), snow=np.nan)
+    frame["flow"] = np.where(frame["s0"].isna(), np.nan, np.linspace(600, 2000, len(frame)))
+    frame.iloc[5:9, 0] = np.nan
+    given = frame.fillna({"s0": -200, "s1": 999, "snow": 999, "flow": -200})
+    given.iloc[5:9, 0] = -8888
+    np.testing.assert_array_equal(dense(ft.read(given)), frame)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.r_[RNG.exponential(2, 300).round(1), 0 * np.arange(900), 85, 85, 140.2],
+        np.r_[RNG.normal(950, 5, 300).round(), np.zeros(50)],
+        np.r_[RNG.uniform(0, 9, 300).round(1), np.full(50, 100)],
+        np.r_[RNG.uniform(0, 980, 300).round(), np.full(50, 999)],
+        np.r_[RNG.integers(1, 40, 300) + 0.99, np.full(5, 99.99)],
+        np.r_[RNG.normal(20, 5, 300), 9999],
+        RNG.choice([0, 5000], 300),
+        RNG.choice([-1, 0, 1], 300),
+    ],
+    ids=["storms", "shut down", "a ceiling", "saturated", "prices", "once", "on or off", "signs"],
+)
+def test_real_values_are_kept(values):
+    assert len(ft.read(values)) == len(values)
+
+
+def test_integers_are_filled_with_integers():
+    counts = np.arange(100, dtype=np.int16) % 30
+    result = filled(np.where(counts == 4, np.int16(-9999), counts))
+    np.testing.assert_array_equal(result, np.where(counts == 4, round(GUESS), counts), strict=True)
+
+
+def test_new_data_has_the_fitted_codes_even_in_one_row():
+    fitted = ft.read(hourly().assign(s0=GAPPY["s0"].fillna(-200)))
+    row = pd.DataFrame({"s0": 3.5, "s1": -200.0}, GAPPY.index[-1:])
+    assert open_like(row, ReadOptions(), fitted.axes, fitted.form).data.values.tolist() == [3.5]
+
+
+def test_a_rare_code_is_found_in_a_large_array():
+    values = RNG.normal(size=(100_000, 3))
+    values[[7, 11], 1] = 9999
+    assert len(ft.read(values)) == values.size - 2
