@@ -105,7 +105,8 @@ MODELS = {
     "cp": {"ours": ft.CP, "naive": ft.reference.CP},
     "tgl": {"ours": ft.TGL, "sparse": SparseTGL},
     **{
-        kind.__name__.lower(): {"ours": kind, "own": kind} for kind in (ft.CoSTCo, ft.NCF, ft.NeuMF)
+        name.lower(): {"ours": getattr(ft, name), "naive": getattr(ft.reference, name)}
+        for name in ("CoSTCo", "NCF", "NeuMF")
     },
 }
 OPS = {

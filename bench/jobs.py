@@ -71,8 +71,6 @@ class Job:
         peers = baselines.CP_PEERS
         if self.model == "kabin":
             peers = baselines.tucker_peers(self.batch, self.ranks)
-        if self.model not in baselines.OPS:  # These are plain torch already.
-            peers = ("own loop",)
         if self.sparse:  # torch.compile has no sparse gradients.
             peers = tuple(peer for peer in peers if "compiled" not in peer)
         return Case(", ".join(notes), build, peers, target)

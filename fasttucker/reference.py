@@ -88,6 +88,18 @@ class CP(models.CP):
         return scores + self._summed_biases(indices) if self.row_biases else scores
 
 
+class NCF(models.NCF):
+    predict = models.NCF._through_modules
+
+
+class NeuMF(models.NeuMF):
+    predict = models.NeuMF._through_modules
+
+
+class CoSTCo(models.CoSTCo):
+    predict = models.CoSTCo._through_modules
+
+
 class TGL(models.TGL):
     def _nearest(self, factor: Tensor) -> Tensor:
         return nearest_neighbors(factor, self.neighbors)

@@ -75,7 +75,7 @@ def _convolution(device: str) -> Pairs:
 def _training(name: str, device: str) -> Pairs:
     """Three epochs, so that a GPU also captures and replays its steps."""
     fused = getattr(models, name)(_SHAPE, _RANK, seed=0).to(device)
-    naive = getattr(reference, name, getattr(models, name))(_SHAPE, _RANK, seed=0).double()
+    naive = getattr(reference, name)(_SHAPE, _RANK, seed=0).double()
     options: Any = {"epochs": 3, "batch_size": 64, "shuffle": False, "progress": False}
     found = fit(fused, _entries(100), **options)
     expected = fit(naive, _entries(100), loss=lambda p, y: (p - y).square(), **options)

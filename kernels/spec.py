@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,39 +39,42 @@ class GraphSchedule:
     every: int | None
 
 
-@dataclass(frozen=True)
-class Score:
-    """A model's live parameters. Those without `requires_grad` are frozen.
+class Network(NamedTuple):
+    """ReLU layers on an entry's rows, side by side, and then one unit with a sigmoid.
 
-    "tucker" predicts sigmoid(core · (a ∘ b ∘ …) + bias). "cp" predicts Σ_r a_r b_r … plus each
-    mode's row bias; with `nonnegative` it uses the absolute value of every parameter. "tgl" is
-    "cp" on factors that have passed through each mode's `layers` of graph convolution.
+    `layers` has the shape of each weight matrix. With `product`, the last unit first reads the
+    product of the rows of a second set of tables. If `convolved`, the first layer runs across the
+    modes once for each component, and the last unit has a ReLU too.
     """
 
-    family: Literal["tucker", "cp", "tgl"]
+    ranks: tuple[int, ...]
+    layers: tuple[tuple[int, ...], ...]
+    convolved: bool
+    product: bool
+
+
+@dataclass(frozen=True)
+class Score:
+    """A model's live parameters, of shapes that fit. Those without `requires_grad` are frozen.
+
+    `family` names the back end's launcher file, which says what its score makes of the parameters
+    and of the `structure`. A new family needs that file and nothing else. `row_tables` are more
+    tables that indices pick rows from, one for each mode. With `nonnegative` the score uses the
+    absolute value of every parameter. With `graphs` the factors first pass through graph
+    convolutions, and `shared` holds each mode's weights.
+    """
+
+    family: str
     factors: tuple[Tensor, ...]
-    core: Tensor | None = None
-    bias: Tensor | None = None
-    row_biases: tuple[Tensor, ...] = ()
+    row_tables: tuple[Tensor, ...] = ()
+    shared: tuple[Any, ...] = ()  # Tensors, and None for one that is left out.
+    structure: Any = None
     nonnegative: bool = False
-    layers: tuple[Tensor, ...] = ()
     graphs: GraphSchedule | None = None
 
     @property
-    def parameters(self) -> tuple[Tensor, ...]:
-        shared = (tensor for tensor in (self.core, self.bias) if tensor is not None)
-        return (*self.factors, *shared, *self.row_biases, *self.layers)
-
-    def has_consistent_shapes(self) -> bool:
-        """False once a user has swapped in a parameter that kernels would read past."""
-        rows, ranks = zip(*(factor.shape for factor in self.factors), strict=True)
-        if self.core is not None:
-            return self.core.shape == ranks and (self.bias is None or self.bias.numel() == 1)
-        return (
-            len(set(ranks)) == 1
-            and tuple(bias.numel() for bias in self.row_biases) in ((), rows)
-            and all(w.shape == (len(self.layers[0]), *ranks[:2]) for w in self.layers)
-        )
+    def parameters(self) -> list[Tensor]:
+        return [*self.factors, *self.row_tables, *(p for p in self.shared if p is not None)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class StepSettings:
     |p| − y (log max(p, f) + min(p − f, 0) / f). "logistic" is log(1 + exp z) − y z for the score z
     before any sigmoid. "quantile" is max(−s d, (1 − s) d), so there s is the level.
 
-    With `sparse`, factors and row biases follow `torch.optim.SparseAdam`: only the batch's rows
+    With `sparse`, factors and row tables follow `torch.optim.SparseAdam`: only the batch's rows
     move, and only they pay the L2 term. It excludes `smoothness`.
     """
 
@@ -107,6 +110,8 @@ class Entries(NamedTuple):
 
 class Trainer(Protocol):
     """Each back end's `training.FusedTrainer(score, indices, values, settings)` is one of these.
+
+    It takes the scores for which the back end's `training.can_train(score)` holds.
 
     `indices` (int32, n × order, in range) and `values` are NumPy arrays, possibly read-only maps.
     `values` holds n targets, or n rows of a target and its weight w.

@@ -118,7 +118,7 @@ class TensorModel(nn.Module):
         return table.new_tensor(sample.mean(0))  # Torch's own mean depends on the thread count.
 
     def fused_score(self) -> Score | None:
-        """What a fused trainer needs, if the class that defines `predict` has one."""
+        """What a fused trainer needs, unless a parameter has a shape that kernels would overrun."""
         return None
 
     def extra_repr(self) -> str:
@@ -144,13 +144,15 @@ class TensorModel(nn.Module):
     def _table_list(self, tables: Iterable[Tensor]) -> nn.ParameterList:
         return (_SparseTables if self.sparse else _Tables)(tables)
 
+    def _check_indices(self, indices: Tensor) -> None:
+        check_indices(indices, len(self.shape))
+        device = next(iter(self.factors)).device
+        if indices.device != device:
+            raise ValueError(f"indices are on {indices.device}, the model on {device}")
+
     def _rows(self, tables: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
         """One row per entry from each mode's table, with sparse gradients if the model has them."""
-        check_indices(indices, len(self.shape))
-        if indices.device != self.factors[0].device:
-            raise ValueError(
-                f"indices are on {indices.device}, the model on {self.factors[0].device}"
-            )
+        self._check_indices(indices)
         pairs = zip(indices.unbind(1), tables, strict=True)
         try:
             return [nn.functional.embedding(i, table, sparse=self.sparse) for i, table in pairs]
@@ -166,6 +168,17 @@ def sample_rows(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(
         count, size=_SAMPLED_ROWS
     )  # A stride may hit a period.
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call does more than run the class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+    )
 
 
 def _as_vector(column: Tensor) -> Tensor:

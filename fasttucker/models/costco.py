@@ -1,14 +1,16 @@
 """CoSTCo: a convolutional network over embedding rows."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
+from fasttucker.models.base import Rank, generator_for, linear, single_output
+from fasttucker.models.network import NetworkModel
 
 
-class CoSTCo(TensorModel):
+class CoSTCo(NetworkModel):
     """Liu, Li, Tsang and Liu, KDD 2019.
 
     An entry's rows are stacked to rank × order, and pass through a convolution across the modes,
@@ -18,6 +20,8 @@ class CoSTCo(TensorModel):
     """
 
     started: Tensor
+    _convolved = True
+    _part_types = (nn.Linear,) * 4
 
     def __init__(
         self, shape: Iterable[int], rank: Rank, seed: int | None = None, sparse: bool = False
@@ -40,7 +44,10 @@ class CoSTCo(TensorModel):
             self.output.bias.detach().fill_(mean)
         self.started.fill_(True)
 
-    def predict(self, indices: Tensor) -> Tensor:
+    def _parts(self) -> list[Any]:
+        return [self.across_modes, self.across_rank, self.dense, self.output]
+
+    def _through_modules(self, indices: Tensor) -> Tensor:
         hidden = self.across_modes(torch.stack(self._rows(self.factors, indices), 2)).relu()
         hidden = self.dense(self.across_rank(hidden.flatten(1)).relu()).relu()
         return single_output(self.output, hidden).relu()

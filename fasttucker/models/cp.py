@@ -65,5 +65,8 @@ class CP(TensorModel):
         return tables
 
     def fused_score(self) -> Score | None:
-        biases = tuple(self.row_biases)
-        return Score("cp", tuple(self.factors), row_biases=biases, nonnegative=self.nonnegative)
+        factors, biases = tuple(self.factors), tuple(self.row_biases)
+        rows, ranks = zip(*(factor.shape for factor in factors), strict=True)
+        if len(set(ranks)) > 1 or tuple(bias.numel() for bias in biases) not in ((), rows):
+            return None
+        return Score("cp", factors, biases, nonnegative=self.nonnegative)

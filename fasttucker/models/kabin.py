@@ -65,7 +65,10 @@ class KaBiN(TensorModel):
         return tucker_dot(tuple(self.factors), self.core, indices, self.bias, sigmoid)
 
     def fused_score(self) -> Score | None:
-        return Score("tucker", tuple(self.factors), self.core, self.bias)
+        fits = self.core.shape == tuple(factor.shape[-1] for factor in self.factors)
+        if not fits or (self.bias is not None and self.bias.numel() != 1):
+            return None
+        return Score("tucker", tuple(self.factors), shared=(self.core, self.bias))
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         """Also take the layer names of the public research code."""

@@ -1,11 +1,13 @@
 """Neural collaborative filtering, for any number of modes."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
+from fasttucker.models.base import Rank, generator_for, linear, single_output
+from fasttucker.models.network import NetworkModel
 
 EMBEDDING_BOUNDS = (-0.1, 0.1)
 
@@ -17,13 +19,21 @@ def tower(inputs: int, generator: torch.Generator | None) -> tuple[nn.Sequential
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU()), width
 
 
-class NCF(TensorModel):
+class TowerModel(NetworkModel):
+    sigmoid_output = True
+    _part_types = (nn.Sequential, nn.Linear, nn.ReLU, nn.Linear, nn.ReLU, nn.Linear)
+    tower: nn.Sequential
+    output: nn.Linear
+
+    def _parts(self) -> list[Any]:
+        return [self.tower, *self.tower._modules.values(), self.output]
+
+
+class NCF(TowerModel):
     """prediction = sigmoid(MLP([a_i, b_j, c_k])), after He et al., WWW 2017.
 
     Arguments are as for `KaBiN`.
     """
-
-    sigmoid_output = True
 
     def __init__(
         self, shape: Iterable[int], rank: Rank, seed: int | None = None, sparse: bool = False
@@ -34,6 +44,6 @@ class NCF(TensorModel):
         self.tower, width = tower(sum(self.ranks), generator)
         self.output = linear(width, 1, generator)
 
-    def predict(self, indices: Tensor) -> Tensor:
+    def _through_modules(self, indices: Tensor) -> Tensor:
         hidden = self.tower(torch.cat(self._rows(self.factors, indices), 1))
         return single_output(self.output, hidden).sigmoid()

@@ -6,19 +6,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models.base import Rank, TensorModel, generator_for, linear, single_output
+from fasttucker.models.base import Rank, generator_for, linear, single_output
 from fasttucker.models.cp import cp_bounds
-from fasttucker.models.ncf import EMBEDDING_BOUNDS, tower
+from fasttucker.models.ncf import EMBEDDING_BOUNDS, TowerModel, tower
 
 
-class NeuMF(TensorModel):
+class NeuMF(TowerModel):
     """prediction = sigmoid(w · [a'_i ⊙ b'_j ⊙ c'_k, MLP([a_i, b_j, c_k])] + bias).
 
     After He et al., WWW 2017. The product has tables of its own, `product_factors`. Arguments are
     as for `CP`.
     """
-
-    sigmoid_output = True
 
     def __init__(
         self, shape: Iterable[int], rank: Rank, seed: int | None = None, sparse: bool = False
@@ -30,7 +28,7 @@ class NeuMF(TensorModel):
         self.tower, width = tower(order * rank, generator)
         self.output = linear(rank + width, 1, generator)
 
-    def predict(self, indices: Tensor) -> Tensor:
+    def _through_modules(self, indices: Tensor) -> Tensor:
         product = functools.reduce(torch.mul, self._rows(self.product_factors, indices))
         hidden = self.tower(torch.cat(self._rows(self.factors, indices), 1))
         return single_output(self.output, torch.cat([product, hidden], 1)).sigmoid()

@@ -132,8 +132,13 @@ class TGL(TensorModel):
             dtype = self.factors[0].dtype
             return [self.graph(mode).in_precision(dtype)[0] for mode in range(len(self.shape))]
 
-        schedule = GraphSchedule(rebuild, self.rebuild_every)
-        return Score("tgl", tuple(self.factors), layers=tuple(self.weights), graphs=schedule)
+        factors, weights = tuple(self.factors), tuple(self.weights)
+        shapes = {(self.layers, factor.shape[-1], factor.shape[-1]) for factor in factors}
+        if len(shapes | {weight.shape for weight in weights}) > 1:
+            return None
+        return Score(
+            "cp", factors, shared=weights, graphs=GraphSchedule(rebuild, self.rebuild_every)
+        )
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._graphs.clear()

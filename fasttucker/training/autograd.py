@@ -14,6 +14,8 @@ from fasttucker.kernels.spec import StepSettings
 from fasttucker.models import TGL, TensorModel
 from fasttucker.training.objective import batch_losses, roughness
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def as_function(model: nn.Module) -> Callable[[Tensor], Tensor]:
     """Indices to (n,) values, whether the module takes `(indices)` or `(i, j, k)`."""
@@ -41,10 +43,8 @@ class AutogradTrainer:
     ) -> None:
         self._model, self._call, self._settings = model, as_function(model), settings
         self._count = len(values)
-        trained = [param for param in model.parameters() if param.requires_grad]
-        tables = {id(table) for table in _row_tables(model)} if settings.sparse else set()
-        self._dense = [param for param in trained if id(param) not in tables]
-        self._sparse = [param for param in trained if id(param) in tables]
+        self._dense, self._sparse = trained_parameters(model, settings.sparse)
+        trained = self._dense + self._sparse
         self._optimizers: list[torch.optim.Optimizer] = []
         if self._dense:
             decay = 2 * settings.l2
@@ -54,9 +54,9 @@ class AutogradTrainer:
         if self._sparse:
             self._optimizers.append(torch.optim.SparseAdam(self._sparse, settings.lr))
         self._state: dict[str, Tensor] = {}
-        for number, param in enumerate(self._dense + self._sparse):
+        for number, param in enumerate(trained):
             state = self._optimizers[0 if number < len(self._dense) else -1].state[param]
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+            state.update({name: torch.zeros_like(param) for name in MOMENTS})
             self._state |= {f"{name}.{number}": tensor for name, tensor in state.items()}
         self._device = trained[0].device
         dtype = torch.promote_types(trained[0].dtype, torch.float32)
@@ -135,6 +135,13 @@ class AutogradTrainer:
             yield
         finally:
             self._model.sparse = before
+
+
+def trained_parameters(model: nn.Module, sparse: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that follow Adam, and those that follow SparseAdam."""
+    trained: list[Tensor] = [param for param in model.parameters() if param.requires_grad]
+    tables = {id(table) for table in _row_tables(model)} if sparse else set()
+    return [p for p in trained if id(p) not in tables], [p for p in trained if id(p) in tables]
 
 
 def _row_tables(model: nn.Module) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Launchers for the CP op."""
+"""Launchers for the CP op. Its `Score` is Σ_r a_r b_r …, plus a bias from each row table."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,15 @@ from torch import Tensor
 
 from fasttucker.kernels.cpu.scores.layout import Layout, cp_layout
 from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
+from fasttucker.kernels.spec import Score
 
 
 def _layout(factors: Sequence[Tensor]) -> Layout:
     return cp_layout(len(factors), factors[0].shape[1], factors[0].dtype)
+
+
+def training_layout(score: Score, batch_size: int) -> Layout:
+    return _layout(score.factors)
 
 
 def forward(factors: Sequence[Tensor], indices: Tensor | None) -> Tensor:

@@ -19,9 +19,9 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.layout import REALS
-from fasttucker.kernels.cpu.scores.matmul import TILE_HEIGHT
 
-_PARTS = 3  # Registers of queries: with TILE_HEIGHT rows, three quarters of all accumulate.
+_HEIGHT = simd.REGISTERS // 4
+_PARTS = 3  # Registers of queries: with _HEIGHT rows, three quarters of all accumulate.
 _TASK_PRODUCTS = 2**25  # Under a millisecond.
 
 
@@ -47,8 +47,8 @@ def _search(plan: Any, arrays: Any, columns: int, bounds: Any, memory: Any) -> N
     best, memory = carve(memory, (k + 1) * plan.width, plan.real)  # The query finds itself too.
     owner_ids, _ = carve(memory, best.size, plan.integer)
     owners, memory = carve(memory, best.size, plan.real)
-    spilled, memory = carve(memory, TILE_HEIGHT * plan.width, plan.real)
-    hits, memory = carve(memory, TILE_HEIGHT * _PARTS + 1, types.int32)
+    spilled, memory = carve(memory, _HEIGHT * plan.width, plan.real)
+    hits, memory = carve(memory, _HEIGHT * _PARTS + 1, types.int32)
     last = k * plan.width
     for first in range(bounds[0], bounds[1], plan.width):
         for lane in range(plan.width):
@@ -57,16 +57,16 @@ def _search(plan: Any, arrays: Any, columns: int, bounds: Any, memory: Any) -> N
                 queries[column * plan.width + lane] = row[column]
         for at in range(best.size):
             best[at] = -np.inf
-        for top in range(0, count, TILE_HEIGHT):
-            tile = simd.fill(plan.real(0), TILE_HEIGHT, plan.width)
+        for top in range(0, count, _HEIGHT):
+            tile = simd.fill(plan.real(0), _HEIGHT, plan.width)
             for column in range(columns):
-                candidates = simd.column(rows, top * columns + column, columns, TILE_HEIGHT)
+                candidates = simd.column(rows, top * columns + column, columns, _HEIGHT)
                 tile += candidates * simd.load(queries, column * plan.width, plan.width)
             if not simd.any_greater(tile, simd.load(best, last, plan.width)):
                 continue
             simd.store_rows(spilled, 0, plan.width, tile)
             found = 0
-            for register in range(TILE_HEIGHT * _PARTS):
+            for register in range(_HEIGHT * _PARTS):
                 worst = simd.load(best, last + register % _PARTS * plan.lanes, plan.lanes)
                 hits[found] = register
                 found += simd.any_greater(
@@ -104,10 +104,10 @@ def _plan(real: Any) -> Plan:
 
 def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
     (count, columns), plan = unit_rows.shape, _plan(REALS[unit_rows.dtype])
-    rows = torch.empty(count + TILE_HEIGHT, columns, dtype=unit_rows.dtype, device="cpu")
+    rows = torch.empty(count + _HEIGHT, columns, dtype=unit_rows.dtype, device="cpu")
     rows.numpy()[:count], rows.numpy()[count:] = unit_rows.numpy(), np.nan
     ids, out = np.arange(count, dtype=plan.integer.name), np.empty((count, k), np.int64)
-    size = (columns + 2 * k + 3 + TILE_HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
+    size = (columns + 2 * k + 3 + _HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
     step = plan.width * max(1, _TASK_PRODUCTS // (plan.width * count * (columns + 16)))
     for first in range(0, count, step * MOST_TASKS):  # Python sees Ctrl-C between the calls.
         end = min(count, first + step * MOST_TASKS)

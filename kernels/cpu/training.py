@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,11 @@ from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder
 from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.team import run_team
-from fasttucker.kernels.cpu.scores.layout import cp_layout, tucker_layout
 from fasttucker.kernels.cpu.train.catch_up import block_constants
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
-from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER_BACK, SCORE, train_steps
+from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER, SCORE, train_steps
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
-FAMILIES = ("tucker", "cp", "tgl")
 _CP_RANGES = 64  # CP has no groups, so finer ranges let it read the owner's table in order.
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
 _LEAST_SHARED_GRAPH = 10_000  # Parameters.
@@ -32,7 +31,7 @@ def _zeros_like_all(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[int, ...]:
     """For each phase of `steps`."""
-    modes = len(score.layers)
+    modes = len(score.factors) if score.graphs else 0
     layer_shares = 0 if not modes else 2 if size > _LEAST_SHARED_GRAPH else 1
     if sparse:
         parts = len(score.factors) + 1
@@ -40,7 +39,7 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
         parts = shares  # Part i of the owner's table is then about the rows of share i.
     else:
         parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
-    return modes, layer_shares, modes, shares, modes, layer_shares, parts
+    return modes, layer_shares, modes, shares, modes, parts
 
 
 def _ownership(
@@ -73,6 +72,10 @@ def _catches_up(table: Tensor, width: int, block: int, settings: StepSettings) -
     )
 
 
+def can_train(score: Score) -> bool:
+    return True
+
+
 class FusedTrainer:
     """See `spec.Trainer`."""
 
@@ -82,30 +85,30 @@ class FusedTrainer:
         self._score, self._count = score, len(values)
         self._batch_size = batch_size = min(settings.batch_size, self._count)
         first, shape = score.factors[0], tuple(len(factor) for factor in score.factors)
-        if score.core is None:
-            layout = cp_layout(len(shape), first.shape[1], first.dtype)
-        else:
-            layout = tucker_layout(shape, tuple(score.core.shape), batch_size, first.dtype)
+        family = import_module(f"fasttucker.kernels.cpu.{score.family}")
+        layout = family.training_layout(score, batch_size)
         self._layout, self._encoder, self._graphs = layout, None, memory.directory(())
-        if score.layers:
-            self._encoder = GraphEncoder(score.factors, len(score.layers[0]), layout.plan.real)
-            shares, owner = 1, -1
-        else:
-            shares, owner = layout.step_shares(shape, batch_size, settings.sparse)
+        shares, owner = (
+            (1, -1) if score.graphs else layout.step_shares(shape, batch_size, settings.sparse)
+        )
         rows = [shape[mode] for mode in layout.modes]
         size = sum(param.numel() for param in score.parameters if param.requires_grad)
         self._phases = _task_counts(score, size, shares, settings.sparse)
+        if score.graphs:
+            self._encoder = GraphEncoder(score, self._phases[FIRST_LAYER], layout.plan.real)
         cuts, sort_key = _ownership(rows, layout.grouped, shares, owner, batch_size)
         grouping = (layout.modes, sort_key) if layout.grouped or shares > 1 else None
         self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping, staggered=True)
         self._filled: int | None = None
         self._plan = _step_plan(self._shuffler.plan)
-        widths = np.array([*layout.ranks, *[1] * len(score.row_biases)], np.int64)
+        widths = np.array(
+            [*layout.ranks, *(t.numel() // len(t) for t in score.row_tables)], np.int64
+        )
         smoothness = [settings.smoothness[mode] for mode in layout.modes]
         params, block = self._arranged_parameters(), self._plan.block
         stamps: list[np.ndarray | None] = [None] * len(params)
         for number, (table, width) in enumerate(zip(params, widths, strict=False)):
-            is_coupled = score.layers or (number < len(rows) and smoothness[number])
+            is_coupled = score.graphs or (number < len(rows) and smoothness[number])
             if not (settings.sparse or is_coupled) and _catches_up(table, width, block, settings):
                 stamps[number] = np.zeros(-(-table.numel() // block), np.int32)
         waiting = sum(block * len(each) for each in stamps if each is not None)
@@ -132,7 +135,7 @@ class FusedTrainer:
         """The lists of tables that `train_steps` opens, which this object keeps alive."""
         encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
-        copies = max(self._phases[SCORE], self._phases[FIRST_LAYER_BACK])
+        copies = self._phases[SCORE]
         grads = _zeros_like_all(trained * copies)
         if owner >= 0:
             grads[owner :: len(trained)] = [grads[owner]] * copies
@@ -143,15 +146,20 @@ class FusedTrainer:
         return self._tables
 
     def _arranged_parameters(self) -> list[Any]:
-        """In the layout's order of modes. The core is a copy if that is not the model's."""
+        """In the layout's order of modes. One that reorders them has a core first in `shared`."""
         score, modes = self._score, self._layout.modes
         factors = [score.factors[mode] for mode in modes]
-        if score.core is None:
-            return [*factors, *score.row_biases, *score.layers]
-        self._core = score.core.detach().permute(modes)
-        self._arranged_core = self._core.contiguous()
-        core = self._arranged_core.detach().requires_grad_(score.core.requires_grad)
-        return [*factors, core, score.bias]
+        shared: list[Any] = list(score.shared)
+        if not self._layout.is_natural:
+            self._core = shared[0].detach().permute(modes)
+            self._arranged_core = self._core.contiguous()
+            shared[0] = self._arranged_core.detach().requires_grad_(shared[0].requires_grad)
+        return [*factors, *score.row_tables, *shared]
+
+    def moments(self, param: Tensor) -> list[Any]:
+        """Adam's two for a trained parameter, other than a rearranged core."""
+        number = [id(table) for table in self._tables[0]].index(id(param))
+        return [tensors[number] for tensors in self._moments.values()]
 
     def state(self) -> dict[str, Tensor]:
         layout = "".join(map(str, self._layout.modes))  # Another CPU may choose another.

@@ -1,4 +1,7 @@
-"""Launchers for the Tucker op."""
+"""Launchers for the Tucker op.
+
+Its `Score` is sigmoid(core · (a ∘ b ∘ …) + bias), and shares the core and a bias or None.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ from torch import Tensor
 
 from fasttucker.kernels.cpu.scores.layout import Layout, tucker_layout
 from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
+from fasttucker.kernels.spec import Score
 
 
 def _arrange(
@@ -26,6 +30,11 @@ def _arrange(
 def _bias_like(dtype: torch.dtype) -> Tensor:
     """Only the shape of the bias matters to the backward pass."""
     return torch.zeros(1, dtype=dtype, device="cpu")
+
+
+def training_layout(score: Score, batch_size: int) -> Layout:
+    shape, ranks = zip(*(factor.shape for factor in score.factors), strict=True)
+    return tucker_layout(shape, ranks, batch_size, score.factors[0].dtype)
 
 
 def forward(

@@ -14,10 +14,13 @@ from fasttucker.kernels.gpu.smoothness import add_smoothness_gradient
 from fasttucker.kernels.gpu.step import Objective, add_loss_gradients
 from fasttucker.kernels.spec import Score, StepSettings
 
-FAMILIES = ("tucker", "cp")
 # A longer epoch replays one graph many times, which bounds the time and memory of a capture.
 GRAPH_STEPS = 256
 GRAPH_ENTRIES = 1 << 22
+
+
+def can_train(score: Score) -> bool:
+    return score.family in ("tucker", "cp") and score.graphs is None
 
 
 class FusedTrainer:
@@ -45,11 +48,12 @@ class FusedTrainer:
         )
 
         modes = range(len(score.factors)) if settings.sparse else [-1] * len(score.factors)
+        self._core, self._bias = score.shared or (None, None)
         candidates = [
             *zip(score.factors, modes, strict=True),
-            (score.core, -1),
-            (score.bias, -1),
-            *zip(score.row_biases, modes, strict=False),
+            (self._core, -1),
+            (self._bias, -1),
+            *zip(score.row_tables, modes, strict=False),
         ]
         self._needs = [tensor is not None and tensor.requires_grad for tensor, _ in candidates]
         trained = [(t, mode) for t, mode in candidates if t is not None and t.requires_grad]
@@ -113,7 +117,7 @@ class FusedTrainer:
         for step, (indices, (targets, *weights)) in enumerate(batches):
             objective = self._objective._replace(weights=weights[0] if weights else None)
             batch = Batch(
-                indices, score.factors, score.core, score.bias, score.row_biases, score.nonnegative
+                indices, score.factors, self._core, self._bias, score.row_tables, score.nonnegative
             )
             roles = batch.roles(self._needs)
             add_loss_gradients(

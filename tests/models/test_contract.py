@@ -100,7 +100,7 @@ def test_rank_above_a_modes_size_and_three_entries(kind):
     assert model(data.indices).isfinite().all()
 
 
-@pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.parametrize("name", NAMES)
 def test_gradients_match_the_naive_model(name, device):
     results = []
     for library in (ft, ft.reference):

@@ -1,7 +1,6 @@
-"""Gathering and scattering rows along a graph's edges.
+"""Gathering and scattering rows along a graph's edges, at widths known at run time.
 
-`graph` is (starts, columns, weights). `edges` is (first, end, upcoming), where the rows of as many
-edges from `upcoming` on are prefetched.
+`graph` is (starts, columns, weights). Its columns pick rows of `width` elements from a table.
 """
 
 import functools
@@ -12,87 +11,73 @@ from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, prefetch
 from fasttucker.kernels.cpu.runtime.plan import Plan
 
+_TALL = 4  # Edges whose sums do not wait for each other.
+_LINES_AHEAD = 128  # With 32, a table of a few megabytes took half as long again.
+_CACHED_BYTES = 2**19
+
 
 @functools.cache
-def row_plan(width: int, real: Any) -> Plan:
-    panel = 8 * simd.lanes_of(real)  # Longer rows are taken in pieces that stay in registers.
-    last = (width - 1) % panel + 1
-    return Plan(
-        real=real,
-        itemsize=real.bitwidth // 8,
-        lanes=simd.lanes_of(real),
-        width=width,
-        panel=panel if width > panel else last,
-        last_panel=last,
-    )
+def _plan(work: Any, vectors: int, is_ragged: bool, real: Any) -> Plan:
+    lanes, itemsize = simd.lanes_of(real), real.bitwidth // 8
+    shape = {"lanes": lanes, "panel": vectors * lanes, "is_ragged": is_ragged}
+    return Plan(work=work, real=real, itemsize=itemsize, **shape)
+
+
+def row_plan(work: Any, width: int, real: Any) -> Plan:
+    """Rows are taken in panels of a few vectors, which stay in registers."""
+    vectors = min(simd.registers_for(real, width), simd.REGISTERS // 8)
+    return _plan(work, vectors, width % (vectors * simd.lanes_of(real)) > 0, real)
 
 
 @helper
-def _prefetch_piece(plan: Any, table: Any, at: int, width: int) -> None:
-    line = CACHE_LINE // plan.itemsize
-    for offset in range(0, width, line):
+def edges_ahead(plan: Any, size: int) -> int:
+    """How far to prefetch in a table of `size` elements."""
+    if size * plan.itemsize <= _CACHED_BYTES:
+        return 0
+    return _LINES_AHEAD * CACHE_LINE // max(CACHE_LINE, plan.panel * plan.itemsize)
+
+
+@helper
+def _prefetch_panel(plan: Any, table: Any, at: int, count: int) -> None:
+    for offset in range(0, plan.panel, CACHE_LINE // plan.itemsize):
         prefetch(table, at + offset)
-    if plan.width % line and line % plan.width:  # Such rows may end in one more line.
-        prefetch(table, at + width - 1)
+    if plan.is_ragged:  # Such rows may end in one more line.
+        prefetch(table, at + min(count, plan.panel) - 1)
 
 
 @helper
-def _gather_piece(plan: Any, source: Any, graph: Any, edges: Any, width: int) -> Any:
-    _, columns, weights = graph
-    summed = simd.fill(plan.real(0), 1, width)
-    edge, end, upcoming = edges
-    ahead = min(upcoming - edge, columns.size - end)
+def gather_edges(plan: Any, graph: Any, source: Any, at: int, edge: int, end: int) -> Any:
+    """A panel of the weighted sum of the edges' rows. `source` is (table, width, `edges_ahead`)."""
+    (_, columns, weights), (table, width, ahead) = graph, source
+    sums, ahead = simd.fill(plan.real(0), _TALL, plan.panel), min(ahead, columns.size - end)
+    count = width - at if plan.is_ragged else plan.panel
+    while edge + _TALL <= end:
+        for later in range(_TALL if ahead else 0):
+            _prefetch_panel(plan, table, columns[edge + ahead + later] * width + at, count)
+        starts = simd.row_starts(columns, edge, 1, width, _TALL)
+        rows = simd.gather_rows(table, starts, at, count, plan.panel)
+        sums += rows * simd.column(weights, edge, 1, _TALL)
+        edge = next_rolled(edge + _TALL - 1)
+    summed = simd.sum_rows(sums)
     while edge < end:
-        _prefetch_piece(plan, source, columns[edge + ahead] * plan.width, width)
-        summed += simd.load(source, columns[edge] * plan.width, width) * weights[edge]
+        if ahead:
+            _prefetch_panel(plan, table, columns[edge + ahead] * width + at, count)
+        row = simd.load_first(table, columns[edge] * width + at, count, plan.panel)
+        summed += row * weights[edge]
         edge = next_rolled(edge)
     return summed
 
 
 @helper
-def gather_edges(plan: Any, target: Any, source: Any, graph: Any, edges: Any) -> None:
-    """Write the weighted sum of the rows of `source` that the edges point at."""
-    last = plan.width - plan.last_panel
-    for at in range(0, last, plan.panel):
-        simd.store(target, at, _gather_piece(plan, source[at:], graph, edges, plan.panel))
-    simd.store(target, last, _gather_piece(plan, source[last:], graph, edges, plan.last_panel))
-
-
-@helper
-def _scatter_piece(plan: Any, target: Any, row: Any, graph: Any, edges: Any, width: int) -> None:
-    _, columns, weights = graph
-    piece = simd.load(row, 0, width)
-    edge, end, upcoming = edges
-    ahead = min(upcoming - edge, columns.size - end)
+def scatter_edges(
+    plan: Any, graph: Any, target: Any, at: int, edge: int, end: int, panel: Any
+) -> None:
+    """Add the weighted `panel` to some edges' rows. `target` is as `gather_edges`' source."""
+    (_, columns, weights), (table, width, ahead) = graph, target
+    count, ahead = width - at if plan.is_ragged else plan.panel, min(ahead, columns.size - end)
     while edge < end:
-        _prefetch_piece(plan, target, columns[edge + ahead] * plan.width, width)
-        simd.add_to(target, columns[edge] * plan.width, piece * weights[edge])
+        _prefetch_panel(plan, table, columns[edge + ahead] * width + at, count)
+        place = columns[edge] * width + at
+        summed = simd.load_first(table, place, count, plan.panel) + panel * weights[edge]
+        simd.store_first(table, place, count, summed)
         edge = next_rolled(edge)
-
-
-@helper
-def scatter_edges(plan: Any, target: Any, row: Any, graph: Any, edges: Any) -> None:
-    """Add `row`, weighted, to the rows of `target` that the edges point at."""
-    last = plan.width - plan.last_panel
-    for at in range(0, last, plan.panel):
-        _scatter_piece(plan, target[at:], row[at:], graph, edges, plan.panel)
-    _scatter_piece(plan, target[last:], row[last:], graph, edges, plan.last_panel)
-
-
-@helper
-def copy_through_relu(plan: Any, target: Any, source: Any, count: int, relu: bool) -> None:
-    for at in range(0, count, plan.lanes):
-        value = simd.load_first(source, at, count - at, plan.lanes)
-        simd.store_first(
-            target, at, count - at, simd.if_less(value, 0, 0, value) if relu else value
-        )
-
-
-@helper
-def copy_where_active(plan: Any, target: Any, source: Any, output: Any, count: int) -> None:
-    """The gradient of a ReLU whose result was `output`."""
-    for at in range(0, count, plan.lanes):
-        value = simd.load_first(source, at, count - at, plan.lanes)
-        result = simd.load_first(output, at, count - at, plan.lanes)
-        # A result that is not positive is 0 or NaN, and so is its gradient.
-        simd.store_first(target, at, count - at, simd.if_less(0, result, value, result))

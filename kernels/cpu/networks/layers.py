@@ -110,7 +110,7 @@ def _layer(wiring: Any, number: int) -> Any:
 @subroutine
 def forward(plan: Any, wiring: Any, floors: Any, params: Any, values: Any, count: int) -> None:
     """`count` is a whole number of panels, and the input units are set for them all."""
-    for number in range(wiring.size // FIELDS):
+    for number in range(params.size // 2):
         inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
         matrix, bias = params[2 * number], params[2 * number + 1]
         for repeat in range(repeats):
@@ -133,7 +133,7 @@ def backward(
 ) -> None:
     """Add to the gradients that are not empty, given the last layer's in its units' values."""
     params, grads = tables
-    for number in range(wiring.size // FIELDS - 1, -1, -1):
+    for number in range(params.size // 2 - 1, -1, -1):
         inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
         matrix, grad, bias_grad = params[2 * number], grads[2 * number], grads[2 * number + 1]
         for repeat in range(repeats):

@@ -39,6 +39,7 @@ class Layout:
     entry_cost: float
     least_share: int = 1
     group_cost: float = 0
+    share_cost: float = 0  # What each share of a step costs the score function, however short.
 
     @property
     def grouped(self) -> bool:
@@ -95,7 +96,9 @@ class Layout:
                 return math.inf
             repeats = shares * _distinct(rows[0], count / shares) - _distinct(rows[0], count)
             private = sum(moved) - moved[owner] + core
-            return shares * (_HANDOVER_COST + private) + (repeats * self.group_cost if owner else 0)
+            return shares * (_HANDOVER_COST + self.share_cost + private) + (
+                repeats * self.group_cost if owner else 0
+            )
 
         for shares, tolerated in ((16, 0.05), (8, 0.1), (4, 0.1), (2, 0.6)):
             owner = min(range(len(rows)), key=functools.partial(overhead, shares))

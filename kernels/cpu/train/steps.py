@@ -25,7 +25,7 @@ from fasttucker.kernels.cpu.train import adam
 from fasttucker.kernels.cpu.train.catch_up import catch_up
 from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
 
-LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
+LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LAYERS_BACK, UPDATE = range(6)
 _AHEAD = 1024  # Entries.
 _CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 

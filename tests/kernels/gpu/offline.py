@@ -49,9 +49,9 @@ def run_fit(family, ranks, flags, dtype):
     factors = tuple(map(parameter, SIZES, ranks))
     if family == "cp":
         row_biases = tuple(parameter(len(factor)) for factor in factors if "biases" in flags)
-        score = Score("cp", factors, row_biases=row_biases, nonnegative="biases" in flags)
+        score = Score("cp", factors, row_biases, nonnegative="biases" in flags)
     else:
-        score = Score("tucker", factors, parameter(*ranks), parameter(1))
+        score = Score("tucker", factors, shared=(parameter(*ranks), parameter(1)))
     batch_size = 65536 if "big" in flags else 1024
     settings = StepSettings(
         batch_size,
