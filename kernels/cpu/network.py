@@ -61,7 +61,7 @@ def _layout(network: Network, dtype: torch.dtype) -> Layout:
         scratch + 4 * CACHE_LINE,
         cost,
         BLOCK,
-        share_cost=shared + 64 * cost,
+        chunk_cost=shared + 64 * cost,
     )
 
 

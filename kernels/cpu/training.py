@@ -13,11 +13,11 @@ from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.train.catch_up import block_constants
+from fasttucker.kernels.cpu.train.shares import ownership, step_shares
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
 from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER, SCORE, train_steps
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
-_CP_RANGES = 64  # CP has no groups, so finer ranges let it read the owner's table in order.
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
 _LEAST_SHARED_GRAPH = 10_000  # Parameters.
 _LEAST_WAIT = 5  # Steps.
@@ -40,17 +40,6 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
     else:
         parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
     return modes, layer_shares, modes, shares, modes, parts
-
-
-def _ownership(
-    rows: Sequence[int], grouped: bool, shares: int, owner: int, batch_size: int
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """The rows at which the shares' ranges start and end, and the key for `sort_entries`."""
-    ranges = shares if grouped else _CP_RANGES
-    scale = (ranges << 32) // rows[owner] if shares > 1 else 0
-    cuts = [-(-(ranges // shares * share << 32) // scale) for share in range(1, shares)]
-    key = min(rows[0], batch_size) if grouped else 1, max(owner, 0), ranges, scale
-    return np.array([0, *cuts, rows[owner]], np.int64), key
 
 
 @functools.cache
@@ -88,17 +77,18 @@ class FusedTrainer:
         family = import_module(f"fasttucker.kernels.cpu.{score.family}")
         layout = family.training_layout(score, batch_size)
         self._layout, self._encoder, self._graphs = layout, None, memory.directory(())
-        shares, owner = (
-            (1, -1) if score.graphs else layout.step_shares(shape, batch_size, settings.sparse)
-        )
         rows = [shape[mode] for mode in layout.modes]
+        shares, owner = (
+            (1, -1) if score.graphs else step_shares(layout, rows, batch_size, settings.sparse)
+        )
         size = sum(param.numel() for param in score.parameters if param.requires_grad)
         self._phases = _task_counts(score, size, shares, settings.sparse)
         if score.graphs:
             self._encoder = GraphEncoder(score, self._phases[FIRST_LAYER], layout.plan.real)
-        cuts, sort_key = _ownership(rows, layout.grouped, shares, owner, batch_size)
-        grouping = (layout.modes, sort_key) if layout.grouped or shares > 1 else None
-        self._shuffler = Shuffler(indices, values, first.dtype, settings, grouping, staggered=True)
+        cuts, sort_key = ownership(layout, rows, batch_size, shares, owner)
+        self._shuffler = Shuffler(
+            indices, values, first.dtype, settings, layout.modes, sort_key, staggered=True
+        )
         self._filled: int | None = None
         self._plan = _step_plan(self._shuffler.plan)
         widths = np.array(
@@ -113,7 +103,7 @@ class FusedTrainer:
                 stamps[number] = np.zeros(-(-table.numel() // block), np.int32)
         waiting = sum(block * len(each) for each in stamps if each is not None)
         upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (10 if self._encoder else 2)
-        step_cost = batch_size * (layout.entry_cost + 50) + upkeep + 2000
+        step_cost = batch_size * (layout.entry_cost + 50) + layout.chunk_cost + upkeep + 2000
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
         history = first.new_empty(2 * self._steps_per_call if waiting else 0)
         self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, widths]
@@ -162,13 +152,16 @@ class FusedTrainer:
         return [tensors[number] for tensors in self._moments.values()]
 
     def state(self) -> dict[str, Tensor]:
-        layout = "".join(map(str, self._layout.modes))  # Another CPU may choose another.
-        return {
-            f"{name}.{layout}.{number}": tensor
-            for name, tensors in self._moments.items()
-            for number, tensor in enumerate(tensors)
-            if tensor is not None
-        }
+        layout, state = self._layout, {}
+        saved = layout.saved_modes or layout.modes
+        order = [layout.places[mode] for mode in saved]
+        for name, (*tensors,) in self._moments.items():
+            tensors[: len(order)] = [tensors[place] for place in order]
+            if saved != layout.modes and (core := tensors[len(order)]) is not None:
+                tensors[len(order)] = core.permute(order)
+            prefix = f"{name}.{''.join(map(str, saved))}"  # Another CPU may choose another order.
+            state |= {f"{prefix}.{n}": x for n, x in enumerate(tensors) if x is not None}
+        return state
 
     def run_epoch(self, epoch: int) -> float:
         if not self._layout.is_natural:

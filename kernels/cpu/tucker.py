@@ -9,18 +9,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu.scores.layout import Layout, tucker_layout
+from fasttucker.kernels.cpu.scores.layout import Layout, grouped_layout, tucker_layout
 from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
 from fasttucker.kernels.spec import Score
 
+# Cycles that Python's share of a call would hide. With them, a fit's small validation set is
+# seldom the only reason to compile the grouped score.
+_SLACK = 15_000
+
 
 def _arrange(
-    factors: Sequence[Tensor], core: Tensor, indices: Tensor | None
+    factors: Sequence[Tensor], core: Tensor, indices: Tensor | None, grouped: bool = False
 ) -> tuple[Layout, list[Tensor]]:
     """The layout, and the factors and core in its order of modes."""
     shape = tuple([factor.shape[0] for factor in factors])
     count = shape[0] if indices is None else indices.shape[0]
-    layout = tucker_layout(shape, tuple(core.shape), max(count, 1), core.dtype)
+    sizes = shape, tuple(core.shape), max(count, 1), core.dtype
+    layout = grouped_layout(*sizes) if grouped or indices is None else tucker_layout(*sizes, _SLACK)
     if layout.is_natural:
         return layout, [*factors, core]
     return layout, [*(factors[m] for m in layout.modes), core.permute(layout.modes).contiguous()]
@@ -55,12 +60,16 @@ def backward(
     indices: Tensor | None,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    layout, params = _arrange(factors, core, indices)
-    params.append(_bias_like(core.dtype))
+    for grouped in (False, True):
+        layout, params = _arrange(factors, core, indices, grouped)
+        arranged = [*(needs[mode] for mode in layout.modes), *needs[-2:]]
+        if grads := backward_pass(
+            layout, grad, [*params, _bias_like(core.dtype)], indices, arranged
+        ):
+            break
     if layout.is_natural:
-        return backward_pass(layout, grad, params, indices, needs)
-    arranged = [*(needs[mode] for mode in layout.modes), *needs[-2:]]
-    *factor_grads, core_grad, bias_grad = backward_pass(layout, grad, params, indices, arranged)
+        return grads
+    *factor_grads, core_grad, bias_grad = grads
     if core_grad is not None:
         core_grad = core_grad.permute(layout.places).contiguous()
     return [*(factor_grads[place] for place in layout.places), core_grad, bias_grad]

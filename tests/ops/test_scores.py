@@ -44,15 +44,23 @@ def test_odd_ranks_and_orders(device, op, shape, ranks):
     check(op, tensors_for(op, shape, ranks), random_indices(shape, 150), device)
 
 
-@both_ops
-def test_ranks_share_a_few_compilations(op):
-    indices, plans = random_indices((5, 40, 9), 120), set()
-    for rank in range(1, 35):
-        check(op, tensors_for(op, (5, 40, 9), (rank,) * 3), indices, "cpu")
-        sizes = (5, 40, 9), (rank,) * 3, 120, torch.float32
+@pytest.mark.parametrize(
+    ("op", "shape", "score"),
+    [
+        ("tucker", (12, 2000, 3000), "tucker_score"),
+        ("tucker", (3, 90, 2), "table_score"),
+        ("cp", (5, 40, 9), "cp_score"),
+    ],
+)
+def test_ranks_share_a_few_compilations(op, shape, score):
+    indices, plans = random_indices(shape, 100), set()  # Groups of about a tile.
+    for rank in [*range(1, 19), 25, 32, 33]:
+        check(op, tensors_for(op, shape, (rank,) * 3), indices, "cpu")
+        sizes = shape, (rank,) * 3, 100, torch.float32
         layout = tucker_layout(*sizes) if op == "tucker" else cp_layout(3, rank, torch.float32)
-        plans.add(layout.handle[0])
-    assert len(plans) <= 3
+        plans.add(layout.plan)
+    assert score in {plan.work.__name__ for plan in plans}
+    assert len(plans) <= 4
 
 
 @both_ops
@@ -123,8 +131,10 @@ def test_each_parameter_can_be_the_only_one_trained(device, op):
 
 
 @both_ops
-def test_nan_reaches_only_the_entries_that_use_it(device, op):
-    tensors, indices = [x.to(device) for x in tensors_for(op)], random_indices(SHAPE, 60)
+@pytest.mark.parametrize("shape", [SHAPE, (8, 11, 4000), (5, 9000, 4000)])
+def test_nan_reaches_only_the_entries_that_use_it(device, op, shape):
+    tensors, indices = [x.to(device) for x in tensors_for(op, shape)], random_indices(shape, 60)
+    indices[7, 1] = 4
     tensors[1][4, 2] = torch.nan
     results = []
     for library in (ft.ops, ft.reference):

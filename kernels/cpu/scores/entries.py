@@ -10,13 +10,15 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.compiler import cgutils
-from fasttucker.kernels.cpu.runtime.jit import helper
+from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.linking import Interface
 from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer
+from fasttucker.kernels.cpu.train.losses import differentiate_loss, sum_of
 
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
 # it, or read targets from it and differentiate the loss.
 PREDICT, BACKWARD, TRAIN = range(3)
+_LANES = simd.VECTOR_BYTES // 4
 
 
 ENTRIES = types.Tuple([Span(types.int32), types.int64])
@@ -69,3 +71,20 @@ def copy_record(_: Any, order: Any, target: Any, place: Any, source: Any, entry:
         cgutils.raw_memcpy(builder, *pointers, arguments[2].type(words), 4, align=4)
 
     return types.void(order, target, types.int64, source, types.int64), emit
+
+
+@subroutine
+def finish_scores(task: int, finishing: Any, scores: Any, slopes: Any, count: int) -> float:
+    """For the Tucker scores: add the bias, find the slopes, and add to the bias's gradient.
+
+    `finishing` is (objective, targets, bias, its gradient). Returns the summed loss.
+    """
+    (objective, targets, bias, bias_grad), loss = finishing, 0.0
+    for at in range(0, count if bias.size and task != BACKWARD else 0, _LANES):
+        shifted = simd.load_first(scores, at, count - at, _LANES) + bias[0]
+        simd.store_first(scores, at, count - at, shifted)
+    if task == TRAIN:
+        loss = differentiate_loss(objective, True, scores, targets, slopes, count)
+    if bias_grad.size:
+        bias_grad[0] += sum_of(slopes, count)
+    return loss

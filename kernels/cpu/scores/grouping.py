@@ -8,7 +8,7 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine, trailing_zeros
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, element_pointer
-from fasttucker.kernels.cpu.scores.entries import row_of
+from fasttucker.kernels.cpu.scores.entries import copy_record, row_of
 
 _SCAN = 64  # Words compared at once.
 
@@ -19,20 +19,19 @@ def sorting_bytes(count: int, key: tuple[int, ...]) -> int:
 
 @subroutine
 def sort_entries(
-    source: Any, modes: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
+    plan: Any, source: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
 ) -> None:
-    """Counting-sort records, and put their columns in the order of `modes`.
+    """Counting-sort `count` records from `source` into `records`.
 
     `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
     their owner's row × scale / 2³² falls in, and then by the low bits of their first index; rows
-    that collide there only make shorter groups. `carry` is (values, their target, positions), for
-    one value per entry and for where each came from. The values or the positions may be empty.
+    that collide there only make shorter groups. `carry` is (values, their target, sources): any
+    value for each entry, and where each came from.
     """
-    (values, target, positions), (rows, owner, ranges, scale) = carry, key
-    order, buckets = len(modes), 1
+    (values, target, sources), (rows, owner, ranges, scale) = carry, key
+    order, buckets = plan.order, 1
     while buckets < rows and buckets * ranges < count:
         buckets *= 2
-    firsts, owners, mask = source[modes[0] :], source[modes[owner] :], buckets - 1
     starts, memory = carve(memory, buckets * ranges, types.int32)
     keys, memory = carve(memory, count, types.int32)
     turns, memory = carve(memory, count, types.int32)
@@ -40,25 +39,20 @@ def sort_entries(
         starts[bucket] = 0
     # Separate passes, so that no store's address waits for a count that was only just raised.
     for entry in range(count):
-        bucket = firsts[entry * order] & mask
+        bucket = source[entry * order] & buckets - 1
         if scale:
-            bucket += (owners[entry * order] * scale >> 32) * buckets
+            bucket += (source[entry * order + owner] * scale >> 32) * buckets
         keys[entry], turns[entry] = bucket, starts[bucket]
         starts[bucket] += 1
     taken = 0
     for bucket in range(starts.size):
         starts[bucket], taken = taken, taken + starts[bucket]
     for entry in range(count):
-        turns[entry] += starts[keys[entry]]
-    for entry in range(count):
-        keys[turns[entry]] = entry
+        sources[starts[keys[entry]] + turns[entry]] = entry  # The only scatter, and a narrow one.
     for place in range(count):
-        for mode in range(order):
-            records[place * order + mode] = source[keys[place] * order + modes[mode]]
+        copy_record(plan.order, records, place, source, sources[place])
     for place in range(count if values.size else 0):
-        target[place] = values[keys[place]]
-    for place in range(positions.size and count):
-        positions[place] = keys[place]
+        target[place] = values[sources[place]]
 
 
 @helper

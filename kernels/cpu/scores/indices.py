@@ -1,21 +1,24 @@
 """From a caller's int32 or int64 indices, of any strides, to checked records."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime.jit import helper
-from fasttucker.kernels.cpu.runtime.memory import carve, span
+from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, span
 
+_SHORT_CHUNK = 512
 _TOO_LARGE = 2**31 - 1  # No mode has this row.
 
 
-def describe(indices: Tensor) -> tuple[Any, ...]:
-    """Non-empty (n, order) indices as a kernel argument."""
+def describe(indices: Tensor, modes: Sequence[int]) -> tuple[Any, ...]:
+    """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order."""
     (count, order), (row_stride, column_stride) = indices.shape, indices.stride()
     extent = (count - 1) * row_stride + (order - 1) * column_stride + 1
-    return (indices.data_ptr(), extent), row_stride, column_stride, indices.element_size()
+    columns = tuple([mode * column_stride for mode in modes])
+    return (indices.data_ptr(), extent), row_stride, columns, indices.element_size()
 
 
 @helper
@@ -26,12 +29,14 @@ def _narrow(index: int) -> int:
 @helper
 def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any) -> Any:
     """The records of `count` entries from `first` on, and the rest of `memory`."""
-    where, stride, column_stride, size = described
+    where, stride, columns, size = described
     short, long = (
         span(where, types.int32)[first * stride :],
         span(where, types.int64)[first * stride :],
     )
-    is_contiguous = stride == plan.order and column_stride == 1
+    is_contiguous = stride == plan.order
+    for mode in range(plan.order):
+        is_contiguous &= columns[mode] == mode
     if is_contiguous and size == 4:
         return short, memory
     records, memory = carve(memory, count * plan.order, types.int32)
@@ -39,20 +44,21 @@ def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any)
         records[word] = _narrow(long[word])
     for entry in range(0 if is_contiguous else count):
         for mode in range(plan.order):
-            at = entry * stride + mode * column_stride
+            at = entry * stride + columns[mode]
             records[entry * plan.order + mode] = (
                 short[at] if size == 4 else types.int32(_narrow(long[at]))
             )
+    for word in range(0, count * stride if count <= _SHORT_CHUNK and stride <= 8 else 0, 8):
+        prefetch(long, count * stride + word)  # The next chunk arrives while this one is scored.
     return records, memory
 
 
 @helper
-def all_in_range(records: Any, count: int, modes: Any, params: Any, ranks: Any) -> bool:
-    """Column `modes[i]` picks the rows of `params[i]`."""
-    for place in range(len(modes)):
-        column, largest = records[modes[place] :], types.uint32(0)
+def all_in_range(plan: Any, records: Any, count: int, params: Any, ranks: Any) -> bool:
+    for mode in range(plan.order):
+        largest = types.uint32(0)
         for entry in range(count):
-            largest = max(largest, types.uint32(column[entry * len(modes)]))
-        if largest * ranks[place] >= params[place].size:
+            largest = max(largest, types.uint32(records[entry * plan.order + mode]))
+        if largest * ranks[mode] >= params[mode].size:
             return False
     return True

@@ -7,7 +7,7 @@ follow from sizes alone, so the thread count cannot change a result.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,14 +17,14 @@ from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.cp_score import CHUNK, SCRATCH_BYTES, cp_plan
 from fasttucker.kernels.cpu.scores.entries import SCORE
+from fasttucker.kernels.cpu.scores.table_score import stage_sizes, table_setup
 from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 
 REALS = {torch.float32: types.float32, torch.float64: types.float64}
 _WIDEST_ROW = 1024  # A longer one belongs to mode 0, whose rows meet the core only once.
 _MOST_SHARES = 16
-_UPDATE_COST = 0.5  # For each element.
-_HANDOVER_COST = 1500  # For a thread to pass through a step's phases.
-_MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
+_LARGEST_TABLE = 2**18  # Elements, so that it stays near the L2 cache.
+MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Layout:
     entry_cost: float
     least_share: int = 1
     group_cost: float = 0
-    share_cost: float = 0  # What each share of a step costs the score function, however short.
+    chunk_cost: float = 0  # What each chunk costs the score function, however short.
+    saved_modes: tuple[int, ...] = ()  # The order of modes in checkpoints, where it is another.
 
     @property
     def grouped(self) -> bool:
@@ -70,44 +71,11 @@ class Layout:
         if cost < 2 * least_cost:
             return 1
         shares = min(cost / max(least_cost, 4 * private_size), count / self.least_share)
-        shares = min(shares, max(2, _MOST_PRIVATE_SIZE / max(private_size, 1)))
+        shares = min(shares, max(2, MOST_PRIVATE_SIZE / max(private_size, 1)))
         return min(_MOST_SHARES, 1 << int(math.log2(max(shares, 1))))
 
-    def step_shares(self, shape: tuple[int, ...], count: int, sparse: bool) -> tuple[int, int]:
-        """How many shares a training step has, and the place of the mode whose rows they own.
 
-        A single share owns none, which is −1. Each of several repeats slices that another has too,
-        and has a private gradient for every table but the owner's, which crosses between cores.
-        """
-        rows, ranks = [shape[mode] for mode in self.modes], self.ranks
-        sizes = [n * rank for n, rank in zip(rows, ranks, strict=True)]
-        moved = (
-            [min(size, 4 * count * r) for size, r in zip(sizes, ranks, strict=True)]
-            if sparse
-            else sizes
-        )
-        core = math.prod(ranks) if self.grouped else 0
-        work = count * self.entry_cost + _UPDATE_COST * (sum(moved) + core)
-
-        def overhead(shares: int, owner: int) -> float:
-            if shares > rows[owner] or (
-                shares > 2 and shares * (sum(sizes) - sizes[owner]) > _MOST_PRIVATE_SIZE
-            ):
-                return math.inf
-            repeats = shares * _distinct(rows[0], count / shares) - _distinct(rows[0], count)
-            private = sum(moved) - moved[owner] + core
-            return shares * (_HANDOVER_COST + self.share_cost + private) + (
-                repeats * self.group_cost if owner else 0
-            )
-
-        for shares, tolerated in ((16, 0.05), (8, 0.1), (4, 0.1), (2, 0.6)):
-            owner = min(range(len(rows)), key=functools.partial(overhead, shares))
-            if overhead(shares, owner) < tolerated * work:
-                return shares, owner
-        return 1, -1
-
-
-def _distinct(rows: int, draws: float) -> float:
+def distinct(rows: int, draws: float) -> float:
     return rows * -math.expm1(-draws / max(rows, 1))
 
 
@@ -117,11 +85,11 @@ def _group_cost(ranks: Sequence[int], lanes: int) -> float:
 
 def _tucker_entry_cost(rows: int, ranks: list[int], count: int, lanes: int) -> float:
     vectors = math.prod(ranks[1:-1]) * -(-ranks[-1] // lanes)
-    return 15 + 3 * vectors + _distinct(rows, count) / count * _group_cost(ranks, lanes)
+    return 15 + 3 * vectors + distinct(rows, count) / count * _group_cost(ranks, lanes)
 
 
 @functools.lru_cache(maxsize=256)
-def tucker_layout(
+def grouped_layout(
     shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype
 ) -> Layout:
     real, natural = REALS[dtype], tuple(range(len(shape)))
@@ -157,6 +125,51 @@ def tucker_layout(
         cost(modes, count),
         max(1, least_share),
         _group_cost(ranks, lanes),
+    )
+
+
+def _table_layout(
+    shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype
+) -> Layout | None:
+    """None if the table would be too large."""
+    last = max(reversed(range(len(shape))), key=shape.__getitem__)
+    modes = (*(mode for mode in range(len(shape)) if mode != last), last)
+    rows, arranged = (tuple(sizes[mode] for mode in modes) for sizes in (shape, ranks))
+    lanes = simd.lanes_of(REALS[dtype])
+    stages = [
+        (n + 4, rank + 2, size + lanes)  # Tiles pad each of them.
+        for n, rank, size in zip(rows, arranged, stage_sizes(rows, arranged), strict=False)
+    ]
+    if not min(shape) or max(n * size for n, _, size in stages) > _LARGEST_TABLE:
+        return None
+    chunk_cost = 1000 + sum(1.6 * math.prod(stage) / lanes for stage in stages)
+    entry_cost = 5 + 3 * -(-arranged[-1] * dtype.itemsize // 16)
+    amortised = int(chunk_cost / entry_cost)
+    plan, sizes, scratch = table_setup(rows, arranged, REALS[dtype])
+    chunk = min(count, max(4096, min(16 * amortised, 2**17)))
+    sizes_array = np.array(sizes, np.int64)
+    return Layout(
+        plan, sizes_array, modes, chunk, scratch, entry_cost, 4 * amortised, 0, chunk_cost
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def tucker_layout(
+    shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype, slack: float = 0
+) -> Layout:
+    """The cheaper of the two Tucker scores. The table wins if it loses by less than `slack`."""
+    grouped, table = (
+        grouped_layout(shape, ranks, count, dtype),
+        _table_layout(shape, ranks, count, dtype),
+    )
+    if table is None:
+        return grouped
+    table = replace(table, saved_modes=grouped.modes)
+    calls = max(2, count / table.chunk)  # Each of two threads makes its own table.
+    return (
+        table
+        if calls * table.chunk_cost + count * table.entry_cost < count * grouped.entry_cost + slack
+        else grouped
     )
 
 

@@ -5,10 +5,12 @@ from typing import Any
 from numba import types
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled, subroutine
 from fasttucker.kernels.cpu.runtime.memory import carve
-from fasttucker.kernels.cpu.scores.bilinear import contract_sides, finish_scores
-from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT
+from fasttucker.kernels.cpu.scores.bilinear import contract_sides
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, finish_scores
+from fasttucker.kernels.cpu.scores.singles import add_matrix_times, times_matrix
+from fasttucker.kernels.cpu.scores.tiles import TALL
 
 
 @helper
@@ -41,42 +43,36 @@ def contract_two(plan: Any, run: Any, tables: Any, records: Any, memory: Any) ->
     return loss
 
 
-@helper
+@subroutine
 def _expand(plan: Any, side: Any, inner: Any, size: int, out: Any, count: int) -> None:
-    """Each entry's row of `out` becomes its row of the side ⊗ its `size` elements of `inner`."""
+    """Each entry's row of `out` becomes its row of the side ⊗ its `size` elements of `inner`.
+
+    Whole registers are stored, in such an order that what runs past a row is later overwritten.
+    """
     table, _, rank, rows = side
-    place = 0
     for entry in range(count):
-        row, k = table[rows[entry * plan.order] * rank :], 0
-        while k < rank:
-            for at in range(0, size, plan.lanes):  # What runs past a row is soon overwritten.
-                simd.store(
-                    out, place + at, row[k] * simd.load(inner, entry * size + at, plan.lanes)
-                )
-            place, k = place + size, next_rolled(k)
+        row, at = table[rows[entry * plan.order] * rank :], size - 1 & -plan.lanes
+        while at >= 0:
+            values, k = simd.load(inner, entry * size + at, plan.lanes), 0
+            while k < rank:
+                simd.store(out, (entry * rank + k) * size + at, row[k] * values)
+                k = next_rolled(k)
+            at -= plan.lanes
 
 
-@helper
+@subroutine
 def _fold(plan: Any, side: Any, inner: Any, size: int, out_grad: Any, count: int) -> None:
     """The backward pass of `_expand`, which replaces `inner` with its gradient."""
     table, grad, rank, rows = side
-    for at in range(0, size, plan.lanes):
-        for entry in range(count):
-            values = simd.load_first(inner, entry * size + at, size - at, plan.lanes)
-            summed, row, k = (
-                simd.fill(plan.real(0), 1, plan.lanes),
-                rows[entry * plan.order] * rank,
-                0,
-            )
-            while k < rank:
-                part = simd.load_first(
-                    out_grad, (entry * rank + k) * size + at, size - at, plan.lanes
-                )
-                summed += table[row + k] * part
-                if grad.size:
-                    grad[row + k] += simd.total(part * values)
-                k = next_rolled(k)
-            simd.store_first(inner, entry * size + at, size - at, summed)
+    for entry in range(count if grad.size else 0):
+        matrix, row = (out_grad[entry * rank * size :], rank, size), rows[entry * plan.order] * rank
+        add_matrix_times(plan, grad[row:], matrix, inner[entry * size :], plan.real(1))
+    for entry in range(count):
+        matrix, row = (out_grad[entry * rank * size :], rank, size), rows[entry * plan.order] * rank
+        at = 0
+        while at < size:
+            simd.store(inner, entry * size + at, times_matrix(plan, table[row:], matrix, at))
+            at = next_rolled(at + plan.lanes - 1)
 
 
 @helper
@@ -85,8 +81,9 @@ def contract_many(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -
     (sizes, params, grads), bounds, last = tables, run[2], plan.order - 1
     count, rank = bounds[run[1][2]] - bounds[0], sizes[last - 1]
     triples, memory = carve(memory, 3 * count, types.int32)
-    grad, memory = carve(memory, count * sizes[plan.order], plan.real)
-    products, memory = carve(memory, (last - 1) * (grad.size + plan.lanes), plan.real)
+    room = (count + TALL) * sizes[plan.order] + plan.lanes
+    grad, memory = carve(memory, room, plan.real)
+    products, memory = carve(memory, (last - 1) * room, plan.real)
     for entry in range(count):
         triples[3 * entry + 1], triples[3 * entry + 2] = entry, records[entry * plan.order + last]
         row = simd.row_starts(records, entry * plan.order + last - 1, 0, rank, 1)
@@ -100,7 +97,7 @@ def contract_many(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -
         _expand(plan, side, inner, size, products[start:], count)
         size *= sizes[mode]
 
-    for at in range(grad.size if run[0] != PREDICT else 0):
+    for at in range(count * size if run[0] != PREDICT else 0):
         grad[at] = 0
     sides = (products[start:], grad, size, 1), (params[last], grads[last], sizes[last], 2)
     loss = contract_sides(plan, run, sides[0], sides[1], triples, memory)

@@ -33,24 +33,25 @@ def _clear(values: Any, begin: int, end: int) -> None:
 @helper
 def _score_chunk(
     plan: Any, task: int, scoring: Any, records: Any, count: int, per_entry: Any, free: Any
-) -> None:
-    score, grouped, sizes, modes, params, grads = scoring
+) -> float:
+    score, grouped, sizes, params, grads = scoring
     items, positions = per_entry, carve(free, 0, types.int32)[0]
     if grouped:
         source = records
         records, free = carve(free, count * plan.order, types.int32)
-        positions, free = carve(free, count if task == PREDICT else 0, types.int32)
+        positions, free = carve(free, count, types.int32)
         items, free = carve(free, count, plan.real)
         carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, positions
         sort_entries(
-            source, modes, count, (params[0].size // sizes[0], 0, 1, 0), records, carry, free
+            plan, source, count, (params[0].size // sizes[0], 0, 1, 0), records, carry, free
         )
     entries = records, plan.order
-    call_score(
+    result = call_score(
         plan, score, (sizes, task, params, grads, entries, count, items, (0, 0.0, 0.0, 0), free)
     )
-    for place in range(positions.size):
+    for place in range(positions.size if task == PREDICT else 0):
         per_entry[positions[place]] = items[place]
+    return result
 
 
 @helper
@@ -59,7 +60,7 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
 
     The first `common` gradients have one row per entry, and all shares write to the same ones.
     """
-    handle, modes, directories, described, per_entry_address, options = job
+    handle, directories, described, per_entry_address, options = job
     (score, grouped, sizes_address), (task, shares, chunk, common, sigmoid) = handle, options
     params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     sizes = span(sizes_address, types.int64)
@@ -85,13 +86,14 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
             records, rest = pack_records(plan, described, first, count, free)
-            if not all_in_range(records, count, modes, params, sizes):
+            if not all_in_range(plan, records, count, params, sizes):
                 raise_flag(seat)
                 break
             for mode in range(common):  # Just before their use, while they stay in the cache.
                 _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
-            scoring = score, grouped, sizes, modes, params, grads
-            _score_chunk(plan, task, scoring, records, count, per_entry[first:], rest)
+            scoring = score, grouped, sizes, params, grads
+            if _score_chunk(plan, task, scoring, records, count, per_entry[first:], rest) != 0:
+                raise_flag(seat)
             if sigmoid:
                 apply_sigmoid(per_entry[first:], count)
 
@@ -111,18 +113,20 @@ def _run(
     shares: int,
     common: int = 0,
     sigmoid: bool = False,
-) -> None:
+) -> bool:
+    """False if the score function declined the job."""
     job = (
         layout.handle,
-        layout.modes,
         (memory.directory(params), memory.directory(grads)),
-        describe(indices),
+        describe(indices, layout.modes),
         memory.address(per_entry),
         (task, shares, layout.chunk, common, int(sigmoid)),
     )
     sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
         refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
+        return False
+    return True
 
 
 def own_rows(count: int, order: int) -> Tensor:
@@ -153,6 +157,7 @@ def backward_pass(
     indices: Tensor | None,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
+    """An empty list means that the layout's score function declined."""
     count = upstream.shape[0]
     wanted = [param if need else None for param, need in zip(params, needs, strict=True)]
     if not count:
@@ -170,5 +175,5 @@ def backward_pass(
         for _ in range(shares - 1):
             grads += grads[:common]
             grads += [None if param is None else torch.empty_like(param) for param in private]
-    _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shares, common)
-    return grads[: len(params)]
+    done = _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shares, common)
+    return grads[: len(params)] if done else []

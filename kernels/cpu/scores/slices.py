@@ -22,6 +22,12 @@ def slice_plan(real: Any) -> Plan:
     return Plan(real=real, lanes=simd.lanes_of(real), panel=2 * simd.lanes_of(real))
 
 
+def slice_stride(size: int, real: Any) -> int:
+    lanes = simd.lanes_of(real)
+    stride = -(-size // (2 * lanes)) * 2 * lanes
+    return stride + lanes * (stride % 256 == 0)  # Or all slices would share a few cache sets.
+
+
 @helper
 def _product(plan: Any, left: Any, strides: Any, right: Any, depth: int, count: int) -> Any:
     """`strides` is left's down the tile, and left's and right's along the depth."""
@@ -34,14 +40,22 @@ def _product(plan: Any, left: Any, strides: Any, right: Any, depth: int, count: 
 
 
 @subroutine
-def make_slices(plan: Any, core: Any, factor: Any, picks: Any, rows: Any, slices: Any) -> None:
-    """Copy the picked rows of `factor` to `rows`, and multiply them with the core."""
+def pick_rows(plan: Any, rows: Any, factor: Any, depth: int, picks: Any, count: int) -> None:
+    """Copy rows of `factor` to `rows`. Zeros fill the last tile, for which `picks` is valid too."""
+    for top in range(0, count, HEIGHT):
+        starts = simd.row_starts(picks, top, 1, depth, HEIGHT)
+        for at in range(0, depth, HEIGHT):
+            columns = simd.transpose(simd.gather_rows(factor, starts, at, depth - at, HEIGHT))
+            simd.store_rows(rows, at * BLOCK + top, BLOCK, columns)
+    for k in range(depth if count % HEIGHT else 0):
+        simd.store_first(
+            rows, k * BLOCK + count, -count % HEIGHT, simd.fill(plan.real(0), 1, HEIGHT)
+        )
+
+
+@subroutine
+def make_slices(plan: Any, core: Any, rows: Any, slices: Any) -> None:
     (elements, depth, size), (out, stride, count) = core, slices
-    for group in range(-(-count // HEIGHT) * HEIGHT):
-        k = 0
-        while k < depth:
-            rows[k * BLOCK + group] = factor[picks[group] * depth + k] if group < count else 0
-            k = next_rolled(k)
     for at in range(0, size, plan.panel):
         for top in range(0, count, HEIGHT):
             tile = _product(plan, rows[top:], (1, BLOCK, size), elements[at:], depth, size - at)
@@ -63,10 +77,9 @@ def fold_into_core(plan: Any, grad: Any, depth: int, size: int, rows: Any, slice
 def fold_into_rows(plan: Any, core: Any, grad: Any, picks: Any, slices: Any, memory: Any) -> None:
     """`picks` is valid for whole tiles, and the slices that pad them are zero."""
     (elements, depth, size), (values, stride, count) = core, slices
-    sums, last = carve(memory, _DOT_COUNT, plan.real)[0], (depth - 1) * size
+    sums, _ = carve(memory, _DOT_COUNT, plan.real)
     for top in range(0, depth, _DOTS):
-        at = top * size
-        starts = at, min(at + size, last), min(at + 2 * size, last), min(at + 3 * size, last)
+        starts = simd.clamped_starts(top, depth - 1, size, _DOTS)
         for first in range(0, count, _DOT_SLICES):
             own, at = values[first * stride :], 0
             dots = simd.fill(plan.real(0), _DOT_COUNT, plan.lanes)

@@ -14,11 +14,10 @@ from typing import Any
 
 from numba import types
 
-from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import linked
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.bilinear import TALL, contract_three
+from fasttucker.kernels.cpu.scores.bilinear import contract_three
 from fasttucker.kernels.cpu.scores.entries import PREDICT, TRAIN, row_lanes
 from fasttucker.kernels.cpu.scores.grouping import find_groups
 from fasttucker.kernels.cpu.scores.other_orders import contract_many, contract_two
@@ -28,9 +27,11 @@ from fasttucker.kernels.cpu.scores.slices import (
     fold_into_core,
     fold_into_rows,
     make_slices,
+    pick_rows,
     slice_plan,
+    slice_stride,
 )
-from fasttucker.kernels.cpu.train.losses import sum_of
+from fasttucker.kernels.cpu.scores.tiles import TALL
 
 _RUN_SIZE = 3072  # Elements of a run's slices, and of what it keeps for its entries.
 _BLOCK_SIZE = 2**17  # Elements of a block's slices: about half of an L2 cache.
@@ -54,18 +55,19 @@ def _plan(order: int, lanes: int, is_narrow: bool, real: Any) -> Plan:
 def tucker_setup(ranks: tuple[int, ...], chunk: int, real: Any) -> tuple[Plan, list[int], int, int]:
     """The plan, the sizes, a chunk size of at most `chunk`, and the bytes of scratch memory."""
     order, depth, middle, width = len(ranks), ranks[0], math.prod(ranks[1:-1]), ranks[-1]
-    lanes, panel = row_lanes(max(middle, width), real), 2 * simd.lanes_of(real)
+    lanes = row_lanes(max(middle, width), real)
     tall, wide = -(-middle // lanes) * lanes, -(-width // lanes) * lanes
-    stride = -(-middle * width // panel) * panel
-    stride += panel // 2 * (stride % 256 == 0)  # Or all slices would share a few cache sets.
+    stride = slice_stride(middle * width + (lanes - 1 if width % lanes else 0), real)
     block = max(1, min(BLOCK, _BLOCK_SIZE // stride) // HEIGHT) * HEIGHT
     chunk = min(chunk, max(TALL, _MOST_KEPT // tall))
     run = max(1, min(block, _RUN_SIZE // (tall * wide) if order > 2 else block))
     sizes = [*ranks, middle, stride, block, run, _RUN_SIZE // tall if order > 2 else 1024]
-    kept_rows = order if order > 3 else order - 2  # For each entry, as long as the middle.
-    reals = chunk * (2 + kept_rows * tall) + (depth + HEIGHT) * BLOCK
-    reals += block * stride + run * tall * wide + (lanes + TALL) * wide
-    scratch = 32 * chunk + reals * real.bitwidth // 8 + 32 * CACHE_LINE
+    kept_rows = (
+        order + 1 if order > 3 else 2 * (order - 2)
+    )  # For each entry, as long as the middle.
+    reals = (chunk + 2 * TALL) * (2 + kept_rows * tall) + (depth + HEIGHT) * BLOCK
+    reals += block * stride + run * tall * wide + (lanes + TALL) * (wide + 1)
+    scratch = 40 * chunk + reals * real.bitwidth // 8 + 32 * CACHE_LINE
     return (
         _plan(order, lanes, order > 2 and max(middle, width) <= lanes, real),
         sizes,
@@ -99,24 +101,22 @@ def tucker_score(
     starts, memory = carve(memory, count + 1, types.int32)
     picks, memory = carve(memory, BLOCK, types.int32)
     rows, memory = carve(memory, (depth + HEIGHT) * BLOCK, plan.real)
-    slices, memory = carve(memory, block * stride + plan.lanes * (width + 1), plan.real)
-    for at in range(depth * BLOCK, rows.size):
-        rows[at] = 0
+    slices, memory = carve(memory, block * stride + (plan.lanes + TALL) * (width + 1), plan.real)
     groups = find_groups(order, records, count, starts)
     run_length = max(1, min(sizes[order + 3], sizes[order + 4] * groups // count))
-    core, biases, loss = (params[order], depth, size), params[order + 1], 0.0
-    bias = biases[0] if biases.size else plan.real(0)
+    core, loss = (params[order], depth, size), 0.0
     for first in range(0, groups, block):
         filled = min(block, groups - first)
         for at in range(-(-filled // HEIGHT) * HEIGHT):
             picks[at] = records[starts[first + min(at, filled - 1)] * order]
-        make_slices(plan.slices, core, params[0], picks, rows, (slices, stride, filled))
+        pick_rows(plan.slices, rows, params[0], depth, picks, filled)
+        make_slices(plan.slices, core, rows, (slices, stride, filled))
         for at in range(0, filled, run_length):
             own, begin = (
                 (slices[at * stride :], stride, min(run_length, filled - at)),
                 starts[first + at],
             )
-            finishing = objective, per_entry[begin:], bias
+            finishing = objective, per_entry[begin:], params[order + 1], grads[order + 1]
             run = task, own, starts[first + at :], (scores[begin:], slopes[begin:]), finishing
             loss += plan.contract(
                 plan, run, (sizes, params, grads), records[begin * order :], memory
@@ -125,6 +125,4 @@ def tucker_score(
             fold_into_core(plan.slices, grads[order], depth, size, rows, (slices, stride, filled))
         if grads[0].size:
             fold_into_rows(plan.slices, core, grads[0], picks, (slices, stride, filled), memory)
-    if grads[order + 1].size:
-        grads[order + 1][0] += sum_of(slopes, count)
     return loss

@@ -50,9 +50,12 @@ def open_window(plan: Any, addresses: Any) -> Any:
 @helper
 def _copy_run(plan: Any, data: Any, pick: int, target: Any, place: int, count: int) -> None:
     """The data's values are there as float32 or as float64."""
-    indices, singles, doubles, total = data
-    for word in range(count * plan.order):
-        target[0][place * plan.order + word] = indices[pick * plan.order + word]
+    indices, singles, doubles, total, modes = data
+    for entry in range(count):
+        for mode in range(plan.order):
+            target[0][(place + entry) * plan.order + mode] = indices[
+                (pick + entry) * plan.order + modes[mode]
+            ]
     for plane in range(2 if target[2].size else 1):
         out, at = target[2] if plane else target[1], plane * total + pick
         for entry in range(count):
@@ -116,7 +119,7 @@ def _deal(
 
 @subroutine
 def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    """With a sort key, each batch is sorted, and its columns are in the layout's order."""
+    """With a sort key, each batch comes out sorted."""
     fixed, target_addresses, (epoch, window, size, is_staged) = job
     sources, staged_addresses, origin_address, modes, sort_key, numbers = fixed
     seed, batch_size, pitch, full_size, total = numbers
@@ -125,6 +128,7 @@ def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
         span(sources[1], types.float32),
         span(sources[2], types.float64),
         total,
+        modes,
     )
     staged, target = (
         open_window(plan, staged_addresses),
@@ -146,7 +150,7 @@ def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
             continue
         if origins.size and not is_staged:
             carry = target[1], staged[1], origins
-            sort_entries(target[0], modes, size, sort_key, staged[0], carry, memory)
+            sort_entries(plan, target[0], size, sort_key, staged[0], carry, memory)
             for at in range(size if staged[2].size else 0):
                 staged[2][at] = target[2][origins[at]]
         sizes = size, batch_size, pitch, int(seed >= 0)
@@ -167,10 +171,11 @@ class Shuffler:
         values: np.ndarray,
         dtype: torch.dtype,
         settings: StepSettings,
-        grouping: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+        modes: tuple[int, ...] | None = None,
+        sort_key: tuple[int, ...] | None = None,
         staggered: bool = False,
     ) -> None:
-        """`grouping` is an order of modes and a key for `sort_entries`, to sort each batch by.
+        """`modes` reorders the columns, and `sort_key` is one for `sort_entries`.
 
         Batches start `pitch` entries apart. `staggered` allows gaps, without which the batches that
         are being dealt may all share a few of the cache's sets.
@@ -181,16 +186,15 @@ class Shuffler:
         self._size = size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
         self.windows = -(-self._count // size)
         self.plan = _plan(self._order, REALS[dtype])
-        modes, sort_key = grouping or (tuple(range(self._order)), (0, 0, 0, 0))
         dealing = 4 * (_BLOCK + _AHEAD + size // batch_size) + 3 * CACHE_LINE
-        self.scratch_bytes = max(dealing, sorting_bytes(size, sort_key) if grouping else 0)
+        self.scratch_bytes = max(dealing, sorting_bytes(size, sort_key) if sort_key else 0)
         self.pitch = batch_size + _RUN * (staggered and batch_size % 128 == 0)
         room = -(-size // batch_size) * self.pitch
         self._buffers = [
             (aligned_zeros((room, self._order), torch.int32), aligned_zeros((planes, room), dtype))
             for _ in range(3)
         ]
-        self._origins, self._is_staged = np.empty(size if grouping else 0, np.int32), False
+        self._origins, self._is_staged = np.empty(size if sort_key else 0, np.int32), False
         *self._targets, staged = (tuple(map(address, pair)) for pair in self._buffers)
         given = address(self._data[1]), (0, 0)
         sources = address(self._data[0]), *(given if values.itemsize == 4 else given[::-1])
@@ -201,7 +205,8 @@ class Shuffler:
             size,
             self._count,
         )
-        self._fixed = sources, staged, address(self._origins), modes, sort_key, numbers
+        arrangement = modes or tuple(range(self._order)), sort_key or (0, 0, 0, 0)
+        self._fixed = sources, staged, address(self._origins), *arrangement, numbers
 
     def size(self, number: int) -> int:
         """Windows are numbered through all the epochs."""

@@ -1,9 +1,8 @@
 """The kernel that runs many optimiser steps in one call.
 
 A step scores the batch's shares and then updates the parameters; a graph model's encoder adds
-phases around the scoring. A share is the entries in one range of rows of the owner mode, so the
-shares can write to one gradient for that table, and its rows stay in one core's cache from step to
-step.
+phases around the scoring. A share's rows of the owner mode stay in one core's cache from step to
+step; see `shares`.
 """
 
 from typing import Any
@@ -72,6 +71,14 @@ def _prefetch_rows(
                 at += plan.lanes
 
 
+@helper
+def _fetch_table(plan: Any, values: Any, grad: Any) -> None:
+    """Other cores have just updated it, and lines cross far faster in order than when needed."""
+    for at in range(0, grad.size, plan.lanes):
+        prefetch(values, at)
+        grad[at] = 0
+
+
 @subroutine
 def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     fixed, encoding, window, (first_batch, total, first_step), losses, _ = job
@@ -115,14 +122,22 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
         elif phase == SCORE:
             own_grads = score_grads[task * scored.size :]
             objective = loss_kind, loss_scale, 1 / count, weights_at
-            begin, end, loss = start, start + count, 0.0
-            if phases[SCORE] > 1:
+            loss = 0.0
+            if owner < 0:
+                begin, end = (
+                    start + task * count // phases[SCORE],
+                    start + (task + 1) * count // phases[SCORE],
+                )
+            else:
                 begin = start + first_at_least(entries, count, owner, cuts[task])
                 end = start + first_at_least(entries, count, owner, cuts[task + 1])
             for at in range(begin + pitch, min(end, begin + _AHEAD) + pitch, 16):
                 prefetch(values, at)  # The next batch, which another core may have written.
                 for line in range(plan.order):
                     prefetch(indices, at * plan.order + 16 * line)
+            for table in range(scored.size if phases[SCORE] > 1 and not (sparse or encoder) else 0):
+                if table != owner and scored[table].size <= _CACHED_SIZE and not stamps[table].size:
+                    _fetch_table(plan, scored[table], own_grads[table])
             while begin < end:
                 entries, size = _records(plan, indices, begin), min(chunk, end - begin)
                 if grouped:

@@ -37,10 +37,12 @@ from fasttucker.kernels.cpu.runtime.simd.reductions import (
 from fasttucker.kernels.cpu.runtime.simd.rows import (
     SEQUENCE,
     add_rows_first,
+    clamped_starts,
     gather_column,
     gather_rows,
     row_starts,
     scatter_add,
+    store_rows_first,
     store_sequence,
 )
 from fasttucker.kernels.cpu.runtime.simd.tile import (
@@ -58,6 +60,7 @@ __all__ = [
     "add_rows_first",
     "add_to",
     "any_greater",
+    "clamped_starts",
     "column",
     "exp",
     "fill",
@@ -78,6 +81,7 @@ __all__ = [
     "store",
     "store_first",
     "store_rows",
+    "store_rows_first",
     "store_sequence",
     "sum_each_row",
     "sum_rows",

@@ -177,11 +177,19 @@ class PartialRows:
     def __init__(self, builder: Any, tile: Tile, count: Any) -> None:
         self._builder, self._tile, width = builder, tile, count.type(tile.width)
         self.count = builder.select(builder.icmp_signed("<", count, width), count, width)
-        limit = splat(builder, builder.trunc(self.count, INT32), tile.lanes)
-        self._masks = {
-            at: builder.icmp_signed("<", limit.type(list(range(at, at + tile.lanes))), limit)
-            for at in range(0, tile.width, tile.lanes)
-        }
+        self._masks = {at: self._mask(at) for at in range(0, tile.width, tile.lanes)}
+
+    def _mask(self, start: int) -> Any:
+        builder, lanes, word = self._builder, self._tile.lanes, self.count.type
+        if not HAS_MASKS:
+            limit = splat(builder, builder.trunc(self.count, INT32), lanes)
+            return builder.icmp_signed("<", limit.type(list(range(start, start + lanes))), limit)
+        # LLVM would repeat a comparison in each turn of a loop, but it hoists these bits.
+        left = builder.sub(self.count, word(start))
+        left = builder.select(builder.icmp_signed("<", left, word(0)), word(0), left)
+        left = builder.select(builder.icmp_signed("<", left, word(lanes)), left, word(lanes))
+        bits = builder.trunc(builder.sub(builder.shl(word(1), left), word(1)), ir.IntType(lanes))
+        return builder.bitcast(bits, first_lanes(lanes, 0).type)
 
     def _parts(self, row: Any) -> list[tuple[Any, Any]]:
         return [(self._builder.gep(row, [INT32(at)]), mask) for at, mask in self._masks.items()]

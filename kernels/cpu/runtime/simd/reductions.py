@@ -6,7 +6,7 @@ from typing import Any
 
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, INT32, Tile, first_lanes, shuffle
+from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, INT32, Tile, first_lanes, joined, shuffle
 
 
 def _sum(builder: Any, registers: Any) -> Any:
@@ -103,13 +103,13 @@ def row_products(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def transpose(_: Any, tile: Any) -> Any:
-    """Of a square tile, one register wide. A round swaps one bit between row and lane."""
-    size = tile.lanes
-    if (tile.height, tile.width) != (size, size):
+    """Of a square tile, whose size is a power of two. A round swaps a bit between row and lane."""
+    size = tile.width
+    if tile.height != size or size.bit_count() != 1:
         return None
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        rows, bit = [row[0] for row in tile.unpack(builder, arguments[0])], size
+        rows, bit = [joined(builder, row) for row in tile.unpack(builder, arguments[0])], size
         while bit := bit // 2:
             low = [size + lane - bit if lane & bit else lane for lane in range(size)]
             high = [pick + bit for pick in low]
@@ -117,6 +117,7 @@ def transpose(_: Any, tile: Any) -> Any:
                 shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low)
                 for row in range(size)
             ]
-        return tile.pack(builder, [[row] for row in rows])
+        parts = [range(at, at + tile.lanes) for at in range(0, size, tile.lanes)]
+        return tile.pack(builder, [[shuffle(builder, row, row, p) for p in parts] for row in rows])
 
     return tile(tile), emit

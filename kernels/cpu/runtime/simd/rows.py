@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.memory import element_pointer
 from fasttucker.kernels.cpu.runtime.simd.access import PartialRows, add_piece
-from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, Tile, are_literal, shuffle, splat
+from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, Tile, are_literal, joined, shuffle, splat
 
 _INT, _BIT = types.int64, ir.IntType(1)
 _WIDEST_UPDATE = 32  # Bytes. Reading back a wider store takes longer than two of these.
@@ -54,6 +54,22 @@ def row_starts(_: Any, indices: Any, first: Any, stride: Any, scale: Any, height
     return result(indices, _INT, _INT, _INT, height), emit
 
 
+@intrinsic(prefer_literal=True)
+def clamped_starts(_: Any, first: Any, last: Any, scale: Any, height: Any) -> Any:
+    """Of `height` consecutive rows from `first` on, with row `last` in place of any later one."""
+    if not are_literal(height):
+        return None
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        top, limit, factor = arguments[:3]
+        rows = (builder.add(top, top.type(row)) for row in range(result.count))
+        rows = (builder.select(builder.icmp_signed("<", row, limit), row, limit) for row in rows)
+        return cgutils.pack_array(builder, [builder.mul(row, factor) for row in rows])
+
+    result = types.UniTuple(_INT, height.literal_value)
+    return result(_INT, _INT, _INT, height), emit
+
+
 @intrinsic
 def gather_column(_: Any, source: Any, starts: Any, at: Any) -> Any:
     """Element `at` of each row."""
@@ -80,16 +96,6 @@ def gather_rows(_: Any, source: Any, starts: Any, at: Any, count: Any, width: An
     return tile(source, starts, _INT, _INT, width), emit
 
 
-def _joined(builder: Any, registers: list[Any]) -> Any:
-    while len(registers) > 1:
-        lanes = range(2 * registers[0].type.count)
-        registers = [
-            shuffle(builder, registers[at], registers[at + 1], lanes)
-            for at in range(0, len(registers), 2)
-        ]
-    return registers[0]
-
-
 @intrinsic
 def scatter_add(_: Any, target: Any, starts: Any, at: Any, count: Any, tile: Any) -> Any:
     """Add at most `count` elements of each row of a tile to rows that may repeat.
@@ -109,7 +115,7 @@ def scatter_add(_: Any, target: Any, starts: Any, at: Any, count: Any, tile: Any
     def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
         count = PartialRows(builder, tile, arguments[3]).count
         word, size = count.type, tile.width
-        registers = [_joined(builder, row) for row in tile.unpack(builder, arguments[4])]
+        registers = [joined(builder, row) for row in tile.unpack(builder, arguments[4])]
         with builder.if_else(builder.icmp_signed("==", count, word(size))) as (whole, partial):
             with whole:
                 add(builder, _pointers(context, builder, call, arguments, count), registers, size)
@@ -134,23 +140,31 @@ def scatter_add(_: Any, target: Any, starts: Any, at: Any, count: Any, tile: Any
     return types.void(target, starts, _INT, _INT, tile), emit
 
 
-@intrinsic
-def add_rows_first(
-    _: Any, target: Any, offset: Any, count: Any, stride: Any, height: Any, tile: Any
-) -> Any:
-    """Add at most `count` elements of at most `height` rows of a tile to a matrix."""
+def _write_rows_first(adding: bool) -> Any:
+    @intrinsic
+    def write(
+        _: Any, target: Any, offset: Any, count: Any, stride: Any, height: Any, tile: Any
+    ) -> Any:
+        """Write at most `count` elements of at most `height` rows of a tile to a matrix."""
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        memory, at, length, step, limit, value = arguments
-        rows = PartialRows(builder, tile, length)
-        for number, registers in enumerate(tile.unpack(builder, value)):
-            with builder.if_then(builder.icmp_signed(">", limit, limit.type(number))):
-                row = element_pointer(context, builder, target, memory, at, rows.count)
-                pairs = zip(rows.load_row(row), registers, strict=True)
-                rows.store_row(row, [builder.fadd(*pair, flags=FUSE) for pair in pairs])
-            at = builder.add(at, step)
+        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+            memory, at, length, step, limit, value = arguments
+            rows = PartialRows(builder, tile, length)
+            for number, registers in enumerate(tile.unpack(builder, value)):
+                with builder.if_then(builder.icmp_signed(">", limit, limit.type(number)), True):
+                    row = element_pointer(context, builder, target, memory, at, rows.count)
+                    if adding:
+                        pairs = zip(rows.load_row(row), registers, strict=True)
+                        registers = [builder.fadd(*pair, flags=FUSE) for pair in pairs]
+                    rows.store_row(row, registers)
+                at = builder.add(at, step)
 
-    return types.void(target, _INT, _INT, _INT, _INT, tile), emit
+        return types.void(target, _INT, _INT, _INT, _INT, tile), emit
+
+    return write
+
+
+store_rows_first, add_rows_first = _write_rows_first(False), _write_rows_first(True)
 
 
 @intrinsic

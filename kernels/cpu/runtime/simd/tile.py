@@ -96,6 +96,17 @@ def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(picks))(picks))
 
 
+def joined(builder: Any, registers: list[Any]) -> Any:
+    """A power of two of registers, as one long vector."""
+    while len(registers) > 1:
+        lanes = range(2 * registers[0].type.count)
+        registers = [
+            shuffle(builder, registers[at], registers[at + 1], lanes)
+            for at in range(0, len(registers), 2)
+        ]
+    return registers[0]
+
+
 def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     single = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, INT32(0))
     return shuffle(builder, single, single, [0] * lanes)

@@ -48,7 +48,7 @@ def test_sorting_keeps_each_batch_and_its_weights(count):
     values = np.arange(count, dtype=np.float32)[:, None] + np.float32([0, 0.5])
     settings = StepSettings(1000, 1.0, 0.0, "mse", 1.0, (), False, True, 0)
     plain = Shuffler(indices, values, torch.float32, settings)
-    by_last = Shuffler(indices, values, torch.float32, settings, ((2, 0, 1), (50, 0, 1, 0)))
+    by_last = Shuffler(indices, values, torch.float32, settings, (2, 0, 1), (50, 0, 1, 0))
     for window in range(2):
         records, carried = (x.numpy() for x in by_last.fill(window))
         positions = carried[:, 0].astype(int)

@@ -1,0 +1,260 @@
+"""The Tucker score where all modes but the last have few rows between them.
+
+The core is contracted with those whole factors, one after another. That gives a table with a row
+for each combination of their indices, and a score is then the dot product of such a row with one of
+the last factor. Nothing is sorted, and an entry costs as little as in CP.
+
+Unlike `tucker_score`, it spreads a NaN in the table to the gradients of unrelated rows. The
+backward pass then returns NaN, so that its caller can use the other score.
+"""
+
+import functools
+import math
+from typing import Any
+
+from numba import types
+
+from fasttucker.kernels.cpu.runtime import simd
+from fasttucker.kernels.cpu.runtime.jit import helper, linked, next_rolled, subroutine
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
+from fasttucker.kernels.cpu.runtime.plan import Plan
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, TRAIN, finish_scores, row_lanes
+from fasttucker.kernels.cpu.scores.slices import (
+    BLOCK,
+    HEIGHT,
+    fold_into_core,
+    fold_into_rows,
+    make_slices,
+    pick_rows,
+    slice_plan,
+    slice_stride,
+)
+from fasttucker.kernels.cpu.train.losses import sum_of
+
+_RUN = 256  # Entries between the forward and the backward pass.
+_TALL = simd.REGISTERS // 4
+# After the ranks, `sizes` has these for each stage, that is, each mode but the last.
+_SIZE, _STRIDE, _INNER, _FIELDS = range(4)
+
+
+@functools.cache
+def _plan(order: int, lanes: int, is_narrow: bool, real: Any) -> Plan:
+    constants = {"real": real, "lanes": lanes, "is_narrow": is_narrow, "order": order}
+    return Plan(work=table_score, slices=slice_plan(real), **constants)
+
+
+def stage_sizes(shape: tuple[int, ...], ranks: tuple[int, ...]) -> list[int]:
+    """How many elements each stage makes for a row of its mode."""
+    return [math.prod(shape[:m]) * math.prod(ranks[m + 1 :]) for m in range(len(shape) - 1)]
+
+
+def table_setup(
+    shape: tuple[int, ...], ranks: tuple[int, ...], real: Any
+) -> tuple[Plan, list[int], int]:
+    """The plan, the sizes and the bytes of scratch memory."""
+    lanes, sizes, reals = row_lanes(ranks[-1], real), list(ranks), 4 * _RUN
+    for mode, size in enumerate(stage_sizes(shape, ranks)):
+        stride = slice_stride(size, real)
+        sizes += size, stride, math.prod(shape[:mode]) * ranks[-1]
+        reals += 2 * (shape[mode] + HEIGHT) * stride + 2 * ranks[mode] * (size + BLOCK)
+    scratch = (reals + HEIGHT * BLOCK) * real.bitwidth // 8 + 32 * CACHE_LINE
+    return _plan(len(shape), lanes, lanes < simd.lanes_of(real), real), sizes, scratch
+
+
+@subroutine
+def _swap_axes(plan: Any, slices: Any, core: Any, rows: int, fields: Any, back: bool) -> None:
+    """Copy a stage's (rows, ranks to come, inner) to the next core, which has the ranks first."""
+    inner, place = fields[_INNER], 0
+    for outer in range(0, fields[_SIZE], inner):
+        for row in range(rows):
+            own, other, at = slices[row * fields[_STRIDE] + outer :], core[place:], 0
+            source, target = (other, own) if back else (own, other)
+            while at < inner:
+                simd.store_first(
+                    target, at, inner - at, simd.load_first(source, at, inner - at, plan.lanes)
+                )
+                at = next_rolled(at + plan.lanes - 1)
+            place += inner
+
+
+@subroutine
+def _run_stage(
+    plan: Any, core: Any, factor: Any, slices: Any, grads: Any, back: bool, memory: Any
+) -> None:
+    """Multiply the factor with the core, or fold the slices' gradients into both's."""
+    (values, stride), (core_grad, factor_grad), depth = slices, grads, core[1]
+    picks, memory = carve(memory, BLOCK, types.int32)
+    rows, memory = carve(memory, (depth + HEIGHT) * BLOCK, plan.real)
+    total = factor.size // depth
+    for first in range(0, total, BLOCK):
+        count = min(BLOCK, total - first)
+        for at in range(BLOCK):
+            picks[at] = first + min(at, count - 1)
+        pick_rows(plan, rows, factor, depth, picks, count)
+        block = values[first * stride :], stride, count
+        if not back:
+            make_slices(plan, core, rows, block)
+        if back and core_grad.size:
+            fold_into_core(plan, core_grad, depth, core[2], rows, block)
+        if back and factor_grad.size:
+            fold_into_rows(plan, core, factor_grad, picks, block, memory)
+
+
+@helper
+def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> Any:
+    """A stage's fields, its core and its slices, with the memory of the next stage."""
+    fields, rows = sizes[plan.order + mode * _FIELDS :], params[mode].size // sizes[mode]
+    core, memory = carve(memory, sizes[mode] * fields[_SIZE] if mode else 0, plan.real)
+    slices, memory = carve(memory, -(-rows // HEIGHT) * HEIGHT * fields[_STRIDE], plan.real)
+    return fields, rows, core if mode else params[plan.order], slices, memory
+
+
+@helper
+def _clear(values: Any) -> None:
+    for at in range(values.size):
+        values[at] = 0
+
+
+@helper
+def _both_rows(plan: Any, job: Any, entry: int, at: int, height: int) -> Any:
+    (table, _, places), (factor, _, picks), width, _ = job
+    firsts = simd.row_starts(places, entry, 1, 1, height)
+    lasts = simd.row_starts(picks, entry, 1, width, height)
+    return simd.gather_rows(table, firsts, at, width - at, plan.lanes), simd.gather_rows(
+        factor, lasts, at, width - at, plan.lanes
+    )
+
+
+@helper
+def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
+    while entry < end:
+        total, at = simd.fill(plan.real(0), height, plan.lanes), 0
+        while True:
+            first, last = _both_rows(plan, job, entry, at, height)
+            total, at = total + first * last, at + plan.lanes
+            if plan.is_narrow or at >= job[2]:
+                break
+        simd.store(job[3], entry, simd.sum_each_row(total))
+        entry += height
+
+
+@helper
+def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
+    (_, table_grad, places), (_, grad, picks), width, slopes = job
+    while entry < end:
+        at, slope = 0, simd.column(slopes, entry, 1, height)
+        while True:
+            first, last = _both_rows(plan, job, entry, at, height)
+            simd.scatter_add(
+                table_grad,
+                simd.row_starts(places, entry, 1, 1, height),
+                at,
+                width - at,
+                last * slope,
+            )
+            if grad.size:
+                lasts = simd.row_starts(picks, entry, 1, width, height)
+                simd.scatter_add(grad, lasts, at, width - at, first * slope)
+            at += plan.lanes
+            if plan.is_narrow or at >= width:
+                break
+        entry += height
+
+
+@subroutine
+def _score_entries(plan: Any, job: Any, count: int) -> None:
+    _score_tiles(plan, job, 0, count - count % _TALL, _TALL)
+    _score_tiles(plan, job, count - count % _TALL, count, 1)
+
+
+@subroutine
+def _differentiate_entries(plan: Any, job: Any, count: int) -> None:
+    _differentiate_tiles(plan, job, 0, count - count % _TALL, _TALL)
+    _differentiate_tiles(plan, job, count - count % _TALL, count, 1)
+
+
+@linked
+def table_score(
+    plan: Any,
+    sizes: Any,
+    task: int,
+    params: Any,
+    grads: Any,
+    entries: Any,
+    count: int,
+    per_entry: Any,
+    objective: Any,
+    memory: Any,
+) -> float:
+    """See `entries.SCORE`."""
+    last, free, nothing = plan.order - 1, memory, per_entry[per_entry.size :]
+    for mode in range(last):
+        free = _carve_stage(plan, sizes, params, mode, free)[4]
+    fields, rows, core, table, rest = _carve_stage(plan, sizes, params, 0, memory)
+    for mode in range(last):
+        if mode:
+            before = fields, rows, table
+            fields, rows, core, table, rest = _carve_stage(plan, sizes, params, mode, rest)
+            _swap_axes(plan.slices, before[2], core, before[1], before[0], False)
+        _run_stage(
+            plan.slices,
+            (core, sizes[mode], fields[_SIZE]),
+            params[mode],
+            (table, fields[_STRIDE]),
+            (nothing, nothing),
+            False,
+            free,
+        )
+
+    table_grad, free = carve(free, 0 if task == PREDICT else table.size, plan.real)
+    _clear(table_grad)
+    places, rest = carve(free, _RUN, types.int32)
+    picks, rest = carve(rest, _RUN, types.int32)
+    own_scores, rest = carve(rest, _RUN, plan.real)
+    own_slopes, loss = carve(rest, _RUN, plan.real)[0], 0.0
+    for row in range(rows if task == BACKWARD else 0):
+        loss += 0 * sum_of(table[row * fields[_STRIDE] :], fields[_SIZE])
+    for first in range(0, count, _RUN):
+        size, records, given = (
+            min(_RUN, count - first),
+            entries[0][first * plan.order :],
+            per_entry[first:],
+        )
+        for entry in range(size):
+            place = types.int32(records[entry * plan.order + last - 1] * fields[_STRIDE])
+            for mode in range(last - 1):
+                place += (
+                    records[entry * plan.order + mode] * sizes[plan.order + mode * _FIELDS + _INNER]
+                )
+            places[entry], picks[entry] = place, records[entry * plan.order + last]
+        scores, slopes = (
+            given if task == PREDICT else own_scores,
+            own_slopes if task == TRAIN else given,
+        )
+        sides = (table, table_grad, places), (params[last], grads[last], picks)
+        if task != BACKWARD:
+            _score_entries(plan, (sides[0], sides[1], sizes[last], scores), size)
+        finishing = objective, given, params[last + 2], grads[last + 2]
+        loss += finish_scores(task, finishing, scores, slopes, size)
+        if task != PREDICT:
+            _differentiate_entries(plan, (sides[0], sides[1], sizes[last], slopes), size)
+
+    for mode in range(last - 1, -1 if task != PREDICT else last, -1):
+        core_grad, rest = carve(free, core.size if mode else 0, plan.real)
+        _clear(core_grad)
+        targets = core_grad if mode else grads[plan.order], grads[mode]
+        _run_stage(
+            plan.slices,
+            (core, sizes[mode], fields[_SIZE]),
+            params[mode],
+            (table_grad, fields[_STRIDE]),
+            targets,
+            True,
+            rest,
+        )
+        rest = memory
+        for earlier in range(mode):  # That stage's slices give way to their gradients.
+            fields, rows, core, table_grad, rest = _carve_stage(plan, sizes, params, earlier, rest)
+        if mode:
+            _swap_axes(plan.slices, table_grad, core_grad, rows, fields, True)
+    return loss
