@@ -6,4 +6,5 @@ __version__ = "0.1.0"
 
 # The names in __init__.pyi load on first use, so that the command line does not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__.remove("plots")  # It needs an extra, which a star import must not.
+# These need extras, which a star import must not.
+__all__ = [name for name in __all__ if name not in ("plots", "Imputer")]

@@ -6,6 +6,7 @@ from . import reference as reference
 from .completion.completer import Completer as Completer
 from .completion.completer import complete as complete
 from .data.observations import Observations as Observations
+from .estimator import Imputer as Imputer
 from .io.notes import ReadWarning as ReadWarning
 from .io.read import read as read
 from .models import CP as CP

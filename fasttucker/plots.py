@@ -41,7 +41,7 @@ def learning_curve(completer: Completer, ax: "Axes | None" = None) -> Figure:
 
 def held_out(completer: Completer, ax: "Axes | None" = None) -> Figure:
     """Predicted against actual, for entries that the model had not seen."""
-    ax, (actual, predicted) = _axes(ax), completer.predictor.held_out
+    ax, (actual, predicted) = _axes(ax), completer.held_out
     ax.scatter(actual, predicted, s=6, alpha=0.4, color=_MODEL, linewidths=0)
     ends = [min(actual.min(), predicted.min()), max(actual.max(), predicted.max())]
     ax.plot(ends, ends, color=_OBSERVED, linewidth=0.8)

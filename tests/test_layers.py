@@ -12,7 +12,8 @@ PACKAGE = ROOT / "fasttucker"
 LAYERS = """
     checks kernels.spec kernels.cpu.runtime kernels data metrics io datasets ops models reference
     training completion.state completion.options completion.analysis completion.validation
-    completion.new_data completion.components completion estimator plots selfcheck cli __main__
+    completion.new_data completion.components completion.beyond
+    completion estimator plots selfcheck cli __main__
 """.split()  # noqa: SIM905
 
 

@@ -31,7 +31,7 @@ def test_the_learning_curve_and_held_out_entries_are_the_fits_own():
     assert list(training.get_ydata()) == completer.history.train_loss
     assert list(validation.get_ydata()) == completer.history.valid_loss
     points = ft.plots.held_out(completer).axes[0].collections[0].get_offsets()
-    np.testing.assert_array_equal(points.T, completer.predictor.held_out)
+    np.testing.assert_array_equal(points.T, completer.held_out)
 
 
 def test_the_command_line_draws_all_three(frame, tmp_path, monkeypatch):

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from bench.accuracy import cases
-from fasttucker import metrics
-from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.options import Options
+from fasttucker import Completer, metrics
 from fasttucker.data.observations import Observations
 
 
 def measure(name: str, train: Observations, test: Observations, **options: Any) -> dict[str, Any]:
     """Test errors, the coverage of 90% intervals, and the processor time of the fit."""
     start = time.process_time()
-    predictor = fit_predictor(train, Options(**options), progress=False)
+    predictor = Completer(progress=False, **options).fit(train)
     seconds = time.process_time() - start
     predicted, (low, high) = predictor.predict(test.indices), predictor.interval(test.indices)
     covered = (low <= test.values) & (test.values <= high)

@@ -1,41 +1,32 @@
 """The whole task, in the user's own labels and units."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from numba import NumbaError
 
 from fasttucker import metrics
-from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.labelling import labelled_report, with_hints
-from fasttucker.completion.model_file import read_model, write_model
-from fasttucker.completion.options import Options, check_device
+from fasttucker.checks import check_level, check_whole
+from fasttucker.completion import sampling
+from fasttucker.completion.labelled_model import LabelledModel
+from fasttucker.completion.options import Options
 from fasttucker.completion.predictor import Predictor
 from fasttucker.data.observations import Observations
-from fasttucker.io.files import naming
 from fasttucker.io.form import Form
+from fasttucker.io.future import blank_future
+from fasttucker.io.gaps import check_size
 from fasttucker.io.labels import queries
 from fasttucker.io.labels.axes import Axis
-from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.labels.labelled import Labelled, time_modes
 from fasttucker.io.notes import warn_of
-from fasttucker.io.options import Extent, ReadOptions, take_settings
-from fasttucker.io.read import fill_settings, open_like, open_source, read
+from fasttucker.io.options import Extent, ReadOptions, as_list, take_settings
+from fasttucker.io.read import fill_settings, open_like, open_source
 from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
-
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
-
-
-class _Fitted(NamedTuple):
-    """A model, its labels, and a summary of the data that it was fitted to."""
-
-    predictor: Predictor
-    axes: tuple[Axis, ...]
-    summary: dict[str, Any]
 
 
 class Completer:
@@ -49,7 +40,7 @@ class Completer:
         device: Where the papers' models train and predict.
         progress: A bool, or a function of (epoch, train loss, validation loss). None shows a bar
             on a terminal.
-        **options: The other fields of `Options`, such as `bounds` and `epochs`.
+        **options: The other fields of `Options`, such as `metric`, `bounds` and `epochs`.
     """
 
     def __init__(
@@ -67,7 +58,7 @@ class Completer:
             raise TypeError(f"Completer has no option {unknown[0]!r}")
         self.options = Options(model, rank, transform, seed, device, **options)
         self.progress = progress
-        self._result: _Fitted | None = None
+        self._result: LabelledModel | None = None
 
     def __repr__(self) -> str:
         shape = "×".join(map(str, self.predictor.shape)) if self._result else "not fitted"
@@ -78,23 +69,24 @@ class Completer:
 
         After Ctrl-C, one of the papers' models holds its best epoch so far.
         """
-        observed = read(data, **layout)
-        entries = Observations(
-            observed.indices, observed.values, observed.shape, assume_unique=True
-        )
-        predictor = fit_predictor(entries, with_hints(self.options, observed), self.progress)
-        self._result = _Fitted(predictor, observed.axes, observed.summary())
-        if predictor.report.get("interrupted"):
+        source = open_source(data, self.read_options(**layout))
+        warn_of(source.data)
+        self._result = LabelledModel.fit(source, self.options, self.progress)
+        if self._result.record.report.get("interrupted"):
             raise KeyboardInterrupt
         return self
 
     def predict(self, coordinates: Any) -> np.ndarray:
-        """(n,) values for a DataFrame of labels, Observations, or (n, order) zero-based indices."""
-        return self.predictor.predict(queries.resolve(self.axes, coordinates))
+        """(n,) values for a DataFrame of labels, Observations, or (n, order) zero-based indices.
+
+        Labels may name later times than were fitted.
+        """
+        return self.predictor.predict(*self._located(coordinates))
 
     def interval(self, coordinates: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(low, high), between which a share `level` of the true values is expected to lie."""
-        return self.predictor.interval(queries.resolve(self.axes, coordinates), level)
+        indices, ahead = self._located(coordinates)
+        return self.predictor.with_interval(indices, level, ahead)[1:]
 
     def score(self, test: Any, **layout: Any) -> dict[str, float]:
         """MAE, RMSE, MRE and NRE on known entries. A table has the fitted one's columns."""
@@ -104,63 +96,92 @@ class Completer:
     def complete(
         self, data: Any, interval: float | None = None, marks: bool | None = None, **settings: Any
     ) -> Any:
-        """`data` with its gaps filled by this fitted model; see the function `complete`."""
+        """`data` with its gaps filled from its own values and this model, which is not changed.
+
+        It may hold later times, new labels, or other values. See also the function `complete`.
+        """
         extent, marks = fill_settings(data, settings, interval, marks)
         source = self.open(data, **settings)
         return source.filled(self.impute(source, extent, interval, marks))
 
-    def impute(self, source: Source, extent: Extent, level: float | None, marks: bool) -> Fill:
-        """Values for the gaps of a source. An unfitted model is first fitted to it, if need be."""
-        cells = source.gaps(extent)
-        if self._result is None and (len(cells) or not len(source.data)):
-            self.fit(source.data)
+    def update(self, data: Any, **layout: Any) -> Self:
+        """Take new entries into the model. One at a fitted coordinate replaces the old value."""
+        source = self.open(data, **layout)
         warn_of(source.data)
-        return self.fill(source.data, cells, level, marks)
+        self._result = self._fitted.updated(source, self.options)
+        return self
 
-    def fill(self, data: Labelled, cells: np.ndarray, level: float | None, marks: bool) -> Fill:
-        """Values for some coordinates of `data`, whose labels the model knows."""
-        if not len(cells):
-            return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
-        rows = queries.translate(self.axes, data.axes, cells)
-        ends = None if level is None else self.predictor.interval(rows, level)
-        return Fill(cells, self.predictor.predict(rows), ends, marks)
+    def forecast(self, steps: int, interval: float | None = None) -> Any:
+        """The next `steps` of every series, in the form of the fitted data."""
+        source, fill = self.forecast_fill(steps, interval)
+        return source.filled(fill)
 
-    def open(self, data: Any, **layout: Any) -> Source:
-        """Read other data the way the fitted data was read."""
-        return open_like(
-            data, ReadOptions(**layout), self.axes, Form(self._fitted.summary["value"])
-        )
+    def sample(
+        self, data: Any, n: int, seed: int = 0, marks: bool | None = None, **settings: Any
+    ) -> list[Any]:
+        """`n` copies of `data`, whose gaps hold plausible values and not the best guess."""
+        extent, marks = fill_settings(data, settings, None, marks)
+        source = self.open(data, **settings)
+        return [source.filled(fill) for fill in self.sample_fills(source, extent, n, seed, marks)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        predictor, axes, summary = self._fitted
-        state = {
-            "predictor": predictor.state(),
-            "axes": [axis.state() for axis in axes],
-            "data": summary,
-            "options": self.options.state(),
-        }
-        write_model(Path(path), state)
+        self._fitted.save(Path(path), self.options)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = None) -> Self:
         """Read what `save` wrote. No code in the file is ever run."""
-        check_device(device)
-        completer, file = cls(), Path(path).expanduser()
-        with naming(file):
-            try:
-                state = read_model(file)
-                predictor = Predictor.from_state(state["predictor"], device)
-                predictor.check()
-                axes = tuple(map(Axis.from_state, state["axes"]))
-                if tuple(map(len, axes)) != predictor.shape or not state["data"]["value"].strip():
-                    raise ValueError("the saved model is damaged: its labels do not fit it")
-                labelled_report(predictor.report, axes, state["data"])
-                completer.options = Options.from_state(state["options"], device)
-            except _DAMAGE as error:
-                raise ValueError(f"the saved model is damaged: {error!r}") from error
-        completer._result = _Fitted(predictor, axes, state["data"])
+        completer = cls()
+        completer._result, completer.options = LabelledModel.load(Path(path).expanduser(), device)
         return completer
+
+    def read_options(self, **layout: Any) -> ReadOptions:
+        """The reader must keep a column that `kinds` calls a category, whatever it looks like."""
+        kinds = self.options.kinds if isinstance(self.options.kinds, Mapping) else {}
+        if named := [name for name, kind in kinds.items() if kind == "category"]:
+            layout["categories"] = [*as_list(layout.get("categories")), *named]
+        return ReadOptions(**layout)
+
+    def open(self, data: Any, **layout: Any) -> Source:
+        """Read other data the way the fitted data was read."""
+        return open_like(data, ReadOptions(**layout), self.axes, self.form)
+
+    def impute(self, source: Source, extent: Extent, level: float | None, marks: bool) -> Fill:
+        """Values for the gaps of a source. An unfitted model is first fitted to it, if need be."""
+        return self.fill(source.data, self._gaps(source, extent), level, marks)
+
+    def fill(
+        self, data: Observations, cells: np.ndarray, level: float | None = None, marks: bool = False,
+        unrelated: bool = False,
+    ) -> Fill:  # fmt: skip
+        """Values for some coordinates of `data`. With `unrelated`, its records are not
+        the fitted ones, whatever their labels."""
+        if not len(cells):
+            return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
+        predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)
+        if level is None:
+            return Fill(cells, predictor.predict(at, ahead=True), None, marks)
+        values, low, high = predictor.with_interval(at, level, ahead=True)
+        return Fill(cells, values, (low, high), marks)
+
+    def sample_fills(
+        self, source: Source, extent: Extent, n: int, seed: int, marks: bool
+    ) -> list[Fill]:
+        check_whole("`n`", n, 1)
+        check_whole("`seed`", seed, 0)
+        cells = self._gaps(source, extent)
+        check_size(n * len(cells))
+        if not len(cells):
+            return [self.fill(source.data, cells, None, marks)] * n
+        draws = sampling.draw(*self._fitted.given(source.data, cells, self.options), n, seed)
+        return [Fill(cells, values, None, marks) for values in draws]
+
+    def forecast_fill(self, steps: int, level: float | None) -> tuple[Source, Fill]:
+        check_whole("`steps`", steps, 1)
+        check_level("`interval`", level)
+        mode = (*time_modes(self.axes), *self.predictor.gaps.axis, None)[0]
+        source = blank_future(self.form, self.axes, steps, mode)
+        return source, self.impute(source, Extent("none"), level, False)
 
     @property
     def is_fitted(self) -> bool:
@@ -169,7 +190,7 @@ class Completer:
     @property
     def report(self) -> dict[str, Any]:
         """What was read, what was chosen, the held-out errors and the suspects, ready for JSON."""
-        return labelled_report(self.predictor.report, self.axes, self._fitted.summary)
+        return self._fitted.report
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -177,8 +198,17 @@ class Completer:
         return self._fitted.axes
 
     @property
+    def form(self) -> Form:
+        return self._fitted.form
+
+    @property
     def history(self) -> History:
-        return self.predictor.history
+        return self._fitted.record.history
+
+    @property
+    def held_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """(actual, predicted) for a sample of the validation entries."""
+        return self._fitted.record.held_out
 
     @property
     def model(self) -> Any:
@@ -190,10 +220,22 @@ class Completer:
         return self._fitted.predictor
 
     @property
-    def _fitted(self) -> _Fitted:
+    def _fitted(self) -> LabelledModel:
         if self._result is None:
             raise ValueError("this Completer is not fitted; call fit first")
         return self._result
+
+    def _located(self, coordinates: Any) -> tuple[np.ndarray, bool]:
+        """Positions, and whether they may lie ahead, as only those that came as labels may."""
+        indices = queries.resolve(self.axes, coordinates, ahead=True)
+        return indices, queries.are_labels(coordinates)
+
+    def _gaps(self, source: Source, extent: Extent) -> np.ndarray:
+        cells = source.gaps(extent)
+        if self._result is None and (len(cells) or not len(source.data)):
+            self.fit(source)
+        warn_of(source.data)
+        return cells
 
 
 def complete(
@@ -208,6 +250,7 @@ def complete(
     The settings are those of `read`, of `Extent` and of `Completer`.
     """
     extent, marks = fill_settings(data, settings, interval, marks)
-    layout = take_settings(ReadOptions, settings)
-    completer, source = Completer(**settings), open_source(data, layout)
+    layout = vars(take_settings(ReadOptions, settings))
+    completer = Completer(**settings)
+    source = open_source(data, completer.read_options(**layout))
     return source.filled(completer.impute(source, extent, interval, marks))

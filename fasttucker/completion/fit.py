@@ -1,148 +1,194 @@
 """The recipe of a fit: analyse, screen, validate, weigh, refit and calibrate."""
 
-import dataclasses
-import math
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fasttucker.completion.analysis import suspects
+from fasttucker.completion.analysis.gaps import Queries
+from fasttucker.completion.analysis.kinds import Meanings, find_meanings
+from fasttucker.completion.analysis.outline import Outline
 from fasttucker.completion.analysis.series import SeriesIndex
-from fasttucker.completion.analysis.structure import survey
+from fasttucker.completion.analysis.structure import Structure, survey
 from fasttucker.completion.analysis.transforms import check_domain, extremes
-from fasttucker.completion.blend import Blend, with_stand_in
-from fasttucker.completion.components import component_class, components_of
-from fasttucker.completion.components.protocol import Queries, Search
-from fasttucker.completion.intervals import Calibration, calibrate, surroundings
+from fasttucker.completion.blend import Blend
+from fasttucker.completion.components import JUDGE, component_class, components_of
+from fasttucker.completion.components.protocol import Search
+from fasttucker.completion.intervals import calibrate
 from fasttucker.completion.options import NETWORKS, Options
 from fasttucker.completion.predictor import Predictor
-from fasttucker.completion.report import describe_blend, describe_errors, describe_suspects
+from fasttucker.completion.report import Record, describe
+from fasttucker.completion.validation.dependence import Dependence
 from fasttucker.completion.validation.folds import Validation
-from fasttucker.completion.validation.holdout import GapPattern, gap_pattern, make_folds
-from fasttucker.completion.validation.weights import fit_weights
+from fasttucker.completion.validation.holdout import Holdouts
+from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.data.observations import Observations
-from fasttucker.training.progress import Report
+from fasttucker.training.progress import Report, reporter
 
-_KEPT_HELD_OUT = 5000
-_MIN_LONG_ENTRIES = 10
+_PROGRESS_STEPS = 700
+
+
+class _Channel(NamedTuple):
+    """A finished search, its weights, and the components that those need."""
+
+    search: Search
+    mixture: Mixture
+    names: list[str]
 
 
 def fit_predictor(
     data: Observations, options: Options, progress: bool | Report | None = None
-) -> Predictor:
+) -> tuple[Predictor, Record]:
     """Fit `options.model` to the observed entries; `progress` is as in `fasttucker.fit`."""
     if not len(data):
         raise ValueError("there is no observed value to fit")
     options.check_against(data.shape)
     check_domain(options.transform, data)
-    structure, is_network = survey(data, options), options.model in NETWORKS
-    doubtful, expected = np.zeros(0, bool), np.zeros(0)
-    if (not is_network) if options.robust is None else options.robust:
-        doubtful, expected = suspects.doubtful_entries(data, structure)
-    trusted = data.take(~doubtful) if doubtful.any() else data
-    on_paper = is_network and options.gaps == "auto" and not options.correction
-    pattern = GapPattern() if on_paper else gap_pattern(data, options.gaps)
-    if len(components_of(options.model)) > 1:
-        pattern = dataclasses.replace(pattern, axis=structure.axis)
-    folds = make_folds(trusted, pattern, structure.positions, options.seed, not is_network)
-    validation = Validation(folds, structure)
-    search = Search(data, trusted, validation, options, progress)
+    if options.model in NETWORKS:  # They show their own epochs.
+        return _fit(data, options, progress)
+    with reporter(progress, _PROGRESS_STEPS) as report:
+        return _fit(data, options, report)
+
+
+def _fit(
+    data: Observations, options: Options, progress: bool | Report | None
+) -> tuple[Predictor, Record]:
+    structure = _best_structure(data, options)
+    known = SeriesIndex(data, structure.positions)
+    meanings = find_meanings(known, structure.variables, structure.axis, options)
+    doubts = suspects.find_doubts(data, structure, meanings, options)
+    trusted = (
+        SeriesIndex(data.take(~doubts.mask), known.positions) if len(doubts.expected) else known
+    )
+    first = _validation(trusted, structure, options)
+    channels = [_search(data, first, meanings, 0, options, progress)]
+    validation = first.with_folds(
+        len(channels[0].search.validation.folds), channels[0].search.validation
+    )
+    for channel in range(1, meanings.channels):
+        channels.append(_search(data, validation, meanings, channel, options, progress))
+    looks_around = any(x.search.candidates[name].looks_around for x in channels for name in x.names)
+    keeps = looks_around or validation.holdouts.has_long_gaps or "cumulative" in meanings.kinds
+
+    wild, expected = suspects.confirmed(data, doubts, structure, lambda at: _trial(channels[0], at))
+    if wild.any():
+        known = SeriesIndex(data.take(~wild), known.positions)
+    blends = []
+    for channel, (search, mixture, names) in enumerate(channels):
+        own = meanings.channel(known, channel)
+        components = {name: search.candidates[name].final(own) for name in names}
+        blends.append(Blend(components, mixture, own if keeps else None))
+
+    truth = validation.truth
+    fills = [x.mixture.combine(truth.indices, validation.kinds, x.search.answers) for x in channels]
+    meanings = meanings.with_dry_spells(truth, fills[0])
+    predicted = meanings.decode(truth.indices, fills)
+    errors, asked = meanings.errors(truth, predicted), _answered(channels[0], validation, keeps)
+    least, greatest = extremes(known.data, structure.variables)
+    spans = np.where(greatest > least, greatest - least, np.abs(greatest) + (greatest == 0))
+    calibration, ratios = calibrate(validation, asked, predicted, errors, spans)
+    lag = max((x for lags in channels[0].search.choices["lags"].values() for x in lags), default=0)
+    predictor = Predictor(
+        data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,
+        Outline.of(data, structure, dict(options.features or {}), lag), calibration,
+        Dependence.of(validation, ratios), options.metric == "mae",
+    )  # fmt: skip
+    flagged = data.take(wild) if wild.any() else data.take(slice(0))
+    return predictor, describe(
+        predictor, channels[0].search, validation, predicted, flagged, expected
+    )
+
+
+def _best_structure(data: Observations, options: Options) -> Structure:
+    """Where the rules disagree, the structure that fills the same hidden entries best."""
+    structures = survey(data, options)
+    if len(structures) == 1:
+        return structures[0]
+    plain = Options("interpolate", seed=options.seed)
+    shared, errors = (
+        _validation(SeriesIndex(data, structures[0].positions), structures[0], plain, 1),
+        [],
+    )
+    for structure in structures:
+        judged = component_class(JUDGE).fit(
+            Search(data, replace(shared, structure=structure), plain, False)
+        )
+        assert judged is not None
+        errors.append(np.abs(judged.predicted - shared.truth.values))
+    # Each entry's errors are compared with each other, since units are what is in doubt.
+    return structures[
+        int(
+            np.average((errors[0] - errors[1]) / (sum(errors) + 1e-300), weights=shared.importance)
+            > 0
+        )
+    ]
+
+
+def _validation(
+    known: SeriesIndex, structure: Structure, options: Options, folds: int | None = None
+) -> Validation:
+    if options.model not in NETWORKS:
+        holdouts = Holdouts.like(known, structure, options.gaps)
+        return Validation.of(holdouts, structure, options, folds or options.budget.tuning_folds)
+    on_paper = options.gaps == "auto" and not options.correction
+    holdouts = Holdouts.like(known, structure, "random" if on_paper else options.gaps)
+    return Validation.of(holdouts, structure, options, 1, keeps_entries=not on_paper)
+
+
+def _search(
+    data: Observations, validation: Validation, meanings: Meanings, channel: int, options: Options,
+    progress: bool | Report | None,
+) -> _Channel:  # fmt: skip
+    """Tune and weigh the model's components on one channel. Later ones get the least effort."""
+    wanted = len(validation.folds)
+    if meanings.is_coded:
+        data = data.with_values(meanings.encode(data, channel))
+        validation = validation.with_values(
+            meanings.encode(validation.holdouts.known.data, channel)
+        )
+    search = Search(
+        data, validation, replace(options, effort="fast") if channel else options, progress
+    )
     for name in components_of(options.model):
         if candidate := component_class(name).fit(search):
             search.candidates[name] = candidate
-    weights, stand_in = _weigh(search, pattern)
-    chosen = {name: search.candidates[name] for name in weights}
-    variables, truth = structure.variables, validation.truth
-    trial = Blend({n: x.in_fold(0) for n, x in chosen.items()}, weights, variables, stand_in)
-    flagged = describe_suspects(data.take(slice(0)), np.zeros(0))
-    if doubtful.any():
-        at = data.indices[doubtful]
-        predicted = trial.predict(Queries(at, pattern.kinds(folds[0].known, at)))
-        predicted = predicted.clip(
-            *(variables.spread(x, at) for x in _bounds(search, folds[0].known.data))
-        )
-        confirmed = suspects.confirm(data, doubtful, expected, predicted, structure)
-        wild = doubtful.copy()
-        wild[doubtful] = confirmed
-        data, flagged = data.take(~wild), describe_suspects(data.take(wild), predicted[confirmed])
-    known = SeriesIndex(data, structure.positions)
-    blend = dataclasses.replace(trial, components={n: x.final(known) for n, x in chosen.items()})
-    keeps = pattern != GapPattern() or any(x.looks_around for x in chosen.values())
-    low, high = _bounds(search, data)
-    answers = {name: candidate.predicted.copy() for name, candidate in chosen.items()}
-    predicted = blend.combine(Queries(truth.indices, validation.kinds), answers)
-    predicted = predicted.clip(*(variables.spread(x, truth.indices) for x in (low, high)))
-    report: dict[str, Any] = {
-        "model": options.model,
-        **search.choices,
-        **describe_blend(blend, chosen, pattern, validation),
-        "validation": describe_errors(validation, predicted),
-        **flagged,
+    if not channel and options.model not in NETWORKS and len(search.validation.folds) == wanted:
+        search.widen(min(validation.folds_wanted, options.budget.most_folds))
+    mixture = search.mixture()
+    needed = {
+        *mixture.weights,
+        *(x for name in mixture.weights for x in search.candidates[name].needs),
     }
-    step = -(-len(truth) // _KEPT_HELD_OUT)
-    return Predictor(
-        data.shape, blend, low, high, known if keeps else None, pattern, structure.axis,
-        _calibrate(search, pattern, data, predicted, keeps), search.history,
-        (truth.values[::step], predicted[::step]), report,
-    )  # fmt: skip
-
-
-def _weigh(search: Search, pattern: GapPattern) -> tuple[dict[str, np.ndarray], str]:
-    """The weights of the candidates that earn any, and the name of the one that stands in."""
-    validation, candidates = search.validation, search.candidates
-    truth, structure, names = validation.truth, validation.structure, list(candidates)
-    stand_in = next((name for name in names if candidates[name].stands_in), names[0])
-    columns = [
-        with_stand_in(x.predicted, candidates[stand_in].predicted) for x in candidates.values()
-    ]
-    errors, last = np.column_stack(columns) - truth.values[:, None], candidates[names[-1]]
-    models = len(names) - last.incumbent
-    weights = np.zeros((2, structure.variables.count, len(names)))
-    for kind in range(2):
-        own = validation.kinds == kind
-        if kind and own.sum() < _MIN_LONG_ENTRIES:
-            # With nothing to judge by, trust the best model that needs no neighbours.
-            weights[kind, :, 0 if search.options.model == "interpolate" else models - 1] = 1
-        elif last.incumbent and np.isnan(last.predicted[own]).sum() < 0.8 * own.sum():
-            runs = pattern.runs(truth) if kind else np.arange(len(errors))
-            weights[kind] = fit_weights(errors, truth.indices, own, structure.variables, runs)
-        else:  # Interpolation does not compete where it mostly has no answer.
-            weights[kind, :, :models] = fit_weights(
-                errors[:, :models], truth.indices, own, structure.variables
-            )
-    others = math.prod(n for mode, n in enumerate(truth.shape) if mode not in structure.axis)
-    first = validation.folds[0].known
-    if not validation.kinds.any() and not (
-        structure.axis and len(first.along(structure.axis).lengths) < others
+    if any(
+        np.isnan(search.answers[name]).any() or search.candidates[name].incumbent for name in needed
     ):
-        weights[1] = weights[0]
-    used = {name: weights[..., at] for at, name in enumerate(names) if weights[..., at].any()}
-    if last.incumbent and names[-1] in used:
-        used = {n: weights[..., at] for at, n in enumerate(names) if n in used or n == stand_in}
-    return used, stand_in if stand_in in used else next(iter(used))
+        needed.add(mixture.stand_in)
+    names = [name for name in search.candidates if name in needed]
+    return _Channel(
+        search,
+        mixture if mixture.stand_in in needed else replace(mixture, stand_in=names[0]),
+        names,
+    )
 
 
-def _bounds(search: Search, data: Observations) -> tuple[np.ndarray, np.ndarray]:
-    least, _ = extremes(data, search.validation.structure.variables)
-    low, high = (np.full(len(least), limit) for limit in search.options.limits)
-    if search.options.bounds is None:
-        low[least >= 0] = 0
-    return low, high
+def _trial(channel: _Channel, indices: np.ndarray) -> np.ndarray:
+    """What the blend predicts from the first fold's entries."""
+    search, fold = channel.search, channel.search.validation.folds[0]
+    components = {name: search.candidates[name].in_fold(0, fold) for name in channel.names}
+    return Blend(components, channel.mixture, fold.known).predict(
+        Queries(indices, fold.known, fold.queries.gaps)
+    )
 
 
-def _calibrate(
-    search: Search, pattern: GapPattern, data: Observations, predicted: np.ndarray, is_local: bool
-) -> Calibration:
-    validation, structure = search.validation, search.validation.structure
-    around = [
-        surroundings(known if is_local else None, structure.axis, valid.indices)
-        for known, valid, _ in validation.folds
+def _answered(channel: _Channel, validation: Validation, keeps: bool) -> list[Queries]:
+    """Each fold's queries, as the finished model would see them."""
+    columns = (validation.split(channel.search.answers[name]) for name in channel.names)
+    return [
+        replace(
+            fold.queries,
+            known=fold.known if keeps else None,
+            answers=dict(zip(channel.names, own, strict=True)),
+        )
+        for fold, *own in zip(validation.folds, *columns, strict=True)
     ]
-    local = [np.concatenate(parts) for parts in zip(*around, strict=True)]
-    least, greatest = extremes(data, structure.variables)
-    spans = np.where(greatest > least, greatest - least, np.abs(greatest) + (greatest == 0))
-    plainest, truth = next(iter(search.candidates.values())).predicted, validation.truth
-    return calibrate(
-        data, truth, predicted, plainest, validation.kinds, local, structure.variables, spans,
-        pattern.runs(truth),
-    )  # fmt: skip

@@ -1,57 +1,145 @@
 """Predictive intervals for any model, by normalised conformal prediction.
 
 A small additive model predicts the size of the error. Held-out errors, divided by that size, then
-give the quantiles, separately for short and long gaps and for bands of the prediction.
+give the quantiles on each side, for each family of gaps and each band of the prediction.
 """
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from scipy import optimize
 
 from fasttucker.completion.analysis.effects import RowEffects, backfit
-from fasttucker.completion.analysis.series import Axis, SeriesIndex
-from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.analysis.gaps import (
+    ALONE,
+    FAMILIES,
+    FAMILY_OF_KIND,
+    KINDS,
+    LONG,
+    Queries,
+)
+from fasttucker.completion.analysis.series import Series
+from fasttucker.completion.analysis.variables import Variables, row_quantiles
+from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
+from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.scores import Scores, independent
 from fasttucker.data.observations import Observations
 
-_BANDS, _MIN_BAND_ENTRIES = 10, 70
-_CROSS_FITS = 5
-_KEPT_SCORES = 2000
+_BINS, _MIN_BIN_ENTRIES = 10, 70
+_BANDS = (0.1, 0.3, 0.7, 0.9)
+# Independent errors that a band, and that a family, needs for quantiles of its own.
+_MIN_BAND, _MIN_FAMILY = 150, 4
+_CROSS_FITS, _MAX_ENTRIES = 4, 120_000
+_DEPTHS, _FINITE = 12, np.finfo(float).max
 
 
-def surroundings(known: SeriesIndex | None, axis: Axis, queries: np.ndarray) -> list[np.ndarray]:
-    """How far each query is from an entry of its series, and how much its two neighbours differ."""
-    if known is None or not axis:
-        return []
-    series = known.along(axis)
-    around = series.neighbours(queries)
-    left, right = (known.data.values[series.order[side]] for side in (around.before, around.after))
-    swing = np.where(np.isinf(around.since + around.until), np.inf, np.abs(right - left))
-    return [around.distance, swing]
+def _around(queries: Queries, measure: Callable[..., np.ndarray]) -> np.ndarray:
+    assert queries.known is not None
+    series, values = queries.known.along(queries.gaps.axis), queries.known.data.values
+    return measure(
+        queries.neighbours(queries.gaps.axis), series, lambda at: values[series.order[at]]
+    )
+
+
+def _swing(around: Any, series: Series, value: Any) -> np.ndarray:
+    swing = np.abs(value(around.after) - value(around.before))
+    return np.where(np.isinf(around.since + around.until), np.inf, swing)
+
+
+def _roughness(around: Any, series: Series, value: Any) -> np.ndarray:
+    """The mean step between the four entries on each side."""
+    number = series.numbers[np.where(np.isinf(around.since), around.after, around.before)]
+    places = np.column_stack([around.before, around.after])[..., None] + [
+        [-3, -2, -1, 0],
+        [0, 1, 2, 3],
+    ]
+    places = places.clip(
+        series.starts[number, None, None], series.starts[number + 1, None, None] - 1
+    )
+    return np.abs(np.diff(value(places).astype(np.float64))).mean(axis=(1, 2))
+
+
+def _disagreement(queries: Queries, predicted: np.ndarray) -> np.ndarray:
+    return sum(np.nan_to_num(np.abs(x - predicted)) for x in queries.answers.values())  # type: ignore[return-value]
+
+
+# What tells the size of an error, given the queries and their predictions.
+_CLUES: dict[str, Callable[[Queries, np.ndarray], np.ndarray]] = {
+    "long": lambda queries, _: queries.long,
+    "level": lambda _, predicted: predicted,
+    "disagreement": _disagreement,
+    "distance": lambda queries, _: queries.neighbours(queries.gaps.axis).distance,
+    "depth": lambda queries, _: queries.depth + _DEPTHS * (queries.kinds & ALONE > 0),
+    "swing": lambda queries, _: _around(queries, _swing),
+    "roughness": lambda queries, _: _around(queries, _roughness),
+}
+_COUNTED = {"long": 2, "depth": 2 * _DEPTHS}
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`scores[long × bands + band]` are the sorted ratios of held-out errors to their sizes."""
+    """size = unit[variable] × exp(`log_size` of the coordinates and of each clue's bin).
+
+    `edges` cut each clue into bins, and `bands` the prediction, with a row for each variable.
+    `scores[groups[kind, band]]` has the held-out errors in units of their size.
+    """
 
     variables: Variables
     unit: np.ndarray
     row_counts: tuple[np.ndarray, ...]
-    edges: tuple[np.ndarray, ...]
+    edges: dict[str, np.ndarray]
     log_size: RowEffects
-    band_edges: np.ndarray
-    scores: tuple[np.ndarray, ...]
+    bands: np.ndarray
+    groups: np.ndarray
+    scores: tuple[Scores, ...]
+
+    def __post_init__(self) -> None:
+        fits = self.groups.shape == (KINDS, self.bands.shape[1] + 1)
+        if not fits or not 0 <= self.groups.min() <= self.groups.max() < len(self.scores):
+            raise ValueError("the intervals' groups do not match their errors")
+
+    def offsets(self, queries: Queries, predicted: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """How far from the predictions the (…, n) signed levels lie; see `Scores.at`."""
+        rows = self.variables.of(queries.indices)
+        clues = {name: _clue(name, queries, predicted, self.row_counts) for name in self.edges}
+        sizes = self.unit[rows] * np.exp(
+            self.log_size.predict(_columns(queries.indices, rows, clues, self.edges))
+        )
+        groups, found = (
+            self.groups[queries.kinds, _bins(self.bands, rows, predicted)],
+            np.empty(levels.shape),
+        )
+        for group in np.unique(groups):
+            found[..., groups == group] = self.scores[group].at(levels[..., groups == group])
+        return sizes * found
+
+    def on(self, new: NewData, row_counts: tuple[np.ndarray, ...]) -> "Calibration":
+        mode, effects = self.variables.mode, list(self.log_size.effects)
+        for at in range(len(row_counts)):
+            effects[at] = new.take(at, effects[at], new=0) if len(effects[at]) else effects[at]
+        return replace(
+            self,
+            variables=new.variables(self.variables),
+            unit=new.take(mode, self.unit),
+            row_counts=row_counts,
+            edges={name: new.take(mode, x, new=x[len(x) // 2]) for name, x in self.edges.items()},
+            log_size=replace(self.log_size, effects=tuple(effects)),
+            bands=new.take(mode, self.bands),
+        )
 
     def state(self) -> State:
         return {
             "variables": self.variables.state(),
             "unit": self.unit,
             "row_counts": self.row_counts,
-            "edges": self.edges,
+            "clues": list(self.edges.items()),
             "log_size": self.log_size.state(),
-            "band_edges": self.band_edges,
-            "scores": self.scores,
+            "bands": self.bands,
+            "groups": self.groups,
+            "scores": [scores.state() for scores in self.scores],
         }
 
     @classmethod
@@ -60,110 +148,154 @@ class Calibration:
             Variables.from_state(state["variables"]),
             state["unit"],
             tuple(state["row_counts"]),
-            tuple(state["edges"]),
+            dict(state["clues"]),
             RowEffects.from_state(state["log_size"]),
-            state["band_edges"],
-            tuple(state["scores"]),
+            state["bands"],
+            state["groups"],
+            tuple(map(Scores.from_state, state["scores"])),
         )
 
-    def half_width(
-        self,
-        queries: np.ndarray,
-        predicted: np.ndarray,
-        kinds: np.ndarray,
-        local: list[np.ndarray],
-        level: float,
-    ) -> np.ndarray:
-        unit = self.variables.spread(self.unit, queries)
-        clues = _clues(queries, predicted, local, unit, self.row_counts)
-        sizes = unit * np.exp(self.log_size.predict(_columns(queries, kinds, clues, self.edges)))
-        # Rank ⌈(n + 1) level⌉ covers a new error with at least that probability.
-        ranks = [min(math.ceil((len(scores) + 1) * level), len(scores)) for scores in self.scores]
-        quantiles = np.array([s[rank - 1] for s, rank in zip(self.scores, ranks, strict=True)])
-        bands = np.searchsorted(self.band_edges, predicted)
-        return sizes * quantiles.reshape(2, -1)[kinds, bands]
 
-
-def _clues(
-    queries: np.ndarray,
-    predicted: np.ndarray,
-    local: list[np.ndarray],
-    unit: np.ndarray,
-    row_counts: tuple[np.ndarray, ...],
-) -> list[np.ndarray]:
-    thinnest = np.min([counts[rows] for counts, rows in zip(row_counts, queries.T, strict=True)], 0)
-    return [predicted / unit, thinnest, *local[:1], *(swing / unit for swing in local[1:])]
-
-
-def _columns(
-    queries: np.ndarray, kinds: np.ndarray, clues: list[np.ndarray], edges: tuple[np.ndarray, ...]
-) -> np.ndarray:
-    bins = [np.searchsorted(cuts, clue) for cuts, clue in zip(edges, clues, strict=True)]
-    return np.column_stack([queries, kinds, *bins])
-
-
-def _edges(values: np.ndarray, bands: int) -> np.ndarray:
-    finite = values[np.isfinite(values)]
-    levels = np.linspace(0, 1, bands + 1)[1:-1]
-    cuts = np.quantile(finite, levels) if len(finite) else []
-    return np.unique(np.append(cuts, np.finfo(float).max))
+def count_rows(data: Observations) -> tuple[np.ndarray, ...]:
+    """The entries of each row of each mode, up to 255."""
+    counts = (np.bincount(x, minlength=n) for x, n in zip(data.indices.T, data.shape, strict=True))
+    return tuple(x.clip(max=255).astype(np.uint8) for x in counts)
 
 
 def calibrate(
-    data: Observations,
-    truth: Observations,
+    validation: Validation,
+    asked: list[Queries],
     predicted: np.ndarray,
-    plainest: np.ndarray,
-    kinds: np.ndarray,
-    local: list[np.ndarray],
-    variables: Variables,
-    fallback_unit: np.ndarray,
-    runs: np.ndarray,
-) -> Calibration:
-    """Learn error sizes and quantiles from held-out `truth`, for a model of all of `data`.
-
-    If too few entries lie in long gaps, those get the errors of the `plainest` predictions.
-    """
-    errors = np.abs(predicted - truth.values)
-    # A variable's typical error, with one entry's worth of the others' relative to their spread.
-    relative = np.mean(errors / variables.spread(fallback_unit, truth.indices))
-    counts = variables.counts(truth.indices)
-    sums = variables.means(truth.indices, errors) * counts + relative * fallback_unit
-    units = np.maximum(sums / (counts + 1), 1e-16 * fallback_unit)
-    unit = variables.spread(units, truth.indices)
-    row_counts = tuple(
-        np.bincount(rows, minlength=size).clip(max=255).astype(np.uint8)
-        for rows, size in zip(data.indices.T, data.shape, strict=True)
+    errors: np.ndarray,
+    spans: np.ndarray,
+) -> tuple[Calibration, np.ndarray]:
+    """Learn sizes and quantiles from the held-out `errors`, and return those in units of their size
+    too. `asked` has each fold's queries with their answers, and `spans` each variable's range."""
+    variables, truth, data = (
+        validation.structure.variables,
+        validation.truth,
+        validation.holdouts.known.data,
     )
-    # A held-out entry is itself one of its rows' entries.
-    clues = _clues(truth.indices, predicted, local, unit, tuple(c - (c < 255) for c in row_counts))
-    bands = int(np.clip(len(errors) // _MIN_BAND_ENTRIES, 1, _BANDS))
-    edges = tuple(_edges(clue, bands) for clue in clues)
-    columns = _columns(truth.indices, kinds, clues, edges)
-    shape = [*data.shape, 2, *(len(cuts) + 1 for cuts in edges)]
-    logs = np.log(errors / unit + 0.1)
+    rows, counts = variables.of(truth.indices), variables.counts(truth.indices)
+    # A variable's typical error, with one entry's worth of the others' relative to their spread.
+    sums = variables.means(truth.indices, np.abs(errors)) * counts
+    units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1)
+    units, row_counts = np.maximum(units, 1e-16 * spans), count_rows(data)
+    names = ["long", "level", "thinnest", *["disagreement"] * (len(asked[0].answers) > 1)]
+    names += ["depth", "swing", "roughness"] * asked[0].in_time
+    # A held-out entry is itself one of its rows' entries. Whether a time has any is in its kind.
+    fewer = tuple(x - ((x > 0) & (x < 255)) for x in row_counts)
+    folds = list(zip(asked, validation.split(predicted), strict=True))
+    clues = {name: np.concatenate([_clue(name, *fold, fewer) for fold in folds]) for name in names}
+    if asked[0].in_time:
+        del clues["thinnest"]
+    edges = {name: _edges(name, clue, rows, variables.count) for name, clue in clues.items()}
+    bands = _quantiles(predicted, rows, variables.count, _BANDS)
+    # Long runs are few, so thinning spares them.
+    runs = validation.runs
+    kept = np.flatnonzero(
+        (validation.kinds > 0) | (np.arange(len(runs)) % -(-len(runs) // _MAX_ENTRIES) == 0)
+    )
+    every = _columns(truth.indices, rows, clues, edges)
+    columns = every[kept]
+    relative, runs = (errors / units[rows])[kept], runs[kept]
+    logs = np.log(np.abs(relative) + 0.1)
+    sizes = [*data.shape, *(x.shape[1] + 1 for x in edges.values())]
+
+    def size_model(part: np.ndarray) -> RowEffects:
+        without = asked[0].gaps.axis if asked[0].in_time else ()
+        model = backfit(columns[part].T, logs[part], sizes, without=without, passes=3)
+        if "depth" in edges:
+            at = data.order + list(edges).index("depth")
+            _make_rising(model.effects[at], np.bincount(columns[part, at], minlength=sizes[at]))
+        return model
+
     # Each error is scored by a size model that saw neither it nor the rest of its run.
     turn, fitted = (
         np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS,
         logs.copy(),
     )
-    for part in np.unique(turn) if runs.max() else ():
-        model = backfit(columns[turn != part].T, logs[turn != part], shape)
-        fitted[turn == part] = model.predict(columns[turn == part])
-    ratios, band_edges = errors / unit / np.exp(fitted), _edges(predicted, bands)[:-1]
-    band = np.searchsorted(band_edges, predicted)
-    plain = np.abs(plainest - truth.values) / unit / np.exp(fitted)
-    scores = tuple(
-        _kept_scores(ratios[own & (band == number)], ratios[own], last_resort)
-        for own, last_resort in ((kinds == 0, ratios), (kinds == 1, plain))
-        for number in range(len(band_edges) + 1)
+    for part in np.unique(turn) if np.ptp(turn) else ():
+        fitted[turn == part] = size_model(turn != part).predict(columns[turn == part])
+    ratios, band = relative / np.exp(fitted), _bins(bands, rows, predicted)[kept]
+    groups, scores = _scores(
+        ratios, runs, validation.kinds[kept], band, validation.importance[kept]
     )
-    log_size = backfit(columns.T, logs, shape)
-    return Calibration(variables, units, row_counts, edges, log_size, band_edges, scores)
+    log_size = size_model(np.ones(len(logs), bool))
+    ratios = errors / units[rows] / np.exp(log_size.predict(every))
+    return Calibration(variables, units, row_counts, edges, log_size, bands, groups, scores), ratios
 
 
-def _kept_scores(*groups: np.ndarray) -> np.ndarray:
-    """The first group that has enough ratios, or else the last, thinned evenly."""
-    group = next((x for x in groups if len(x) >= _MIN_BAND_ENTRIES // 2), groups[-1])
-    places = np.linspace(0, len(group) - 1, min(len(group), _KEPT_SCORES))
-    return np.sort(group)[np.rint(places).astype(int)]
+def _scores(
+    ratios: np.ndarray, runs: np.ndarray, kinds: np.ndarray, band: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, tuple[Scores, ...]]:
+    """Each family and band gets the narrowest group of errors that is large enough."""
+    families, scores = FAMILY_OF_KIND[kinds], []
+    groups = np.zeros((len(FAMILIES), len(_BANDS) + 1), np.int32)
+
+    def add(part: np.ndarray, least: float, otherwise: int) -> int:
+        if independent(runs[part]) < least:
+            return otherwise
+        scores.append(Scores.of(ratios[part], runs[part], weights[part]))
+        return len(scores) - 1
+
+    everything = add(np.ones(len(runs), bool), 0, 0)
+    long = add(kinds & LONG > 0, _MIN_FAMILY, everything)
+    for family in range(len(FAMILIES)):
+        own = np.flatnonzero(families == family)
+        pooled = add(own, _MIN_FAMILY, everything if family in (0, ALONE) else long)
+        groups[family] = [
+            add(own[band[own] == x], _MIN_BAND, pooled) for x in range(groups.shape[1])
+        ]
+    return groups[FAMILY_OF_KIND], tuple(scores)
+
+
+def _make_rising(effects: np.ndarray, counts: np.ndarray) -> None:
+    """Errors do not shrink deeper into a gap, nor when the other series go missing too."""
+    for own, seen in zip(effects.reshape(2, -1), counts.reshape(2, -1), strict=True):
+        if len(at := np.flatnonzero(seen)):
+            rising = optimize.isotonic_regression(own[at], weights=seen[at]).x
+            own[:] = np.interp(np.arange(_DEPTHS), at, rising)
+    if not counts[:_DEPTHS].any():
+        effects[:_DEPTHS] = effects[_DEPTHS:]
+    effects[_DEPTHS:] = np.maximum(effects[_DEPTHS:], effects[:_DEPTHS])
+
+
+def _clue(
+    name: str, queries: Queries, predicted: np.ndarray, row_counts: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    if name == "thinnest":
+        pairs = zip(row_counts, queries.indices.T, strict=True)
+        return np.min([counts[rows] for counts, rows in pairs], axis=0)
+    return _CLUES[name](queries, predicted)
+
+
+def _edges(name: str, clue: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    if name in _COUNTED:
+        return np.tile(np.arange(_COUNTED[name] - 1) + 0.5, (count, 1))
+    bins = int(np.clip(len(clue) // _MIN_BIN_ENTRIES, 1, _BINS))
+    levels = [*np.linspace(0, 1, bins + 1)[1:-1], *[0.97] * (bins == _BINS)]
+    return np.column_stack([_quantiles(clue, rows, count, levels), np.full(count, _FINITE)])
+
+
+def _quantiles(
+    values: np.ndarray, rows: np.ndarray, count: int, levels: Sequence[float]
+) -> np.ndarray:
+    """(variables, levels), of a sample of the finite values."""
+    at = np.flatnonzero(np.isfinite(values))[:: 1 + len(values) // 50_000]
+    return np.nan_to_num(row_quantiles(rows[at], values[at], count, *levels).T)
+
+
+def _bins(edges: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    if len(edges) == 1:
+        return np.searchsorted(edges[0], values)
+    return (edges[rows] < values[:, None]).sum(axis=1)
+
+
+def _columns(
+    indices: np.ndarray,
+    rows: np.ndarray,
+    clues: dict[str, np.ndarray],
+    edges: dict[str, np.ndarray],
+) -> np.ndarray:
+    return np.column_stack([indices, *(_bins(edges[name], rows, clues[name]) for name in edges)])

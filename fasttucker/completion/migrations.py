@@ -1,5 +1,6 @@
 """From each version of the model file to the next. A step sees plain data and builds no part."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,42 +8,59 @@ import numpy as np
 
 from fasttucker.completion.state import State
 
+# Version 1 told only short gaps from long ones, which are the odd ones of the 16 kinds.
+_IS_LONG = np.arange(16) % 2
+
 
 def _version_1_to_2(content: State, arrays: dict[str, np.ndarray]) -> State:
     """Version 1 tagged every object with a `type`, and kept weights in its members' order."""
     model = {key: _untagged(part) for key, part in content["pipeline"].items()}
-    ensemble, history, known = model["ensemble"], model["history"], model["ensemble"]["known"]
-    weights, names = ensemble["weights"], [member["name"] for member in ensemble["members"]]
-    components = [
-        {"name": member["name"], "weights": weights[..., at], "state": _member(member)}
-        for at, member in enumerate(ensemble["members"])
-    ]
-    if known is not None and weights[..., -1].any():
-        lines = {"axis": ensemble["axis"]}
-        components.append({"name": "linear", "weights": weights[..., -1], "state": lines})
+    ensemble, history, report = model["ensemble"], model["history"], model["report"]
+    known, axis, count = ensemble["known"], ensemble["axis"], ensemble["variables"]["count"]
     predictor = {
         "shape": model["shape"],
-        "blend": {
-            "components": components,
+        "blends": [_blend(ensemble)],
+        "meanings": {
             "variables": ensemble["variables"],
-            "stand_in": "local" if "local" in names else names[0],
+            "kinds": ["number"] * count,
+            "low": ensemble["low"],
+            "high": ensemble["high"],
+            "learnt": np.zeros((2, count), bool),
+            "dry": np.zeros(count),
+            "categories": [],
         },
-        "bounds": {"low": ensemble["low"], "high": ensemble["high"]},
         "entries": known and known["data"] | {"positions": list(known["positions"].items())},
-        "gaps": ensemble["pattern"],
-        "axis": ensemble["axis"],
-        "intervals": model["calibration"],
+        "gaps": {"axis": axis, "limits": _limits(ensemble["pattern"])},
+        # The blend answered for every fitted cell, so none is left to forecasts or to other rows.
+        "outline": {
+            "span": [0, math.prod(model["shape"][mode] for mode in axis) - 1],
+            "records": axis[0] if axis else int(np.argmax(model["shape"])),
+            "reach": 200,
+            "ordered": report["ordered_modes"],
+            "periods": [],
+            "lending": [],
+            "features": [],
+            "digest": None,
+        },
+        "intervals": _intervals(model["calibration"]),
+        "dependence": None,
+        "median": False,
+    }
+    record = {
+        "report": report,
         "history": {
             "train": history["train_loss"],
             "valid": history["valid_loss"],
             "best": history["best_epoch"],
         },
         "held_out": dict(zip(("actual", "predicted"), model["held_out"], strict=True)),
-        "report": model["report"],
     }
     return {
         "predictor": predictor,
+        "record": record,
         "axes": [x | {"labels": arrays[f"labels.{m}"]} for m, x in enumerate(content["axes"])],
+        "form": {"value": content["data"]["value"], "container": "", "others": None}
+        | {key: {} for key in ("sentinels", "categories", "details")},
         "data": content["data"],
         "options": dict(content["options"]["items"]),
     }
@@ -58,13 +76,62 @@ def _untagged(part: Any) -> Any:
     return {key: _untagged(item) for key, item in part.items() if key != "type"}
 
 
+def _blend(ensemble: State) -> State:
+    parts = {member["name"]: _member(member) for member in ensemble["members"]}
+    weights = dict(
+        zip([*parts, "linear"], np.moveaxis(ensemble["weights"][_IS_LONG], 2, 0), strict=True)
+    )
+    if ensemble["known"] is not None and weights["linear"].any():
+        parts["linear"] = {"axis": ensemble["axis"]}
+    mixture = {
+        "weights": {name: weights[name] for name in parts},
+        "variables": ensemble["variables"],
+        "stand_in": "local" if "local" in parts else next(iter(parts)),
+    }
+    return {"components": [{"name": x, "state": parts[x]} for x in parts], "mixture": mixture}
+
+
 def _member(member: State) -> State:
     stages = [
-        {"gains": stage["gains"], "smoother": "across" if "mode" in stage["smoother"] else "along"}
+        {"gains": stage["gains"], "period": 1, "covariance": None}
+        | {"smoother": "across" if "mode" in stage["smoother"] else "along"}
         | stage["smoother"]
         for stage in member["stages"]
     ]
-    return member | {"stages": stages}
+    base = member["base"] | {"beliefs": None}
+    return member | {"stages": stages, "base": _effects(base) if "effects" in base else base}
+
+
+def _effects(effects: State) -> State:
+    return effects | {"shrinkage": [1.0] * len(effects["effects"])}
+
+
+def _limits(pattern: State) -> list[Any]:
+    distances = {"random": [], "fibres": [1e300], "blocks": [max(1, pattern["length"] / 8)]}
+    limits = [[[pattern["mode"]], distance] for distance in distances[pattern["kind"]]]
+    return [[pattern["axis"], 1e300], *limits] if pattern["axis"] else limits
+
+
+def _intervals(old: State) -> State:
+    """Clues were unnamed, two were in units of the typical error, and intervals were symmetric."""
+    ones, largest = np.ones((len(old["unit"]), 1)), np.finfo(float).max
+    scales = {
+        "level": old["unit"][:, None],
+        "thinnest": ones,
+        "distance": ones,
+        "swing": old["unit"][:, None],
+    }
+    clues = [
+        [name, np.hstack([scale * edges[:-1], ones * largest])]
+        for (name, scale), edges in zip(scales.items(), old["edges"], strict=False)
+    ]
+    return old | {
+        "clues": [["long", ones / 2], *clues],
+        "log_size": _effects(old["log_size"]),
+        "bands": ones * old["band_edges"],
+        "groups": np.arange(len(old["scores"])).reshape(2, -1)[_IS_LONG],
+        "scores": [{"below": scores, "above": scores} for scores in old["scores"]],
+    }
 
 
 MIGRATIONS: tuple[Callable[[State, dict[str, np.ndarray]], State], ...] = (_version_1_to_2,)

@@ -1,10 +1,15 @@
-"""Other rows and entries for a fitted model."""
+"""Other rows and entries for a fitted model, and how its tables carry over to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.transforms import Transform, extremes
+from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.validation.mixture import Mixture
+from fasttucker.data.observations import Observations
 
 
 @dataclass(frozen=True)
@@ -12,16 +17,71 @@ class NewData:
     """Entries on rows that need not be the fitted ones.
 
     Attributes:
-        known: The entries, in the new rows.
+        known: All the entries to predict from, in the new rows.
+        recent: Those among them that the free rows are estimated from.
         rows: For each mode, the fitted row that each new row was, or −1.
-        free: For each mode, a mask of the rows to estimate from `known`: those that were not
-            fitted, and those whose entries have changed.
+        free: For each mode, a mask of the rows to estimate: those that were not fitted, and those
+            whose entries have changed.
         ordered: The modes in which a row resembles its neighbours.
-        unrelated: Whether the entries only share the fitted ones' coordinates, not their times.
+        origin: The step of the fitted time axis at which the new one starts.
     """
 
     known: SeriesIndex
+    recent: Observations
     rows: tuple[np.ndarray, ...]
     free: tuple[np.ndarray, ...]
     ordered: tuple[int, ...]
-    unrelated: bool = False
+    origin: int = 0
+
+    def take(
+        self, mode: int | None, table: np.ndarray, axis: int = 0, new: Any = None
+    ) -> np.ndarray:
+        """A table with an item for each of the mode's rows. New rows get `new`, or the mean."""
+        if mode is None:
+            return table
+        rows = self.rows[mode]
+        taken = table.take(rows, axis)
+        if rows.min() < 0:
+            fill = table.mean(axis) if new is None else new
+            np.moveaxis(taken, axis, 0)[rows < 0] = fill
+        return taken
+
+    def variables(self, fitted: Variables) -> Variables:
+        return (
+            fitted if fitted.mode is None else Variables(fitted.mode, len(self.rows[fitted.mode]))
+        )
+
+    def mixture(self, fitted: Mixture) -> Mixture:
+        mode = fitted.variables.mode
+        weights = {name: self.take(mode, shares, 1) for name, shares in fitted.weights.items()}
+        return Mixture(weights, self.variables(fitted.variables), fitted.stand_in)
+
+    def transform(self, fitted: Transform) -> Transform:
+        """The same transform, with room for the new values and a scale for each new variable."""
+        variables, data = self.variables(fitted.variables), self.recent
+        tables: dict[str, Any] = {}
+        for name in ("bent", "centre", "scale", "low", "high"):
+            table = getattr(fitted, name)
+            typical = table[fitted.centre.argsort()[len(table) // 2]]
+            tables[name] = self.take(variables.mode, table, new=typical)
+        transform = replace(fitted, variables=variables, **tables)
+        if not len(data):
+            return transform
+        transform = transform.covering(
+            *extremes(data, variables), variables.counts(data.indices) > 0
+        )
+        if (
+            variables.mode is None
+            or (is_new := self.rows[variables.mode] < 0).all()
+            or not is_new.any()
+        ):
+            return transform
+        # A short record is not the climate, so match it to the others' over the same stretch.
+        working, rows = transform.forward(data).values, variables.of(data.indices)
+        others, counts = working[~is_new[rows]], variables.counts(data.indices) * is_new
+        level, spread = (others.mean(), others.std() + 0.05) if len(others) else (0.0, 1.0)
+        means = variables.means(data.indices, working)
+        squares = variables.means(data.indices, (working - means[rows]) ** 2)
+        ratio = (np.sqrt(squares) / spread + 0.01) ** (counts / (counts + 10))
+        centre = transform.centre + transform.scale * (means - ratio * level) * (counts > 0)
+        return replace(transform, centre=centre, scale=transform.scale * ratio)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,39 @@ FIT_SETTINGS = (
     *("epochs", "batch_size", "lr", "patience", "l2", "loss", "loss_scale"),
     *("smoothness", "sparse", "checkpoint"),
 )
+METRICS = ("rmse", "mae")
+KINDS = ("number", "angle", "cumulative", "category")
 MAX_BAYES_RANK = 512
+Pair = tuple[float | None, float | None]
+
+
+class Budget(NamedTuple):
+    """What an `effort` allows.
+
+    Attributes:
+        tuning_folds: At most, to tune the components on; `most_folds` to weigh and calibrate them.
+        trial_sweeps: Of one Gibbs trial, which is repeated up to `settling` times.
+        searches: Whether the sampler tries its own transforms and noise models.
+        learned_rows: Held-out entries wanted for the learned predictor, or 0 for none.
+    """
+
+    tuning_folds: int
+    most_folds: int
+    trial_sweeps: int
+    settling: int
+    final_sweeps: int
+    top_rank: int
+    searches: bool
+    learned_rows: int
+    hidden: tuple[int, ...]
+    epochs: int
+
+
+EFFORTS = {
+    "fast": Budget(1, 2, 20, 1, 32, 32, False, 0, (), 0),
+    "normal": Budget(3, 8, 32, 6, 120, 64, True, 80_000, (64, 64), 5),
+    "best": Budget(5, 40, 64, 10, 600, 64, True, 800_000, (128, 128), 10),
+}
 
 
 @dataclass(frozen=True)
@@ -31,8 +63,13 @@ class Options:
         rank: one number, or one per mode for "kabin" and "neutucf".
         transform: one of `TRANSFORMS`, applied to the values before fitting.
         device: where the papers' models train. "auto", "bayes" and "interpolate" use the CPU.
-        bounds: (low, high) for fills and intervals, None being no limit. By default a variable
-            with no negative value gets no negative fill.
+        metric: the error to minimise. "rmse" aims at the mean and "mae" at the median.
+        effort: "fast", "normal" or "best".
+        bounds: (low, high) for fills and intervals, None being no limit, or {variable: such a
+            pair}. By default they are inferred, and no variable without a negative value gets one.
+        kinds: {variable: one of `KINDS`}, or one of them for all. By default they are inferred.
+        features: {mode: a row of numbers for each of its rows}, such as stations' coordinates.
+        time: the modes that are time. By default it is the longest ordered axis.
         ordered: modes known to be ordered, such as time. Others are tested.
         unordered: modes known not to be.
         positions: {mode: each row's increasing position}, for an irregular ordered mode.
@@ -53,7 +90,12 @@ class Options:
     transform: str = "auto"
     seed: int = 0
     device: Any = None
-    bounds: tuple[float | None, float | None] | None = None
+    metric: str = "rmse"
+    effort: str = "normal"
+    bounds: Pair | Mapping[Any, Pair] | None = None
+    kinds: str | Mapping[Any, str] | None = None
+    features: Mapping[Any, Any] | None = None
+    time: Sequence[int] = ()
     ordered: Sequence[int] = ()
     unordered: Sequence[int] = ()
     positions: Mapping[int, Any] = field(default_factory=dict)
@@ -78,8 +120,11 @@ class Options:
     checkpoint: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("transform", TRANSFORMS), ("gaps", GAPS)):
+        named = {"model": MODELS, "transform": TRANSFORMS, "gaps": GAPS, "metric": METRICS}
+        for name, choices in (*named.items(), ("effort", EFFORTS)):
             check_choice(name, getattr(self, name), choices)
+        for _, kind in _by_variable(self.kinds, 1):
+            check_choice("a kind", kind, KINDS)
         unused: tuple[str, ...] = (*FIT_SETTINGS, "model_options")
         if self.model in NETWORKS:
             unused = ("lags", "sweeps")
@@ -99,22 +144,27 @@ class Options:
         check_whole("seed", self.seed, 0, 2**63 - 1)
         if self.sweeps is not None:
             check_whole("sweeps", self.sweeps, 1, 10**9)
-        low, high = self.limits
-        if not low <= high or low == math.inf or high == -math.inf:
-            raise ValueError(f"bounds must be (low, high) with low ≤ high, not {self.bounds}")
+        self.limits(1)
 
     @property
-    def limits(self) -> tuple[float, float]:
-        low, high = (None, None) if self.bounds is None else self.bounds
-        return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+    def budget(self) -> Budget:
+        return EFFORTS[self.effort]
+
+    def kind_of(self, variable: int) -> str | None:
+        return self.kinds.get(variable) if isinstance(self.kinds, Mapping) else self.kinds
+
+    def limits(self, variables: int) -> list[tuple[Any, tuple[float, float]]]:
+        """The variables that have bounds, and those bounds."""
+        return [(row, _limits(pair)) for row, pair in _by_variable(self.bounds, variables)]
 
     @property
     def corrects(self) -> bool:
         return self.model in ("auto", "interpolate") if self.correction is None else self.correction
 
     def state(self) -> State:
-        """Under the keywords' names. Neither a device nor a private path is part of a model."""
-        kept = replace(self, device=None, checkpoint=None)
+        """Under the keywords' names. Neither a device nor a private path is part of a model,
+        and the features are kept by position."""
+        kept = replace(self, device=None, checkpoint=None, features=None)
         return {name: _tagged(value) for name, value in vars(kept).items()}
 
     @classmethod
@@ -125,6 +175,7 @@ class Options:
     def known_ordered(self) -> set[int]:
         return {
             *self.ordered,
+            *self.time,
             *self.positions,
             *(m for m, lags in (self.lags or {}).items() if lags),
         }
@@ -134,6 +185,8 @@ class Options:
         check_device(self.device)
         named = {
             "ordered": self.ordered,
+            "time": self.time,
+            "features": self.features or (),
             "unordered": self.unordered,
             "positions": self.positions,
             "lags": self.lags or (),
@@ -152,6 +205,26 @@ class Options:
         for mode, lags in (self.lags or {}).items():
             for lag in lags:
                 check_whole(f"a lag of mode {mode}", lag, 1, shape[mode] - 1)
+
+
+def _by_variable(setting: Any, variables: int) -> list[tuple[Any, Any]]:
+    if isinstance(setting, Mapping):
+        return list(setting.items())
+    return [] if setting is None else [(row, setting) for row in range(variables)]
+
+
+def _limits(pair: Any) -> tuple[float, float]:
+    problem = ValueError(f"bounds must be (low, high) with low ≤ high, not {pair}")
+    try:
+        low, high = (
+            float(end if x is None else x)
+            for x, end in zip(pair, (-math.inf, math.inf), strict=True)
+        )
+    except (TypeError, ValueError):
+        raise problem from None
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise problem
+    return low, high
 
 
 def check_device(device: Any) -> None:

@@ -1,101 +1,117 @@
 """A fitted model on integer coordinates, in the user's units."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fasttucker.checks import check_level
-from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.gaps import Gaps, Queries
+from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.outline import Outline
+from fasttucker.completion.analysis.series import SeriesIndex, at_steps, steps_along
+from fasttucker.completion.beyond.borrowing import Borrowing
+from fasttucker.completion.beyond.forecast import Forecast
+from fasttucker.completion.beyond.history import MAX_CELLS
 from fasttucker.completion.blend import Blend
-from fasttucker.completion.components.protocol import Queries
-from fasttucker.completion.intervals import Calibration, surroundings
+from fasttucker.completion.intervals import Calibration
 from fasttucker.completion.state import State
-from fasttucker.completion.validation.holdout import GapPattern
-from fasttucker.data.observations import as_indices, check_range
-from fasttucker.training.history import History
+from fasttucker.completion.totals import rising
+from fasttucker.completion.validation.dependence import Dependence
+from fasttucker.data.observations import Observations, as_indices, check_range
 
 # Queries are taken in chunks, so that temporaries stay small and Ctrl-C gets through.
-_CHUNK = 1 << 17
+_CHUNK = 1 << 16
+_CODED = ("angle", "category")
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """`known` is None when no prediction looks at the observed entries. `held_out` is (actual,
-    predicted) for a sample of the validation entries."""
+    """There is a blend for each channel of the `meanings`. `known` is None when no prediction
+    looks at the observed entries. With `median`, forecasts aim at it and not at the mean."""
 
     shape: tuple[int, ...]
-    blend: Blend
-    low: np.ndarray
-    high: np.ndarray
+    blends: tuple[Blend, ...]
+    meanings: Meanings
     known: SeriesIndex | None
-    pattern: GapPattern
-    axis: Axis
+    gaps: Gaps
+    outline: Outline
     calibration: Calibration
-    history: History
-    held_out: tuple[np.ndarray, np.ndarray]
-    report: dict[str, Any]
+    dependence: Dependence | None
+    median: bool
+    _forecasts: dict[tuple[int, bool], Forecast | None] = field(default_factory=dict, init=False)
 
     @property
     def model(self) -> Any:
         """The torch module, which predicts working values, or None if the model has none."""
-        return getattr(self.blend.components[self.blend.stand_in], "module", None)
+        return getattr(next(iter(self.blends[0].components.values())), "module", None)
 
-    def predict(self, indices: Any) -> np.ndarray:
-        """float64 (n,) predictions for (n, order) coordinates."""
-        indices = as_indices(indices, len(self.shape))
-        predicted = np.empty(len(indices))
-        for part, queries in self._chunks(indices):
-            predicted[part] = self._bounded(queries.indices, self.blend.predict(queries))
-        return predicted
+    def predict(self, indices: Any, ahead: bool = False) -> np.ndarray:
+        """float64 (n,) predictions for (n, order) coordinates. With `ahead`, time may pass the
+        fitted rows."""
+        return self.estimate(indices, np.zeros((0, 1)), ahead)[0]
 
     def interval(self, indices: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(low, high), between which a share `level` of the true values is expected to lie."""
+        return self.with_interval(indices, level)[1:]
+
+    def with_interval(
+        self, indices: Any, level: float, ahead: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         check_level("level", level)
-        indices = as_indices(indices, len(self.shape))
-        low, high = np.empty((2, len(indices)))
-        for part, queries in self._chunks(indices):
-            at = queries.indices
-            predicted = self._bounded(at, self.blend.predict(queries))
-            local = surroundings(self.known, self.axis, at)
-            half = self.calibration.half_width(at, predicted, queries.kinds, local, level)
-            low[part], high[part] = (self._bounded(at, predicted + x) for x in (-half, half))
-        return low, high
+        predicted, (low, high) = self.estimate(indices, np.array([[-level], [level]]), ahead)
+        return predicted, np.minimum(low, predicted), np.maximum(high, predicted)
+
+    def estimate(
+        self, indices: Any, levels: np.ndarray, ahead: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions, and the values at the (k, n or 1) signed levels; see `Scores.at`."""
+        indices, limits = as_indices(indices, len(self.shape)), list(self.shape)
+        if ahead and self.gaps.axis:
+            limits[self.gaps.axis[0]] = 2**31 - 1
+        check_range(indices, limits)
+        levels = np.broadcast_to(levels, (len(levels), len(indices)))
+        predicted, ends = np.empty(len(indices)), np.empty(levels.shape)
+        for start in range(0, len(indices), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            asked = indices[part].astype(np.int32, copy=False)
+            predicted[part], ends[:, part] = self._estimate(asked, levels[:, part], ahead)
+        return predicted, ends
 
     def state(self) -> State:
         return {
             "shape": self.shape,
-            "blend": self.blend.state(),
-            "bounds": {"low": self.low, "high": self.high},
+            "blends": [blend.state() for blend in self.blends],
+            "meanings": self.meanings.state(),
             "entries": self.known and self.known.state(),
-            "gaps": self.pattern.state(),
-            "axis": self.axis,
+            "gaps": self.gaps.state(),
+            "outline": self.outline.state(),
             "intervals": self.calibration.state(),
-            "history": {
-                "train": self.history.train_loss,
-                "valid": self.history.valid_loss,
-                "best": self.history.best_epoch,
-            },
-            "held_out": {"actual": self.held_out[0], "predicted": self.held_out[1]},
-            "report": self.report,
+            "dependence": self.dependence and self.dependence.state(),
+            "median": self.median,
         }
 
     @classmethod
     def from_state(cls, state: State, device: Any = None) -> "Predictor":
         known = state["entries"] and SeriesIndex.from_state(state["entries"], state["shape"])
+        meanings = Meanings.from_state(state["meanings"])
+        blends = (
+            Blend.from_state(blend, known and meanings.channel(known, channel), device)
+            for channel, blend in enumerate(state["blends"])
+        )
         return cls(
             tuple(state["shape"]),
-            Blend.from_state(state["blend"], known, device),
-            state["bounds"]["low"],
-            state["bounds"]["high"],
+            tuple(blends),
+            meanings,
             known,
-            GapPattern.from_state(state["gaps"]),
-            tuple(state["axis"]),
+            Gaps.from_state(state["gaps"]),
+            Outline.from_state(state["outline"]),
             Calibration.from_state(state["intervals"]),
-            History(*(state["history"][key] for key in ("train", "valid", "best"))),
-            (state["held_out"]["actual"], state["held_out"]["predicted"]),
-            dict(state["report"]),
+            state["dependence"] and Dependence.from_state(state["dependence"]),
+            state["median"],
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,25 +121,115 @@ class Predictor:
 
     def check(self) -> None:
         """Refuse a model whose parts do not belong together."""
-        actual, predicted = self.held_out
-        sizes = tuple(map(len, self.calibration.row_counts))
-        if sizes != self.shape or actual.shape != predicted.shape:
+        if tuple(map(len, self.calibration.row_counts)) != self.shape:
             raise ValueError("its parts disagree about their shapes")
-        if not np.isfinite([*self.history.train_loss, *self.history.valid_loss]).all():
-            raise ValueError("its history is not finite")
         # The first and last rows reach both ends of every table.
-        corners = np.array([np.zeros(len(self.shape), int), np.subtract(self.shape, 1)])
+        corners = np.array([np.zeros(len(self.shape)), np.subtract(self.shape, 1)], np.int32)
         with np.errstate(all="ignore"):
-            if not np.isfinite(self.interval(corners)).all():
+            queries = Queries(corners, self.known, self.gaps)
+            predicted = self.meanings.decode(corners, [x.predict(queries) for x in self.blends])
+            if not np.isfinite(self.calibration.offsets(queries, predicted, np.eye(2) - 0.5)).all():
                 raise ValueError("its predictions are not finite")
 
-    def _bounded(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
-        spread = self.blend.variables.spread
-        return np.clip(values, spread(self.low, indices), spread(self.high, indices), out=values)
+    def _estimate(
+        self, indices: np.ndarray, levels: np.ndarray, ahead: bool, totals: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        queries = Queries(self._within(indices) if ahead else indices, self.known, self.gaps)
+        # The first channel comes last, as the intervals read its components' answers.
+        found = [
+            self._channel(x, queries, indices, levels) for x in reversed(range(len(self.blends)))
+        ]
+        predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
+        limits = None
+        if totals and self.known and len(at := self.meanings.of_kind(indices, "cumulative")):
+            at = at[self.known.along(self.gaps.axis).find(indices[at]) >= 0]
+            plain = lambda cells: self._estimate(cells, np.zeros((0, len(cells))), True, False)[0]  # noqa: E731
+            predicted[at], *limits = rising(self.known, self.gaps.axis, indices[at], plain)
+        if not len(levels):
+            return predicted, levels
+        offsets, own = self.calibration.offsets(queries, predicted, levels), found[-1][1]
+        own[:, self.meanings.of_kind(indices, *_CODED)] = np.nan
+        if (
+            self.known is None
+        ):  # The forecast only knows how well it extends the model's own curves.
+            own = np.copysign(np.hypot(own, offsets), levels)
+        ends = predicted + np.where(np.isnan(own), offsets, own)
+        if limits:
+            ends[:, at] = ends[:, at].clip(*limits)
+        return predicted, np.array([self.meanings.allowed(indices, x, wrap=False) for x in ends])
 
-    def _chunks(self, indices: np.ndarray) -> Iterator[tuple[slice, Queries]]:
-        check_range(indices, self.shape)
-        for start in range(0, len(indices), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            at = indices[part].astype(np.int32, copy=False)
-            yield part, Queries(at, self.pattern.kinds(self.known, at))
+    def _channel(
+        self,
+        channel: int,
+        queries: Queries,
+        indices: np.ndarray,
+        levels: np.ndarray,
+        borrow: bool = True,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A channel's predictions, and its offsets for the cells beyond the blend's reach."""
+        predicted, offsets = self.blends[channel].predict(queries), np.full(levels.shape, np.nan)
+        for at, specialist in self._specialists(channel, indices, borrow):
+            if len(at := at[specialist.claims(indices[at])]):
+                predicted[at], offsets[:, at] = specialist.estimate(indices[at], levels[:, at])
+        return predicted, offsets
+
+    def _specialists(
+        self, channel: int, indices: np.ndarray, borrow: bool
+    ) -> Iterator[tuple[np.ndarray, Forecast | Borrowing]]:
+        if self.gaps.axis:
+            steps, (first, last) = (
+                steps_along(indices, self.shape, self.gaps.axis),
+                self.outline.span,
+            )
+            for backward, outside in ((False, steps > last), (True, steps < first)):
+                if outside.any() and (forecast := self._forecast(channel, backward)):
+                    yield np.flatnonzero(outside), forecast
+        for borrowing in self._borrowings[channel] if borrow else ():
+            yield np.arange(len(indices)), borrowing
+
+    def _forecast(self, channel: int, backward: bool) -> Forecast | None:
+        if (channel, backward) not in self._forecasts:
+            axis, history = (
+                self.gaps.axis,
+                self.blends[channel].known or self._curves(channel, backward),
+            )
+            settings = self.meanings.variables, self.median, backward
+            is_even = history is not None and axis[0] not in history.positions
+            self._forecasts[channel, backward] = (
+                Forecast(history, axis, *settings) if history and is_even else None
+            )
+        return self._forecasts[channel, backward]
+
+    def _curves(self, channel: int, backward: bool) -> SeriesIndex | None:
+        """The model's own values near one end of the record, for want of the entries."""
+        axis, (first, last) = self.gaps.axis, self.outline.span
+        sizes = [1 if mode in axis else size for mode, size in enumerate(self.shape)]
+        if (length := min(last - first + 1, MAX_CELLS // math.prod(sizes))) < 8:
+            return None
+        heads = np.indices(sizes, np.int32).reshape(len(sizes), -1).T
+        steps = np.tile(np.arange(length) + (first if backward else last + 1 - length), len(heads))
+        cells = at_steps(np.repeat(heads, length, axis=0), self.shape, axis, steps)
+        values = self.blends[channel].predict(Queries(cells, None, self.gaps))
+        return SeriesIndex(Observations(cells, values, self.shape, assume_unique=True), {})
+
+    @cached_property
+    def _borrowings(self) -> list[list[Borrowing]]:
+        def fill(channel: int, cells: np.ndarray) -> np.ndarray:
+            queries = Queries(self._within(cells), self.known, self.gaps)
+            return self._channel(channel, queries, cells, np.zeros((0, len(cells))), False)[0]
+
+        found, variables = (
+            list(self.outline.thin_rows(self.calibration.row_counts)),
+            self.meanings.variables,
+        )
+        return [
+            [
+                Borrowing(blend.known, *rows, variables, partial(fill, channel))
+                for rows in found
+                if blend.known
+            ]
+            for channel, blend in enumerate(self.blends)
+        ]
+
+    def _within(self, indices: np.ndarray) -> np.ndarray:
+        return np.minimum(indices, np.subtract(self.shape, 1, dtype=np.int32))

@@ -1,75 +1,187 @@
-"""What a fit chose and how well it did, as plain data for JSON."""
+"""What a fit chose and how well it did. docs/auto.md lists the report's keys."""
 
+import copy
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fasttucker import metrics
-from fasttucker.completion.blend import Blend, with_stand_in
-from fasttucker.completion.components.protocol import Candidate
+from fasttucker.completion.analysis.gaps import FAMILIES, FAMILY_OF_KIND
+from fasttucker.completion.analysis.series import at_steps, axis_length
+from fasttucker.completion.components.protocol import Search
+from fasttucker.completion.predictor import Predictor
+from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
-from fasttucker.completion.validation.holdout import GapPattern
 from fasttucker.data.observations import Observations
+from fasttucker.training.history import History
 
-_MAX_LISTED = 1000
+_MAX_LISTED, _KEPT_HELD_OUT = 1000, 5000
 # Above this, a model is reported without interpolation's error, which costs a sort.
 _MAX_COMPARED_ENTRIES = 5_000_000
+_SAMPLED_CELLS, _LEVELS = 1000, (np.arange(200)[:, None] + 0.5) / 100 - 1
 
 
-def describe_blend(
-    blend: Blend, chosen: dict[str, Candidate], pattern: GapPattern, validation: Validation
-) -> dict[str, Any]:
-    """Weights are averaged over the held-out entries."""
-    structure = validation.structure
-    at = validation.kinds, blend.variables.of(validation.truth.indices)
-    shares = {name: float(weights[at].mean()) for name, weights in blend.weights.items()}
-    leader = max((name for name in shares if chosen[name].choices), key=shares.__getitem__)
-    return {
-        "blend": {name: round(share, 3) for name, share in shares.items() if share},
-        **chosen[leader].choices,
+@dataclass(frozen=True)
+class Record:
+    """`report` is ready for JSON. `held_out` is (actual, predicted) for some validation entries."""
+
+    report: dict[str, Any]
+    history: History
+    held_out: tuple[np.ndarray, np.ndarray]
+
+    def with_rows_moved(self, moved: tuple[np.ndarray | None, ...]) -> "Record":
+        def place(mode: int, row: int) -> int:
+            return row if (rows := moved[mode]) is None else int(rows[row])
+
+        report, mode = copy.deepcopy(self.report), self.report["variable_mode"]
+        for suspect in report["suspects"]:
+            suspect["index"] = [place(*at) for at in enumerate(suspect["index"])]
+        for errors in report["validation"]["variables"]:
+            errors["row"] = place(mode, errors["row"])
+        return Record(report, self.history, self.held_out)
+
+    def state(self) -> State:
+        history = self.history
+        return {
+            "report": self.report,
+            "history": {
+                "train": history.train_loss,
+                "valid": history.valid_loss,
+                "best": history.best_epoch,
+            },
+            "held_out": {"actual": self.held_out[0], "predicted": self.held_out[1]},
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Record":
+        history = History(*(state["history"][key] for key in ("train", "valid", "best")))
+        actual, predicted = state["held_out"]["actual"], state["held_out"]["predicted"]
+        if (
+            actual.shape != predicted.shape
+            or not np.isfinite(history.train_loss + history.valid_loss).all()
+        ):
+            raise ValueError("the saved model is damaged: its record is malformed")
+        return cls(dict(state["report"]), history, (actual, predicted))
+
+
+def describe(
+    predictor: Predictor, search: Search, validation: Validation, predicted: np.ndarray,
+    wild: Observations, expected: np.ndarray,
+) -> Record:  # fmt: skip
+    structure, truth, mixture = validation.structure, validation.truth, predictor.blends[0].mixture
+    at = validation.kinds, mixture.variables.of(truth.indices)
+    shares = {
+        name: np.average(x[at], weights=validation.relevance) for name, x in mixture.weights.items()
+    }
+    kept = [name for name in predictor.blends[0].components if search.candidates[name].choices]
+    kind, mode = validation.holdouts.pattern
+    worst = np.argsort(-np.abs(wild.values - expected), kind="stable")[:_MAX_LISTED]
+    report = {
+        "model": search.options.model,
+        **search.choices,
+        "blend": {name: round(float(share), 3) for name, share in shares.items()},
+        **search.candidates[max(kept, key=lambda name: shares.get(name, 0))].choices,
         "ordered_modes": list(structure.ordered),
-        "interpolation_axis": list(structure.axis),
+        "interpolation_axis": list((*structure.axes, ())[0]),
+        "time_axis": list(structure.axis),
+        "periods": list(structure.periods),
         "variable_mode": structure.variables.mode,
         "scale_slices": structure.units.mode is not None,
-        "gaps": pattern.kind,
-        "gap_mode": None if pattern.kind == "random" else pattern.mode,
+        "kinds": list(predictor.meanings.kinds[:_MAX_LISTED]),
+        "gaps": kind,
+        "gap_mode": mode,
+        "validation": _errors(predictor, validation, predicted),
+        "suspect_count": len(wild),
+        "suspects": [
+            {
+                "index": wild.indices[at].tolist(),
+                "value": float(wild.values[at]),
+                "expected": float(expected[at]),
+            }
+            for at in worst
+        ],
     }
+    step = -(-len(truth) // _KEPT_HELD_OUT)
+    return Record(report, search.history, (truth.values[::step], predicted[::step]))
 
 
-def describe_errors(validation: Validation, predicted: np.ndarray) -> dict[str, Any]:
-    """Errors overall and by variable. Interpolation gives an empty series the mean."""
-    truth, variables = validation.truth, validation.structure.variables
-    train = validation.folds[0].known.data
-    means = variables.spread(variables.means(train.indices, train.values), truth.indices)
-    axis, lines = validation.structure.axis, None
-    if axis and len(train) <= _MAX_COMPARED_ENTRIES:
-        parts = [x.known.interpolate(axis, x.valid.indices, True) for x in validation.folds]
-        lines = with_stand_in(np.concatenate(parts), means)
+def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray) -> dict[str, Any]:
+    """The errors to expect in the real gaps: overall, by variable and by family of gap."""
+    truth, variables, record = (
+        validation.truth,
+        validation.structure.variables,
+        validation.holdouts.record,
+    )
+    errors, rows = predictor.meanings.errors(truth, predicted), variables.of(truth.indices)
+    weights, families = validation.relevance.copy(), FAMILY_OF_KIND[validation.kinds]
+    if (wanted := validation.gaps_by_variable) is not None:
+        weights *= (wanted / (np.bincount(rows, weights, len(wanted)) + 1e-9))[rows]
+    weights *= (float(record.all.length.sum()) + 1e-3 if record else 1) / (weights.sum() + 1e-300)
+    absolute, squared, lines = (
+        np.abs(errors),
+        errors**2,
+        _interpolation_errors(predictor, validation),
+    )
+    for family, cells, count in _beyond_reach(predictor, validation) if record else ():
+        fills, ends = predictor.estimate(cells, _LEVELS)
+        absolute = np.append(absolute, np.abs(ends - fills).mean(axis=0))
+        squared = np.append(squared, ((ends - fills) ** 2).mean(axis=0))
+        rows, families = (
+            np.append(rows, variables.of(cells)),
+            np.append(families, [family] * len(cells)),
+        )
+        weights = np.append(weights, np.full(len(cells), count / len(cells)))
 
-    def errors(part: np.ndarray) -> dict[str, Any]:
-        actual = truth.values[part]
+    def summary(part: np.ndarray, own: np.ndarray = weights) -> dict[str, Any]:
+        held, own = part[part < len(truth)], own + 1e-12 * own.mean()
+        compared = lines is not None and len(held)
         return {
-            "entries": len(actual),
-            "mae": metrics.mae(actual, predicted[part]),
-            "rmse": metrics.rmse(actual, predicted[part]),
-            "interpolation_rmse": None if lines is None else metrics.rmse(actual, lines[part]),
+            "entries": len(held),
+            "mae": float(np.average(absolute[part], weights=own[part])),
+            "rmse": math.sqrt(np.average(squared[part], weights=own[part])),
+            "interpolation_rmse": math.sqrt(np.average(lines[held] ** 2, weights=own[held]))
+            if lines is not None and compared
+            else None,
         }
 
-    rows = variables.of(truth.indices)
     listed = [] if variables.mode is None else np.unique(rows)[:_MAX_LISTED].tolist()
-    by_variable = [{"row": row, **errors(rows == row)} for row in listed]
-    return {**errors(np.arange(len(truth))), "variables": by_variable}
-
-
-def describe_suspects(wild: Observations, expected: np.ndarray) -> dict[str, Any]:
-    """The count of readings left out, and those furthest from their predictions."""
-    worst = np.argsort(-np.abs(wild.values - expected), kind="stable")[:_MAX_LISTED]
-    listed = [
-        {
-            "index": wild.indices[at].tolist(),
-            "value": float(wild.values[at]),
-            "expected": float(expected[at]),
-        }
-        for at in worst
+    names = (*FAMILIES, "outside the record")
+    by_family = [
+        {"kind": names[x], "share": round(float(weights[families == x].sum() / weights.sum()), 3)}
+        | summary(np.flatnonzero(families == x))
+        for x in np.unique(families)
     ]
-    return {"suspect_count": len(wild), "suspects": listed}
+    by_variable = [{"row": row, **summary(np.flatnonzero(rows == row))} for row in listed]
+    return {**summary(np.arange(len(rows))), "variables": by_variable, "gaps": by_family}
+
+
+def _interpolation_errors(predictor: Predictor, validation: Validation) -> np.ndarray | None:
+    """Of straight lines with flat ends, and of the mean in an empty series."""
+    truth, structure, train = validation.truth, validation.structure, validation.folds[0].known.data
+    if not structure.axes or len(train) > _MAX_COMPARED_ENTRIES:
+        return None
+    means = structure.variables.spread(
+        structure.variables.means(train.indices, train.values), truth.indices
+    )
+    lines = np.concatenate(
+        [x.known.interpolate(structure.axes[0], x.valid.indices, True) for x in validation.folds]
+    )
+    return predictor.meanings.errors(truth, np.where(np.isnan(lines), means, lines))
+
+
+def _beyond_reach(
+    predictor: Predictor, validation: Validation
+) -> list[tuple[int, np.ndarray, float]]:
+    """Real gaps that no fold imitates: their family, a sample of their cells, and their number."""
+    shape, axis, rng, found = predictor.shape, predictor.gaps.axis, np.random.default_rng(0), []
+    heads, (first, last) = validation.holdouts.known.along(axis).heads, predictor.outline.span
+    if outside := axis_length(shape, axis) - (last - first + 1):
+        steps = (last + 1 + rng.integers(outside, size=_SAMPLED_CELLS)) % axis_length(shape, axis)
+        cells = at_steps(heads[rng.integers(len(heads), size=len(steps))], shape, axis, steps)
+        found.append((len(FAMILIES), cells, float(outside * len(heads))))
+    for mode, thin, *_ in predictor.outline.thin_rows(predictor.calibration.row_counts):
+        cells = rng.integers(shape, size=(_SAMPLED_CELLS, len(shape)))
+        cells[:, mode] = rng.choice(np.flatnonzero(thin)[:20], len(cells))
+        found.append((len(FAMILIES) - 1, cells, float(thin.mean() * math.prod(shape))))
+    return found

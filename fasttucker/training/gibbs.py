@@ -64,6 +64,10 @@ class Sampler:
         other._widen(rank)
         return other
 
+    def restart(self, mode: int) -> None:
+        """Draw the mode's rows from the present entries alone, forgetting where they were."""
+        self._draw_rows(mode, draw_prior(self.rows(mode), self.rank, (), self._rng), 0.0)
+
     def rows(self, mode: int) -> np.ndarray:
         """A view of the mode's rows, padded with zero columns."""
         return self.table[self.first_rows[mode] : self.first_rows[mode + 1]]

@@ -214,7 +214,7 @@ def test_ctrl_c_stops_quietly_and_writes_nothing(run, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fasttucker.completion.completer.fit_predictor", interrupt)
+    monkeypatch.setattr("fasttucker.completion.labelled_model.fit_predictor", interrupt)
     assert run("impute in.csv -o out.csv", fails=True).status == 130
     assert not Path("out.csv").exists()
 

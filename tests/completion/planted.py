@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.options import Options
+import fasttucker as ft
 from fasttucker.data.observations import Observations
 
 
@@ -12,7 +11,7 @@ def entries(array):
 
 
 def fitted(data, model="auto", **options):
-    return fit_predictor(data, Options(model, **options), progress=False)
+    return ft.Completer(model, progress=False, **options).fit(data)
 
 
 def rmse(predictor, test):

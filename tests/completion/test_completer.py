@@ -68,7 +68,7 @@ def test_labels_and_indices_name_the_same_entries_in_the_order_asked(fitted):
         ([[0.0, 1.0]], TypeError, "must be integers"),
         ([[0, 1, 2]], ValueError, r"shape \(n, 2\)"),
         ([("south", "2024-03-01")], ValueError, "'south' is not a label of 'station'"),
-        ([("west", "2025-03-01")], ValueError, "'2025-03-01' is not a label of 'time'"),
+        ([("west", "2023-03-01")], ValueError, "'2023-03-01' is not a label of 'time'"),
         ([("west", "2024-03-01 00:00Z")], ValueError, "has a time zone"),
         ([("west", None)], ValueError, "is not a label of 'time'"),
         (pd.DataFrame({"station": ["west"]}), ValueError, "no column 'time'"),

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from fasttucker import Completer
 from fasttucker.completion.components import bayes
 from fasttucker.completion.options import NETWORKS
 from fasttucker.data.observations import Observations
@@ -56,10 +57,10 @@ def test_a_correction_helps_a_papers_model():
     assert rmse(corrected, test) < min(1.2, rmse(plain, test) / 3)
 
 
-@pytest.mark.parametrize("wild", [999, -999])
+@pytest.mark.parametrize("wild", [1234, -1234])
 def test_wild_readings_are_listed_and_spoil_nothing(wild):
     data, test = hide(entries(seasonal()), 0.7)
-    spoilt = np.where(np.arange(len(data)) < 10, wild, data.values)
+    spoilt = np.where(np.arange(len(data)) < 10, wild + np.arange(len(data)), data.values)
     clean, predictor = fitted(data), fitted(data.with_values(spoilt))
     assert sorted(x["index"] for x in predictor.report["suspects"]) == sorted(
         data.indices[:10].tolist()
@@ -72,7 +73,7 @@ def test_an_event_is_kept_and_a_stuck_sensor_is_not():
     array = seasonal()
     array[0, 0, 20:26] += [30, 60, 80, 75, 50, 25]
     array[1, 1, 40:44] = 99
-    suspects = fitted(entries(array), "interpolate").report["suspects"]
+    suspects = Completer("interpolate").fit(array, sentinels=False).report["suspects"]
     assert sorted(x["index"] for x in suspects) == [[1, 1, t] for t in range(40, 44)]
 
 
@@ -184,8 +185,8 @@ def test_a_negative_value_is_never_logged_even_when_it_is_held_out(model):
 
 def test_kept_samples_have_a_size_limit(monkeypatch):
     monkeypatch.setattr(bayes, "_KEPT_BYTES", 40_000)
-    state = fitted(entries(seasonal()), "bayes", rank=32).state()
-    assert 10_000 < state["blend"]["components"][0]["state"]["base"]["table"].nbytes < 42_000
+    state = fitted(entries(seasonal()), "bayes", rank=32).predictor.state()
+    assert 10_000 < state["blends"][0]["components"][0]["state"]["base"]["table"].nbytes < 42_000
 
 
 @pytest.mark.parametrize("model", ["interpolate", "costco"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -28,10 +29,14 @@ def fill_empty_rows(table: np.ndarray, seen: np.ndarray, ordered: bool) -> None:
 
 @dataclass(frozen=True)
 class RowEffects:
-    """prediction = mean + Σ_m effects[m][i_m]. A mode that is left out has an empty array."""
+    """prediction = mean + Σ_m effects[m][i_m]. A mode that is left out has an empty array.
+
+    A row's effect was shrunk as if it had `shrinkage[m]` more entries, all zero.
+    """
 
     mean: float
     effects: tuple[np.ndarray, ...]
+    shrinkage: tuple[float, ...]
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         total = np.full(len(indices), self.mean)
@@ -41,11 +46,11 @@ class RowEffects:
         return total
 
     def state(self) -> State:
-        return {"mean": self.mean, "effects": self.effects}
+        return {"mean": self.mean, "effects": self.effects, "shrinkage": self.shrinkage}
 
     @classmethod
-    def from_state(cls, state: State) -> "RowEffects":
-        return cls(float(state["mean"]), tuple(state["effects"]))
+    def from_state(cls, state: State) -> Self:
+        return cls(float(state["mean"]), tuple(state["effects"]), tuple(state["shrinkage"]))
 
 
 def fit_row_effects(
@@ -60,6 +65,7 @@ def backfit(
     shape: Sequence[int],
     ordered: Collection[int] = (),
     without: Collection[int] = (),
+    passes: int = _PASSES,
 ) -> RowEffects:
     """Fit row effects, each mode's shrunk as far as its rows' means look like noise."""
     mean = float(values.mean(dtype=np.float64))
@@ -68,27 +74,28 @@ def backfit(
     rows = {mode: columns[mode].astype(np.intp) for mode in modes}
     counts = {mode: np.bincount(rows[mode], minlength=shape[mode]) for mode in modes}
     effects = [np.zeros(size if mode in modes else 0) for mode, size in enumerate(shape)]
-    for mode in modes * _PASSES:
+    shrinkage = [0.0] * len(shape)
+    for mode in modes * passes:
         sums: np.ndarray = np.bincount(rows[mode], residuals, shape[mode])
         seen, old = counts[mode] > 0, effects[mode]
         within = (
             np.einsum("e,e", residuals, residuals) - (sums[seen] ** 2 / counts[mode][seen]).sum()
         )
         sums += old * counts[mode]
-        effects[mode] = np.zeros(shape[mode])
-        effects[mode][seen] = _shrunk_means(sums[seen], counts[mode][seen], within)
+        shrinkage[mode] = _shrinkage(sums[seen], counts[mode][seen], within)
+        effects[mode] = sums / (counts[mode] + shrinkage[mode] + ~seen)
         residuals -= (effects[mode] - old)[rows[mode]]
     for mode in set(ordered) & set(modes):
         fill_empty_rows(effects[mode], counts[mode] > 0, ordered=True)
-    return RowEffects(mean, tuple(effects))
+    return RowEffects(mean, tuple(effects), tuple(shrinkage))
 
 
-def _shrunk_means(sums: np.ndarray, counts: np.ndarray, within: float) -> np.ndarray:
+def _shrinkage(sums: np.ndarray, counts: np.ndarray, within: float) -> float:
     """Empirical Bayes, with the variances of a one-way analysis of variance."""
     total, groups = counts.sum(), len(counts)
     if total == groups or groups == 1:
-        return sums / (counts + 1)
+        return 1.0
     noise = max(within, 0) / (total - groups)
     between = (sums**2 / counts).sum() - sums.sum() ** 2 / total
     signal = (between - (groups - 1) * noise) / (total - (counts**2).sum() / total)
-    return sums / (counts + noise / signal) if signal > 0 else np.zeros(groups)
+    return float(min(noise / signal, 1e300)) if signal > 0 else 1e300

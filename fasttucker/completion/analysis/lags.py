@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import fft
 
-from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.series import Axis, SeriesIndex, ranges
 from fasttucker.completion.analysis.variables import ranks_of
 
 _MAX_LAGS, _LONGEST = 4, 2000
-_MAX_CELLS = 1 << 20
+_MAX_CELLS = 1 << 19
 # The share of the remaining variance that a further lag must explain.
 _MIN_SHARE = 0.01
 _STRONG = 0.5
@@ -44,19 +44,28 @@ def choose_lags(known: SeriesIndex, mode: int) -> tuple[int, ...]:
     return tuple(sorted(lags.tolist()))
 
 
+def ranked_series(known: SeriesIndex, axis: Axis, steps: int, cells: int) -> np.ndarray:
+    """(2, series, steps): the ranks within the longest series, from the first step with any entry
+    and with zeros in the gaps, and ones where there are entries."""
+    series = known.along(axis)
+    first, last = series.busy[0][[0, -1]]
+    size = min(last - first + 1, steps)
+    chosen = np.argsort(-series.lengths, kind="stable")[: max(1, cells // size)]
+    at = ranges(series.starts[chosen], series.lengths[chosen])
+    number = np.repeat(np.arange(len(chosen)), series.lengths[chosen])
+    at, number = (x[series.steps[at] - first < size] for x in (at, number))
+    ranks = ranks_of(known.data.values[series.order[at]])
+    ranks -= (np.bincount(number, ranks) / np.bincount(number).clip(1))[number]
+    ranks /= np.sqrt(np.bincount(number, ranks**2) / np.bincount(number).clip(1))[number] + 1e-9
+    dense, places = np.zeros((2, len(chosen), size), np.float32), (number, series.steps[at] - first)
+    dense[0][places], dense[1][places] = ranks, 1
+    return dense
+
+
 def _autocorrelation(known: SeriesIndex, mode: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the ranks within the longest series, and the number of pairs behind each lag."""
-    series, size = known.along((mode,)), known.data.shape[mode]
-    chosen = np.argsort(-series.lengths, kind="stable")[: max(1, _MAX_CELLS // size)]
-    place = np.full(len(series.lengths), -1)
-    place[chosen] = np.arange(len(chosen))
-    number = np.repeat(place, series.lengths)
-    entries, number = series.order[number >= 0], number[number >= 0]
-    ranks = ranks_of(known.data.values[entries])
-    ranks -= (np.bincount(number, ranks) / np.bincount(number))[number]
-    dense = np.zeros((2, len(chosen), size), np.float32)
-    cells = number, known.data.indices[entries, mode]
-    dense[0][cells], dense[1][cells] = ranks / (ranks.std() + 1e-9), 1
+    """Of the longest series, and the number of pairs behind each lag."""
+    size = known.data.shape[mode]
+    dense = ranked_series(known, (mode,), size, _MAX_CELLS)
     length = fft.next_fast_len(2 * size, real=True)
     power = (np.abs(fft.rfft(dense, length)) ** 2).sum(axis=1, dtype=np.float64)
     products, pairs = fft.irfft(power, length)[:, :size]

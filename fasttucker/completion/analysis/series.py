@@ -1,7 +1,9 @@
 """Entries arranged as series along an axis, and linear interpolation within them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,34 @@ from fasttucker.data.observations import Observations
 # One mode, or a slow and a fast one that together count time, such as (day, hour).
 Axis = tuple[int, ...]
 Positions = Mapping[int, np.ndarray]
+
+
+def steps_along(indices: np.ndarray, shape: Sequence[int], axis: Axis) -> np.ndarray:
+    """Each coordinate's place along the axis, from 0."""
+    steps = indices[:, axis[0]].astype(np.int64)
+    return steps if len(axis) == 1 else steps * shape[axis[1]] + indices[:, axis[1]]
+
+
+def at_steps(
+    indices: np.ndarray, shape: Sequence[int], axis: Axis, steps: np.ndarray
+) -> np.ndarray:
+    """The same series' coordinates at other places along the axis."""
+    moved = indices.copy()
+    moved[:, axis] = np.column_stack([steps] if len(axis) == 1 else divmod(steps, shape[axis[1]]))
+    return moved
+
+
+def axis_length(shape: Sequence[int], axis: Axis) -> int:
+    return math.prod(shape[mode] for mode in axis)
+
+
+def other_modes(order: int, axis: Axis) -> list[int]:
+    return [mode for mode in range(order) if mode not in axis]
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges start to start + length, one after another."""
+    return np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
 
 
 class Neighbours(NamedTuple):
@@ -32,34 +62,72 @@ class Neighbours(NamedTuple):
 
 
 class Series:
-    """Entries sorted by series and then along the axis. `order` gives their original places."""
+    """Entries sorted by series and then along the axis. `order` gives their original places.
 
-    def __init__(self, data: Observations, axis: Axis, positions: Positions) -> None:
-        self.axis, self._shape, self._positions = axis, data.shape, positions
-        self._others = [mode for mode in range(data.order) if mode not in axis]
-        self.order = np.argsort(flat_keys(data.indices, data.shape, [*self._others, *axis]))
-        indices = data.indices.take(self.order, axis=0)
-        firsts = np.diff(flat_keys(indices, data.shape, self._others), prepend=-1) != 0
-        self.starts = np.append(np.flatnonzero(firsts), len(data))
-        self.times = self._times(indices)
-        self._heads = indices[firsts]
-        self._keys = self._places(np.cumsum(firsts) - 1, indices)
+    With a `period`, a series holds the entries of one phase, and time counts cycles.
+    """
+
+    def __init__(
+        self,
+        data: Observations,
+        axis: Axis,
+        positions: Positions,
+        period: int = 1,
+        order: np.ndarray | None = None,
+    ) -> None:
+        self.axis, self._shape, self._period = axis, data.shape, period
+        self._positions = positions.get(axis[0]) if len(axis) == period == 1 else None
+        self._others = other_modes(data.order, axis)
+        self.length = -(-axis_length(data.shape, axis) // period)
+        self._sizes = [*(data.shape[mode] for mode in self._others), period]
+        self.possible = math.prod(self._sizes)
+        names, steps = self._split(data.indices)
+        self._is_small = self.possible * self.length < 2**62
+        keys = flat_keys(names, self._sizes)
+        if not self._is_small:
+            keys = np.unique(keys, return_inverse=True)[1]
+        # Entries mostly come in long sorted runs, which the stable sort merges.
+        self.order = (
+            np.argsort(keys * self.length + steps, kind="stable") if order is None else order
+        )
+        keys, self.steps = keys[self.order], steps[self.order]
+        firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self.starts = np.append(firsts, len(data))
+        self.times = self._times(self.steps)
+        self.heads = data.indices[self.order[firsts]]
+        self._head_keys = keys[firsts]
 
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
 
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The series of each sorted entry."""
+        return np.repeat(np.arange(len(self.heads)), self.lengths)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """series × length + step, for each sorted entry."""
+        return self.numbers * self.length + self.steps
+
+    @cached_property
+    def busy(self) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which any series has an entry, and how many have."""
+        if self.length > 8 * len(self.steps):
+            return np.unique(self.steps, return_counts=True)
+        counts = np.bincount(self.steps)
+        return np.flatnonzero(counts), counts[counts > 0]
+
     def find(self, queries: np.ndarray) -> np.ndarray:
         """The number of each query's series, or −1 if that has no entry."""
-        keys = flat_keys(np.concatenate([self._heads, queries]), self._shape, self._others)
-        known, asked = np.split(keys, [len(self._heads)])
-        number = np.searchsorted(known, asked).clip(max=len(known) - 1)
-        return np.where(known[number] == asked, number, -1)
+        return self._find(self._split(queries)[0])
 
     def neighbours(self, queries: np.ndarray) -> Neighbours:
-        number, times = self.find(queries), self._times(queries)
-        cut = np.searchsorted(self._keys, self._places(number, queries), side="right")
-        before, after = (cut - 1).clip(0), cut.clip(max=len(self._keys) - 1)
+        names, steps = self._split(queries)
+        number, times = self._find(names), self._times(steps)
+        cut = np.searchsorted(self.keys, number * self.length + steps, side="right")
+        before, after = np.maximum(cut - 1, 0), np.minimum(cut, len(self.keys) - 1)
         has_before = (number >= 0) & (cut > self.starts[number])
         has_after = (number >= 0) & (cut < self.starts[number + 1])
         since = np.where(has_before, times - self.times[before], np.inf)
@@ -76,18 +144,27 @@ class Series:
         unknown = np.isinf(around.distance if flat_ends else width)
         return np.where(unknown, np.nan, left + share * (right - left))
 
-    def _places(self, number: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        for mode in self.axis:
-            number = number * self._shape[mode] + indices[:, mode]
-        return number
+    def _split(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The columns that name each coordinate's series, and its step."""
+        names = np.zeros((len(self._sizes), len(indices)), np.int32)
+        for at, mode in enumerate(self._others):
+            names[at] = indices[:, mode]
+        steps = steps_along(indices, self._shape, self.axis)
+        if self._period > 1:
+            steps, names[-1] = divmod(steps, self._period)
+        return names.T, steps
 
-    def _times(self, indices: np.ndarray) -> np.ndarray:
-        times = np.zeros(len(indices))
-        for mode in self.axis:
-            rows = indices[:, mode]
-            irregular = len(self.axis) == 1 and mode in self._positions
-            times = times * self._shape[mode] + (self._positions[mode][rows] if irregular else rows)
-        return times
+    def _find(self, names: np.ndarray) -> np.ndarray:
+        if self._is_small:
+            known, asked = self._head_keys, flat_keys(names, self._sizes)
+        else:  # Keys that would overflow only compare within one call.
+            keys = flat_keys(np.concatenate([self._split(self.heads)[0], names]), self._sizes)
+            known, asked = np.split(keys, [len(self.heads)])
+        number = np.minimum(np.searchsorted(known, asked), len(known) - 1)
+        return np.where(known[number] == asked, number, -1)
+
+    def _times(self, steps: np.ndarray) -> np.ndarray:
+        return steps.astype(np.float64) if self._positions is None else self._positions[steps]
 
 
 @dataclass
@@ -96,12 +173,32 @@ class SeriesIndex:
 
     data: Observations
     positions: Positions
-    _series: dict[Axis, Series] = field(default_factory=dict, init=False, repr=False)
+    _series: dict[tuple[Axis, int], Series] = field(default_factory=dict, init=False, repr=False)
+    _whole: "tuple[SeriesIndex, np.ndarray] | None" = field(default=None, init=False, repr=False)
 
-    def along(self, axis: Axis) -> Series:
-        if axis not in self._series:
-            self._series[axis] = Series(self.data, axis, self.positions)
-        return self._series[axis]
+    def along(self, axis: Axis, period: int = 1) -> Series:
+        if (axis, period) not in self._series:
+            order = None
+            if self._whole:
+                whole, places = self._whole
+                order = places[whole.along(axis, period).order]
+                order = order[order >= 0]
+            self._series[axis, period] = Series(self.data, axis, self.positions, period, order)
+        return self._series[axis, period]
+
+    def without(self, entries: np.ndarray) -> "SeriesIndex":
+        """The other entries, which need no sorting of their own."""
+        kept = np.ones(len(self.data), bool)
+        kept[entries] = False
+        rest = SeriesIndex(self.data.take(kept), self.positions)
+        rest._whole = self, np.where(kept, np.cumsum(kept, dtype=np.int32) - 1, -1)
+        return rest
+
+    def with_values(self, values: np.ndarray) -> "SeriesIndex":
+        """Other values at the same coordinates, which share their arrangements."""
+        other = SeriesIndex(self.data.with_values(values), self.positions)
+        other._series, other._whole = self._series, self._whole
+        return other
 
     def interpolate(self, axis: Axis, queries: np.ndarray, flat_ends: bool = False) -> np.ndarray:
         series = self.along(axis)

@@ -5,10 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from fasttucker.completion.analysis.effects import fit_row_effects
-from fasttucker.completion.analysis.series import Axis, Positions, Series, SeriesIndex
+from fasttucker.completion.analysis.periods import find_periods
+from fasttucker.completion.analysis.series import (
+    Axis,
+    Positions,
+    Series,
+    SeriesIndex,
+    axis_length,
+    other_modes,
+)
 from fasttucker.completion.analysis.transforms import fit_transform
-from fasttucker.completion.analysis.variables import Variables, mixed_unit_mode, ranks_of
-from fasttucker.completion.options import Options
+from fasttucker.completion.analysis.variables import Variables, mixed_unit_modes, ranks_of
+from fasttucker.completion.options import NETWORKS, Options
 from fasttucker.data.observations import Observations
 
 _SURVEY_ENTRIES = 150_000
@@ -16,32 +24,33 @@ _SURVEY_ENTRIES = 150_000
 _SIGNIFICANCE = 3.0
 # A short mode in one unit still holds different variables if its rows' roughness differs so much.
 _FEW_VARIABLES, _ROUGHNESS_RATIO = 12, 2.5
+_TABLE_COLUMNS = 32
 
 
 @dataclass(frozen=True)
 class Structure:
-    """`axes` lists the ordered directions, the smoothest first.
+    """`axes` lists the ordered directions, the smoothest first, and `axis` is the one that is time,
+    or () if nothing is ordered. `periods` are its cycles.
 
-    Errors are judged by `variables`, and values are scaled by `units`.
+    Errors are judged by `variables`, and values are scaled by `units`. Rows of a mode in `alike`
+    are in one unit.
     """
 
+    shape: tuple[int, ...]
     variables: Variables
     units: Variables
+    alike: tuple[int, ...]
     ordered: tuple[int, ...]
     axes: tuple[Axis, ...]
+    axis: Axis
+    periods: tuple[int, ...]
     positions: Positions
-    order: int
 
     @property
-    def axis(self) -> Axis:
-        """The main axis, or () if nothing is ordered."""
-        return self.axes[0] if self.axes else ()
-
-    @property
-    def directions(self) -> tuple[Axis, ...]:
-        """The axes, and each mode that is not the fast end of one."""
-        ends = {axis[-1] for axis in self.axes}
-        return *self.axes, *((mode,) for mode in range(self.order) if mode not in ends)
+    def records(self) -> int:
+        """The mode in which new data brings new rows: time, or else the longest."""
+        modes = [mode for mode in range(len(self.shape)) if mode != self.variables.mode]
+        return self.axis[0] if self.axis else max(modes, key=self.shape.__getitem__)
 
 
 def thinned(data: Observations, size: int, seed: int) -> Observations:
@@ -51,14 +60,26 @@ def thinned(data: Observations, size: int, seed: int) -> Observations:
     return data.take(np.sort(np.random.default_rng(seed).choice(len(data), size, replace=False)))
 
 
-def survey(data: Observations, options: Options) -> Structure:
-    rng = np.random.default_rng(options.seed)
+def survey(data: Observations, options: Options) -> list[Structure]:
+    """The structure that the entries suggest, or two if the rules disagree about a mode.
+
+    A sudden change of level looks like a change of units, but also happens over time.
+    """
     sample = thinned(data, _SURVEY_ENTRIES, options.seed)
-    positions = {int(mode): _in_steps(given) for mode, given in options.positions.items()}
     open_modes = [mode for mode in range(data.order) if mode not in options.known_ordered]
-    mode = options.variable_mode
-    if mode is None:
-        mode = mixed_unit_mode(sample, open_modes)
+    mixed = mixed_unit_modes(sample, open_modes)
+    if options.variable_mode is not None or not mixed:
+        return [_structure(data, sample, options, options.variable_mode, mixed)]
+    first, second = (_structure(data, sample, options, x, mixed) for x in (*mixed, None)[:2])
+    return [second, first] if mixed[0] in second.ordered else [first]
+
+
+def _structure(
+    data: Observations, sample: Observations, options: Options, mode: int | None, mixed: list[int]
+) -> Structure:
+    rng = np.random.default_rng(options.seed)
+    positions = {int(mode): in_steps(given) for mode, given in options.positions.items()}
+    open_modes = [mode for mode in range(data.order) if mode not in options.known_ordered]
     variables = Variables() if mode is None else Variables(int(mode), data.shape[mode])
     # Ranks within each variable, so that neither skew nor wild readings sway the tests.
     ranks = ranks_of(fit_transform("none", sample, variables).forward(sample).values)
@@ -76,6 +97,18 @@ def survey(data: Observations, options: Options) -> Structure:
     axes = [_longest_axis(known.data, mode, slow_modes - {mode}) for mode in ordered]
     axes.sort(key=lambda axis: _roughness(known.along(axis), known.data.values))
     ordered = sorted({mode for axis in axes for mode in axis})
+    # Time is what the labels say, or else the longest axis.
+    axis = max(
+        axes, key=lambda x: (len({*x} & {*options.time}), axis_length(data.shape, x)), default=()
+    )
+    across = other_modes(data.order, axis)
+    is_table = data.order == 2 and len(across) == 1 and 1 < data.shape[across[0]] <= _TABLE_COLUMNS
+    if (
+        variables.mode is None
+        and is_table
+        and (across[0] not in ordered or data.shape[across[0]] <= _FEW_VARIABLES)
+    ):
+        variables = Variables(across[0], data.shape[across[0]])  # As a table's columns would be.
     units = Variables() if options.scale_slices is False else variables
     if variables.mode is None and axes:
         variables = _unequally_rough_mode(sample, known.along(axes[0]), ordered)
@@ -83,10 +116,16 @@ def survey(data: Observations, options: Options) -> Structure:
         if variables.mode is None:
             raise ValueError("scale_slices needs variable_mode, because no mode stands out")
         units = variables
-    return Structure(variables, units, tuple(ordered), tuple(axes), positions, data.order)
+    periods: tuple[int, ...] = ()
+    if axis and axis[-1] not in positions and options.model not in NETWORKS:
+        periods = find_periods(SeriesIndex(thinned(data, 10 * _SURVEY_ENTRIES, 0), {}), axis)
+    alike = tuple(mode for mode in range(data.order) if mode not in mixed)
+    return Structure(
+        data.shape, variables, units, alike, tuple(ordered), tuple(axes), axis, periods, positions
+    )
 
 
-def _in_steps(given: object) -> np.ndarray:
+def in_steps(given: object) -> np.ndarray:
     places = np.asarray(given, np.float64)
     return (places - places[0]) / (np.median(np.diff(places)) if len(places) > 1 else 1)
 

@@ -1,11 +1,16 @@
 """Finding wild readings before they reach a fit."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from fasttucker.completion.analysis.effects import fit_row_effects
-from fasttucker.completion.analysis.series import Series
+from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.series import Series, steps_along
 from fasttucker.completion.analysis.structure import Structure
 from fasttucker.completion.analysis.variables import row_quantiles
+from fasttucker.completion.options import NETWORKS, Options
 from fasttucker.data.observations import Observations
 
 _MIN_ENTRIES = 30
@@ -15,8 +20,30 @@ _FENCE, _TAIL = 4.0, 0.97
 _MIN_EVENT = 3
 
 
-def doubtful_entries(data: Observations, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
+class Doubts(NamedTuple):
     """A mask of the entries far from their rows' added effects, and what those effects expect."""
+
+    mask: np.ndarray
+    expected: np.ndarray
+
+
+def find_doubts(
+    data: Observations, structure: Structure, meanings: Meanings, options: Options
+) -> Doubts:
+    is_robust = options.model not in NETWORKS if options.robust is None else options.robust
+    if not is_robust or len(data) < _MIN_ENTRIES:
+        return Doubts(np.zeros(len(data), bool), np.zeros(0))
+    # A dry spell says nothing of how hard it can rain, and only plain numbers have a size.
+    plain = (data.values != 0) | (structure.variables.spread(meanings.dry, data.indices) == 0)
+    plain[meanings.of_kind(data.indices, "angle", "category", "cumulative")] = False
+    if plain.all():
+        return Doubts(*_far_from_effects(data, structure))
+    mask, expected = _far_from_effects(data.take(plain), structure)
+    plain[plain] = mask
+    return Doubts(plain, expected)
+
+
+def _far_from_effects(data: Observations, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
     variables = structure.variables
     rows, values = variables.of(data.indices), data.values.astype(np.float64)
     if len(data) < _MIN_ENTRIES:
@@ -46,25 +73,40 @@ def doubtful_entries(data: Observations, structure: Structure) -> tuple[np.ndarr
     return doubtful, np.where(skewed[doubtful], unbent, expected)
 
 
-def confirm(
+def confirmed(
     data: Observations,
-    doubtful: np.ndarray,
-    expected: np.ndarray,
-    predicted: np.ndarray,
+    doubts: Doubts,
     structure: Structure,
-) -> np.ndarray:
-    """Which doubtful entries stay suspects, given a good model's predictions without them.
+    predict: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the doubtful entries that stay suspects, and what a good model expects of them.
 
-    One is cleared if the model comes a third of the way to it, or if it belongs to an event: a run
-    of doubtful entries that vary, as a stuck sensor's do not.
+    One is cleared if the model comes a third of the way to it, or if it belongs to an event:
+    doubtful entries that vary, as a stuck sensor's do not, in a run or in several series at once.
     """
-    values = data.values[doubtful]
-    suspect = np.abs(values - predicted) > 2 / 3 * np.abs(values - expected)
-    if structure.axes:
-        series = Series(data, structure.axes[0], structure.positions)
-        places = np.flatnonzero(doubtful[series.order])
+    if not len(doubts.expected):
+        return doubts
+    doubtful = data.take(doubts.mask)
+    values, predicted = doubtful.values, predict(doubtful.indices)
+    suspect = np.abs(values - predicted) > 2 / 3 * np.abs(values - doubts.expected)
+    if axis := structure.axis:
+        series = Series(data, axis, structure.positions)
+        places = np.flatnonzero(doubts.mask[series.order])
         runs = np.cumsum((np.diff(places, prepend=-2) != 1) | np.isin(places, series.starts))
-        readings = np.unique(np.column_stack([runs, data.values[series.order[places]]]), axis=0)
-        in_event = np.bincount(readings[:, 0].astype(int))[runs] >= _MIN_EVENT
-        suspect &= ~in_event[np.argsort(series.order[places])]
-    return suspect
+        suspect &= _variety(runs[np.argsort(series.order[places])], values) < _MIN_EVENT
+        # Among many doubtful entries, some share a step by chance.
+        by_chance = 4 * len(values) / len(series.busy[0])
+        suspect &= (
+            _variety(steps_along(doubtful.indices, data.shape, axis), values)
+            < _MIN_EVENT + by_chance // 1
+        )
+    wild = doubts.mask.copy()
+    wild[wild] = suspect
+    return wild, predicted[suspect]
+
+
+def _variety(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """How many different values each one's group has."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    readings = np.unique(np.column_stack([groups, values]), axis=0)
+    return np.bincount(readings[:, 0].astype(int))[groups]

@@ -1,6 +1,6 @@
 """Mapping values to the scale that a model works on, and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -46,29 +46,41 @@ class Transform:
     high: np.ndarray
 
     def forward(self, data: Observations) -> Observations:
-        bent, low, high, centre, scale = self._spread(
-            data.indices, self.bent, self.low, self.high, self.centre, self.scale
+        return data.with_values(self.to_working(data.indices, data.values))
+
+    def to_working(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        low, high, centre, scale = self._spread(
+            indices, self.low, self.high, self.centre, self.scale
         )
-        values = np.clip(data.values, low, high, dtype=np.float64)
-        _FUNCTIONS[self.name].apply(values, out=values, where=self.bent.all() or bent)
+        values = np.minimum(np.maximum(values, low, dtype=np.float64), high)
+        if self.name != "none":
+            _FUNCTIONS[self.name].apply(values, out=values, where=self._where_bent(indices))
         values -= centre
         values /= scale
-        return data.with_values(values)
+        return values
 
     def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
-        bent, centre, scale, low, high = self._spread(
-            indices, self.bent, self.centre, self.scale, *self._range
-        )
+        centre, scale, low, high = self._spread(indices, self.centre, self.scale, *self._range)
         values = np.multiply(working, scale, dtype=np.float64)
         values += centre
         np.clip(values, low, high, out=values)
-        return _FUNCTIONS[self.name].invert(values, out=values, where=bool(self.bent.all()) or bent)
+        return _FUNCTIONS[self.name].invert(values, out=values, where=self._where_bent(indices))
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""
         bent, scale = self._spread(indices, self.bent, self.scale)
         curvature = {"none": 0 * values, "sqrt": np.ones_like(values), "log": values / 2}
         return curvature.get(self.name, (values + 1) / 2) * np.where(bent, scale, 0) ** 2
+
+    def covering(self, least: np.ndarray, greatest: np.ndarray, seen: np.ndarray) -> "Transform":
+        """With room for the `seen` variables to reach these extremes, and somewhat beyond."""
+        room = (self.high - self.low) / 4
+        floor = np.where(
+            self.bent, np.where(_allows(self.name, least), least, self.low), least - room
+        )
+        low = np.where(seen & (least < self.low), floor, self.low)
+        high = np.where(seen & (greatest > self.high - room), greatest + 2 * room, self.high)
+        return replace(self, low=low, high=high)
 
     def state(self) -> State:
         return {
@@ -90,6 +102,9 @@ class Transform:
     def _range(self) -> list[np.ndarray]:
         function = _FUNCTIONS[self.name].apply
         return [function(end, out=end.copy(), where=self.bent) for end in (self.low, self.high)]
+
+    def _where_bent(self, indices: np.ndarray) -> Any:
+        return bool(self.bent.all()) or self.variables.spread(self.bent, indices)
 
     def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
         return [self.variables.spread(table, indices) for table in tables]

@@ -44,16 +44,6 @@ class Variables:
     def from_state(cls, state: State) -> "Variables":
         return cls(state["mode"], state["count"])
 
-    def loss(self, truth: Observations, predicted: np.ndarray, long: np.ndarray) -> float:
-        """The mean log of each variable's RMSE × MAE, in each kind of gap.
-
-        No change of units reorders it, and the MAE steadies it against a few large errors.
-        """
-        groups = 2 * self.of(truth.indices).astype(np.intp) + long
-        counts, errors = np.bincount(groups), np.abs(predicted - truth.values)
-        absolute, squared = (np.bincount(groups, x) / counts.clip(1) for x in (errors, errors**2))
-        return float(np.average(np.log(absolute * np.sqrt(squared) + 1e-300), weights=counts))
-
 
 def ranks_of(values: np.ndarray) -> np.ndarray:
     """From 1, with ties averaged. SciPy's version would add half a second of imports."""
@@ -70,8 +60,8 @@ def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: floa
     return np.append(ranked.astype(np.float64), np.nan)[np.where(counts > 0, places, -1)]
 
 
-def mixed_unit_mode(data: Observations, candidates: list[int]) -> int | None:
-    """The mode that says most about a value, of those whose rows seem to change units."""
+def mixed_unit_modes(data: Observations, candidates: list[int]) -> list[int]:
+    """The modes whose rows seem to change units, first the one that says most about a value."""
     data = data.take(data.values != 0)  # Zeros say nothing about a unit.
     mixed = [mode for mode in candidates if _largest_jump(data, mode) > _UNIT_JUMP]
 
@@ -79,7 +69,7 @@ def mixed_unit_mode(data: Observations, candidates: list[int]) -> int | None:
         logs, rows = np.log(np.abs(data.values)), Variables(mode, data.shape[mode])
         return float(rows.spread(rows.means(data.indices, logs), data.indices).var())
 
-    return max(mixed, key=explained, default=None)
+    return sorted(mixed, key=explained, reverse=True)
 
 
 def _largest_jump(data: Observations, mode: int) -> float:

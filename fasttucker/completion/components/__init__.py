@@ -9,10 +9,15 @@ from fasttucker.completion.options import NETWORKS
 REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
     "means": ("means.Means", ("auto", "interpolate")),
     "local": ("local.Local", ("auto", "interpolate")),
+    "seasonal": ("seasonal.Seasonal", ("auto", "interpolate")),
     "bayes": ("bayes.Bayes", ("auto", "bayes")),
     **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},
     "linear": ("linear.Linear", ("auto", "interpolate")),
+    "similar": ("similar.Similar", ("auto",)),
+    "learned": ("learned.Learned", ("auto",)),
 }
+# The quick, all-round component by whose errors rival structures are compared.
+JUDGE = "local"
 
 
 def component_class(name: str) -> type[Component]:

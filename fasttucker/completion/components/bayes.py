@@ -1,108 +1,58 @@
-"""The `bayes` model: choosing its transform, noise, lags and rank, and keeping its samples."""
+"""`bayes`: Gibbs-sampled CP, and the search for its transform, noise, lags and rank."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.analysis.effects import fill_empty_rows
 from fasttucker.completion.analysis.lags import choose_lags
 from fasttucker.completion.analysis.series import SeriesIndex
-from fasttucker.completion.analysis.structure import Structure, thinned
+from fasttucker.completion.analysis.structure import thinned
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.corrected import Corrected
+from fasttucker.completion.components.correction import directions_of
+from fasttucker.completion.components.posterior import Beliefs, Posterior, SampledRows
 from fasttucker.completion.components.protocol import Candidate, Search
-from fasttucker.completion.options import Options
 from fasttucker.completion.state import State
-from fasttucker.completion.validation.holdout import Fold
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu.bayes.gibbs import padded, sum_of_products
+from fasttucker.kernels.cpu.bayes.gibbs import Prior
 from fasttucker.training.gibbs import Sampler
 from fasttucker.training.history import History
-from fasttucker.training.progress import reporter
 
 _RANKS = (4, 16, 32, 64)
 _PILOT_ENTRIES = 200_000
-# Sweeps for a trial and for the final average, up to 100,000 entries. More entries need fewer.
-_TRIAL_SWEEPS, _FINAL_SWEEPS = 32, 120
-_MAX_SETTLING = 6
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
-_KEPT_SAMPLES, _KEPT_BYTES = 10, 64 << 20
+_KEPT_SAMPLES, _KEPT_DRAWS, _KEPT_BYTES = 10, 4, 64 << 20
 _MIN_GAIN = 0.01
+# The local correction, which a trial goes without, may still lower its error by a third.
+_RIVAL_MARGIN = 0.8
 # A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
 # and risks large errors later, so they must lower its error by about 6% and 4%.
 _LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
-PROGRESS_STEPS = 400
 
 
-@dataclass(frozen=True)
-class Posterior:
-    """The kept samples side by side, as one CP model. `rows[m][i]` is row i's place in `table`."""
+class Bayes(Corrected):
+    @classmethod
+    def fit(cls, search: Search) -> Candidate | None:
+        validation, chains = search.validation, _Chains(search)
+        best = chains.best
+        lags = {str(mode): list(lags) for mode, lags in best.sampler.lags.items()}
+        search.choices |= {"rank": best.sampler.rank, "lags": lags}
+        bases = [best.posterior, *(chains.in_fold(x.known.data) for x in validation.folds[1:])]
+        directions = directions_of(validation.structure) if search.options.corrects else ()
+        return cls.tuned(
+            validation, best.transform, bases, chains.final, directions, True, chains.in_fold
+        )
 
-    rows: tuple[np.ndarray, ...]
-    table: np.ndarray
-
-    def __post_init__(self) -> None:
-        if self.table.ndim != 2 or len(self.rows) < 2:
-            raise ValueError("a posterior needs a table and at least two modes")
-        for rows in self.rows:
-            if rows.dtype != np.int32 or rows.min() < 0 or rows.max() >= len(self.table):
-                raise ValueError("a posterior's rows lie outside its table")
-
-    @cached_property
-    def _padded(self) -> np.ndarray:
-        table = padded(*self.table.shape)
-        table[:, : self.table.shape[1]] = self.table
-        return table
-
-    def state(self) -> State:
-        return {"rows": self.rows, "table": self.table}
-
-    def predict(self, indices: np.ndarray) -> np.ndarray:
-        places = [rows[column] for rows, column in zip(self.rows, indices.T, strict=True)]
-        return sum_of_products(self._padded, np.column_stack(places))
-
-
-class SampledRows:
-    """The rows worth sampling. Any other borrows its nearest neighbour or the average row."""
-
-    def __init__(self, data: Observations, ordered: Sequence[int]) -> None:
-        self.places, sizes = [], []
-        for mode, size in enumerate(data.shape):
-            seen = np.bincount(data.indices[:, mode], minlength=size) > 0
-            # Lags only make sense with every step in place.
-            if mode in ordered and size <= 10 * seen.sum():
-                seen[:] = True
-            places = np.where(seen, np.cumsum(seen) - 1.0, seen.sum())
-            if mode in ordered:
-                fill_empty_rows(places, seen, ordered=True)
-            self.places.append(np.rint(places).astype(np.int32))
-            sizes.append(int(seen.sum()))
-        self.shape = tuple(sizes)
-
-    def renumber(self, data: Observations) -> Observations:
-        if self.shape == data.shape:
-            return data
-        columns = [
-            places[column] for places, column in zip(self.places, data.indices.T, strict=True)
-        ]
-        return Observations(np.column_stack(columns), data.values, self.shape, assume_unique=True)
-
-    def posterior(self, samples: list[np.ndarray]) -> Posterior:
-        starts = np.cumsum([0, *self.shape[:-1]])
-        modes = np.split(np.hstack(samples), starts[1:])
-        modes[0] /= len(samples)
-        table = np.vstack([part for rows in modes for part in (rows, rows.mean(axis=0))])
-        firsts = starts + np.arange(len(modes))
-        pairs = zip(self.places, firsts.tolist(), strict=True)
-        return Posterior(tuple(places + first for places, first in pairs), table)
+    @staticmethod
+    def read_base(state: State, device: Any) -> Posterior:
+        return Posterior.from_state(state)
 
 
 @dataclass
-class Chain:
+class _Chain:
     """A sampler, the transform of its values, and how its latest sweeps did on held-out entries."""
 
     sampler: Sampler
@@ -111,162 +61,168 @@ class Chain:
     loss: float
 
 
-class BayesSearch:
+class _Sample(NamedTuple):
+    """The mean of some consecutive sweeps, and the last of them with its priors."""
+
+    mean: np.ndarray
+    draw: np.ndarray
+    priors: dict[int, Prior]
+
+
+class _Chains:
     """Chooses on the first fold, then serves the other folds and the whole data."""
 
-    def __init__(
-        self,
-        data: Observations,
-        folds: list[Fold],
-        structure: Structure,
-        options: Options,
-        tick: Callable[[float], object],
-    ) -> None:
-        self.folds, self.structure, self.options, self._tick = folds, structure, options, tick
-        self.rows = SampledRows(data, structure.ordered)
-        self._effort = float(np.clip((1e5 / len(data)) ** (1 / 3), 0.4, 1))
-        self._trial = round(_TRIAL_SWEEPS * self._effort)
-        self._train = folds[0].known.data
-        self._lags = self._choose_lags(self._train)
-        self._samplers: list[Sampler] = []
+    def __init__(self, search: Search) -> None:
+        self._search, self._options, self._validation = search, search.options, search.validation
+        self._rows = SampledRows(search.data, search.validation.structure.ordered)
+        # The budget's sweeps are for up to 100,000 entries. More entries need fewer.
+        self._share = float(np.clip((1e5 / len(search.data)) ** (1 / 3), 0.4, 1))
+        self._trial = round(self._options.budget.trial_sweeps * self._share)
+        self._train, self._sweeps = search.validation.folds[0].known.data, itertools.count()
+        self._lags = self._choose_lags()
+        self.best = self._choose()
+        self._samplers = [self.best.sampler]
 
-    def search(self, transforms: list[Transform], rival_loss: float) -> Chain:
-        """`rival_loss` is another model's loss; no rank is tried that could not approach it."""
-        ranks, variable_mode = self._ranks(), self.structure.variables.mode
-        pilot = thinned(self._train, _PILOT_ENTRIES, self.options.seed)
+    def in_fold(self, data: Observations) -> Posterior:
+        """The chosen model on another fold's entries. The chosen chain has seen the ones that this
+        fold hides, so it must first forget them."""
+        model, working = self.best.sampler, self._working(data, self.best.transform)
+        if len(data) < 20 * model.rank * sum(sorted(working.shape)[:-1]) / working.order:
+            seed = self._options.seed + next(self._sweeps)
+            sampler = Sampler(working, model.rank, seed, model.lags, model.noise_modes)
+            self._samplers.append(sampler)
+            return self._posterior(self._sample(sampler, self._trial, self._trial // 2, 2))
+        # The other modes' rows have so many entries that a tenth of them leaves no trace.
+        sampler = model.grown(model.rank)
+        sampler.observe(working)
+        sampler.restart(int(np.argmax(working.shape)))
+        return self._posterior(self._sample(sampler, self._trial // 6, self._trial // 3, 1))
+
+    def final(self, data: Observations) -> Posterior:
+        """The independent chains go on with all the data, and their samples are pooled."""
+        working, first = self._working(data, self.best.transform), self.best.sampler
+        kept = max(1, min(_KEPT_SAMPLES, _KEPT_BYTES // first.table.nbytes))
+        samplers, samples = self._samplers[: min(kept, 5)], []
+        sweeps = self._options.sweeps or round(self._options.budget.final_sweeps * self._share)
+        for sampler in samplers:
+            sampler.observe(working)
+            own = -(-sweeps // len(samplers))
+            samples += self._sample(sampler, self._trial // 4, own, kept // len(samplers))
+        self._search.history = History(first.losses, [], len(first.losses) - 1)
+        deviations = np.hstack([sample.draw - sample.mean for sample in samples[:_KEPT_DRAWS]])
+        beliefs = Beliefs(
+            tuple(sample.priors for sample in samples),
+            float(first.precision),
+            self._rows.with_average_rows(first.weights),
+            self._rows.with_average_rows(deviations, len(samples)).astype(np.float16),
+        )
+        return self._posterior(samples, beliefs)
+
+    def _choose(self) -> _Chain:
+        search, budget, ranks = self._search, self._options.budget, self._ranks()
+        rivals = [x for x in search.candidates.values() if x.stands_in and x.transform]
+        variable_mode = self._validation.structure.variables.mode
+        pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
         start = ranks[min(1, len(ranks) - 1)]
         by_variable = [] if variable_mode is None else [variable_mode]
+        transforms = search.transforms
+        if not budget.searches:
+            transforms = [x.transform for x in rivals if x.transform] or transforms
         chains = [self._start(pilot, transform, start, by_variable) for transform in transforms]
         best = min(chains, key=lambda x: x.loss + _LOG_MARGIN * (x.transform.name == "log"))
-        every_row = self._start(pilot, best.transform, start, range(pilot.order))
-        if every_row.loss < best.loss - _NOISE_MARGIN:
-            best = every_row
+        if budget.searches:
+            every_row = self._start(pilot, best.transform, start, range(pilot.order))
+            best = every_row if every_row.loss < best.loss - _NOISE_MARGIN else best
         if pilot is not self._train:
             best.sampler.observe(self._working(self._train, best.transform))
             best = self._advance(best.sampler, best.transform)
+        first = slice(len(self._validation.folds[0].valid))
+        rival_loss = min(
+            (self._validation.loss(x.predicted[first]) for x in rivals), default=np.inf
+        )
         best = self._choose_rank(best, ranks, rival_loss)
-        for _ in range(_MAX_SETTLING):
+        for _ in range(budget.settling):
             last, best = best, self._advance(best.sampler, best.transform)
             if last.loss - best.loss < 4 * _MIN_GAIN:
                 break
-        self._samplers = [best.sampler]
         return best
 
-    def fold_posteriors(self, chain: Chain) -> list[Posterior]:
-        """The chosen model in each fold. Later folds start afresh: the chain saw their entries."""
-        posteriors, model = [chain.posterior], chain.sampler
-        for seed, fold in enumerate(self.folds[1:], self.options.seed + 1):
-            data = self._working(fold.known.data, chain.transform)
-            sampler = Sampler(data, model.rank, seed, model.lags, model.noise_modes)
-            self._samplers.append(sampler)
-            posteriors.append(
-                self.rows.posterior(self._sample(sampler, self._trial, self._trial // 2, 2))
-            )
-        return posteriors
-
-    def final_posterior(self, chain: Chain, data: Observations) -> Posterior:
-        """Every fold's chain goes on with all the data, and their samples are pooled."""
-        working, chains = self._working(data, chain.transform), len(self._samplers)
-        sweeps = -(-(self.options.sweeps or round(_FINAL_SWEEPS * self._effort)) // chains)
-        kept = min(_KEPT_SAMPLES, _KEPT_BYTES // chain.sampler.table.nbytes)
-        samples = []
-        for sampler in self._samplers[: max(kept, 1)]:
-            sampler.observe(working)
-            samples += self._sample(sampler, self._trial // 4, sweeps, max(kept // chains, 1))
-        return self.rows.posterior(samples)
-
     def _ranks(self) -> list[int]:
-        if self.options.rank is not None:
-            rank = int(self.options.rank)  # type: ignore[arg-type]
+        if self._options.rank is not None:
+            rank = int(self._options.rank)  # type: ignore[arg-type]
             return [min(rank, 16)] * 2 + [rank] * (rank > 16)
         # No tensor's rank exceeds the product of its shorter modes, nor can few entries fix many.
-        sizes = sorted(self.rows.shape)
+        sizes = sorted(self._rows.shape)
         limit = min(np.prod(sizes[:-1], dtype=float), 4 * len(self._train) / sum(sizes))
-        return [_RANKS[0], *(rank for low, rank in itertools.pairwise(_RANKS) if low < limit)]
+        ranks = [_RANKS[0], *(rank for low, rank in itertools.pairwise(_RANKS) if low < limit)]
+        return [rank for rank in ranks if rank <= self._options.budget.top_rank]
 
-    def _choose_lags(self, data: Observations) -> dict[int, tuple[int, ...]]:
-        given, lags = self.options.lags or {}, {}
-        known = SeriesIndex(
-            self.rows.renumber(thinned(data, _PILOT_ENTRIES, self.options.seed)), {}
-        )
-        for mode in self.structure.ordered:
+    def _choose_lags(self) -> dict[int, tuple[int, ...]]:
+        given, lags = self._options.lags or {}, {}
+        pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
+        known = SeriesIndex(self._rows.renumber(pilot), {})
+        for mode in self._validation.structure.ordered:
             steps = sorted(set(given[mode])) if mode in given else choose_lags(known, mode)
-            lags[mode] = tuple(int(lag) for lag in steps if lag < self.rows.shape[mode])
+            lags[mode] = tuple(int(lag) for lag in steps if lag < self._rows.shape[mode])
         return {mode: steps for mode, steps in lags.items() if steps}
 
-    def _choose_rank(self, best: Chain, ranks: list[int], rival_loss: float) -> Chain:
+    def _choose_rank(self, best: _Chain, ranks: list[int], rival_loss: float) -> _Chain:
+        """No rank is tried that could not approach `rival_loss`, another model's."""
         pilot = best
         for rank in ranks[2:]:
             larger = self._advance(best.sampler.grown(rank), best.transform)
             gain = best.loss - larger.loss
-            if gain < _MIN_GAIN and self.options.rank is None:
+            if gain < _MIN_GAIN and self._options.rank is None:
                 break
             best = larger
-            if best.loss - 2 * gain > rival_loss:
+            if best.loss - 2 * gain > rival_loss + _RIVAL_MARGIN:
                 break
-        if best is pilot and ranks[0] < best.sampler.rank:
+        if best is pilot and self._options.budget.searches and ranks[0] < best.sampler.rank:
             small = self._start(self._train, best.transform, ranks[0], best.sampler.noise_modes)
             best = min(best, small, key=lambda chain: chain.loss)
         return best
 
     def _start(
         self, data: Observations, transform: Transform, rank: int, noise_modes: Sequence[int]
-    ) -> Chain:
+    ) -> _Chain:
         working = self._working(data, transform)
         return self._advance(
-            Sampler(working, rank, self.options.seed, self._lags, noise_modes), transform
+            Sampler(working, rank, self._options.seed, self._lags, noise_modes), transform
         )
 
-    def _advance(self, sampler: Sampler, transform: Transform) -> Chain:
-        (_, valid, long), half = self.folds[0], self._trial // 2
-        posterior = self.rows.posterior(self._sample(sampler, half, half, 2))
-        predicted = transform.inverse(valid.indices, posterior.predict(valid.indices))
-        return Chain(
-            sampler, transform, posterior, self.structure.variables.loss(valid, predicted, long)
-        )
+    def _advance(self, sampler: Sampler, transform: Transform) -> _Chain:
+        asked, half = self._validation.folds[0].valid.indices, self._trial // 2
+        posterior = self._posterior(self._sample(sampler, half, half, 2))
+        loss = self._validation.loss(transform.inverse(asked, posterior.predict(asked)))
+        return _Chain(sampler, transform, posterior, loss)
 
     def _working(self, data: Observations, transform: Transform) -> Observations:
-        return self.rows.renumber(transform.forward(data))
+        return self._rows.renumber(transform.forward(data))
 
-    def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> list[np.ndarray]:
+    def _posterior(self, samples: list[_Sample], beliefs: Beliefs | None = None) -> Posterior:
+        return self._rows.posterior([sample.mean for sample in samples], beliefs)
+
+    def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> list[_Sample]:
+        rank, samples = sampler.rank, []
         kept = max(1, min(kept, sweeps, _KEPT_BYTES // sampler.table.nbytes))
-        samples = np.zeros((kept, len(sampler.table), sampler.rank), np.float32)
-        slots = np.arange(sweeps) * kept // sweeps
-        for slot in [None] * burn_in + slots.tolist():
-            sampler.sweep()
-            self._tick(sampler.losses[-1])
-            if slot is not None:
-                samples[slot] += sampler.table[:, : sampler.rank]
-        samples /= np.bincount(slots)[:, None, None]
-        return list(samples)
+        for _ in range(burn_in):
+            self._sweep(sampler)
+        for count in np.bincount(np.arange(sweeps) * kept // sweeps).tolist():
+            total = np.zeros_like(sampler.table)
+            for _ in range(count):
+                total += self._sweep(sampler)
+            priors = {
+                mode: Prior(
+                    lags, mean[:rank].copy(), taps[..., :rank].copy(), x[:, :rank, :rank].copy()
+                )
+                for mode, (lags, mean, taps, x) in sampler.priors.items()
+            }
+            samples.append(_Sample(total[:, :rank] / count, sampler.table[:, :rank].copy(), priors))
+        return samples
 
-
-class Bayes(Corrected):
-    @classmethod
-    def fit(cls, search: Search) -> Candidate | None:
-        validation, options, steps = search.validation, search.options, itertools.count()
-        rivals = [x.predicted for x in search.candidates.values() if x.stands_in]
-        with reporter(search.progress, PROGRESS_STEPS) as report:
-            chains = BayesSearch(
-                search.data, validation.folds, validation.structure, options,
-                lambda loss: report(next(steps), loss, None),
-            )  # fmt: skip
-            chain = chains.search(
-                search.transforms, min(map(validation.loss, rivals), default=np.inf)
-            )
-            posteriors = chains.fold_posteriors(chain)
-        sampler = chain.sampler
-        lags = {str(mode): list(lags) for mode, lags in sampler.lags.items()}
-        search.choices |= {"rank": sampler.rank, "lags": lags}
-
-        def refit(data: Observations) -> Posterior:
-            posterior = chains.final_posterior(chain, data)
-            search.history = History(sampler.losses, [], len(sampler.losses) - 1)
-            return posterior
-
-        axes = validation.structure.directions if options.corrects else ()
-        return cls.tuned(validation, chain.transform, posteriors, refit, axes)
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Posterior:
-        return Posterior(tuple(state["rows"]), state["table"])
+    def _sweep(self, sampler: Sampler) -> np.ndarray:
+        sampler.sweep()
+        step = next(self._sweeps)
+        if callable(self._search.progress):
+            self._search.progress(step, sampler.losses[-1], None)
+        return sampler.table

@@ -9,20 +9,21 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.gaps import Queries
+from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.components.correction import (
+    Direction,
     Stage,
-    Trial,
     condition_stages,
     fit_correction,
 )
-from fasttucker.completion.components.protocol import Candidate, Queries, Search
+from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.components.smoothers import Smoothed
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
-from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.folds import Fold, Validation
 from fasttucker.data.observations import Observations
 
 
@@ -30,6 +31,10 @@ class Base(Protocol):
     """A model of the working values."""
 
     def predict(self, indices: np.ndarray) -> np.ndarray: ...
+
+    def folded_in(self, new: NewData, working: Observations) -> "Base":
+        """A model of the new rows, with the free ones estimated from `working`."""
+        ...
 
     def state(self) -> State: ...
 
@@ -54,14 +59,21 @@ class Corrected(ABC):
     def read_base(state: State, device: Any) -> Base: ...
 
     def predict(self, queries: Queries) -> np.ndarray:
-        indices, long = queries.indices, queries.kinds
-        working = self.base.predict(indices)
+        working = self.base.predict(queries.indices)
         for stage, smoothed in zip(self.stages, self._smoothed, strict=True):
-            working = working + stage.gains[long] * smoothed(indices)
-        return self._map_back(indices, long, working)
+            working = working + stage.gains[queries.long] * smoothed(queries)
+        return self._map_back(queries.indices, queries.long, working)
 
     def condition(self, new: NewData) -> Self:
-        return replace(self, known=new.known)
+        transform = new.transform(self.transform)
+        return type(self)(
+            transform,
+            self.base.folded_in(new, transform.forward(new.recent)),
+            tuple(Stage(stage.smoother.on(new), stage.gains) for stage in self.stages),
+            new.variables(self.variables),
+            new.take(self.variables.mode, self.variance, 1),
+            new.known if self.stages else None,
+        )
 
     def state(self) -> State:
         return {
@@ -90,33 +102,50 @@ class Corrected(ABC):
         transform: Transform,
         bases: Sequence[Base],
         refit: Callable[[Observations], Base],
-        axes: Sequence[Axis],
+        directions: Sequence[Direction],
         unbias: bool = True,
+        in_further_fold: Callable[[Observations], Base] | None = None,
     ) -> Candidate:
-        """Validate one base a fold, and try a correction along each of the `axes`."""
-        folds, structure, truth = validation.folds, validation.structure, validation.truth
+        """Validate one base a fold, and try a correction in each of the `directions`."""
+        folds, variables, truth = validation.folds, validation.structure.variables, validation.truth
         pairs = list(zip(bases, folds, strict=True))
-        errors = [_residuals(base, transform, fold.valid) for base, fold in pairs]
+        errors = np.concatenate([_residuals(base, transform, fold.valid) for base, fold in pairs])
         stages: tuple[Stage, ...] = ()
-        remaining = np.concatenate(errors)
-        if axes:
-            trials = [
-                Trial(known, _residuals(base, transform, known.data), valid.indices, wrong, long)
-                for (base, (known, valid, long)), wrong in zip(pairs, errors, strict=True)
-            ]
-            stages, remaining = fit_correction(trials, structure, axes)
-        working = transform.forward(truth).values - remaining
-        variance = np.zeros((2, structure.variables.count))
-        if unbias and transform.name != "none":
-            variance = _variance(validation, transform, working, remaining)
-        first = cls(transform, bases[0], stages, structure.variables, variance, folds[0].known)
-        return Candidate(
-            first._map_back(truth.indices, validation.kinds, working),
-            lambda fold: replace(first, base=bases[fold], known=folds[fold].known),
-            lambda known: replace(first, base=refit(known.data), known=known if stages else None),
-            {"transform": transform.name, "correction": [list(x.smoother.axis) for x in stages]},
-            looks_around=bool(stages),
-        )
+        if directions:
+            residuals = [_residuals(base, transform, fold.known.data) for base, fold in pairs]
+            stages, errors = fit_correction(validation, residuals, errors, directions)
+        working, variance = transform.forward(truth).values - errors, np.zeros((2, variables.count))
+        # A median maps back as it is.
+        if unbias and transform.name != "none" and validation.options.metric == "rmse":
+            variance = _variance(validation, transform, working, errors)
+        first = cls(transform, bases[0], stages, variables, variance, None)
+
+        def in_fold(number: int, fold: Fold) -> "Corrected":
+            base = (
+                bases[number]
+                if number < len(bases)
+                else (in_further_fold or refit)(fold.known.data)
+            )
+            return replace(first, base=base, known=fold.known)
+
+        def final(known: SeriesIndex) -> "Corrected":
+            return replace(
+                first, base=refit(known.data), known=known if stages else None
+            )._settled()
+
+        choices = {
+            "transform": transform.name,
+            "correction": [list(x.smoother.axis) for x in stages],
+        }
+        predicted = first._map_back(truth.indices, validation.long, working)
+        return Candidate(predicted, in_fold, final, transform, choices, looks_around=bool(stages))
+
+    def _settled(self) -> Self:
+        """With the covariances that the whole data gave, which a few new rows could not."""
+        pairs = zip(self.stages, self._smoothed, strict=True)
+        settled = replace(self, stages=tuple(Stage(x.smoother, stage.gains) for stage, x in pairs))
+        vars(settled)["_smoothed"] = self._smoothed
+        return settled
 
     @cached_property
     def _smoothed(self) -> list[Smoothed]:
@@ -136,7 +165,7 @@ class Corrected(ABC):
 
 
 def _residuals(base: Base, transform: Transform, data: Observations) -> np.ndarray:
-    return transform.forward(data).values - base.predict(data.indices)
+    return transform.to_working(data.indices, data.values) - base.predict(data.indices)
 
 
 def _variance(
@@ -147,9 +176,12 @@ def _variance(
     values = transform.inverse(indices, working)
     lift, shortfall = transform.lift(indices, values), validation.truth.values - values
     rows = []
-    for part in (validation.kinds == 0, validation.kinds == 1):
+    for part in (validation.long == 0, validation.long == 1):
+        weights = validation.importance[part] / (
+            validation.importance[part].mean() if part.any() else 1
+        )
         products, energy, limit = (
-            means(indices[part], x[part]) for x in (lift * shortfall, lift**2, errors**2)
+            means(indices[part], weights * x[part]) for x in (lift * shortfall, lift**2, errors**2)
         )
         rows.append(np.clip(products / (energy + 1e-300), 0, limit))
     return np.array(rows)

@@ -6,7 +6,7 @@ full grid with a separable covariance, that sequence is exact kriging.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,28 @@ from fasttucker.completion.components.smoothers import (
     fit_along_series,
 )
 from fasttucker.completion.state import State
+from fasttucker.completion.validation.folds import Validation
 
 _MIN_GAIN = 0.002
 # A fibre's covariance costs its length squared for each entry.
 _MAX_ACROSS_ENTRIES = 64
+
+
+class Direction(NamedTuple):
+    """An axis, or with a `period` its steps of one phase. One that `leads` is tried first."""
+
+    axis: Axis
+    period: int = 1
+    leads: bool = False
+
+
+def directions_of(structure: Structure) -> list[Direction]:
+    """The axes, the smoothest first, and each mode that is not the fast end of one."""
+    ends = {axis[-1] for axis in structure.axes}
+    plain = [(mode,) for mode in range(len(structure.shape)) if mode not in ends]
+    if len(plain) == 2 and not ends:  # A matrix's row effects already share a level down a column.
+        plain = [min(plain, key=lambda axis: (structure.shape[axis[0]], -axis[0]))]
+    return [Direction(axis) for axis in (*structure.axes, *plain)]
 
 
 @dataclass(frozen=True)
@@ -32,6 +50,10 @@ class Stage:
 
     smoother: AlongSeries | AcrossFibres
     gains: np.ndarray
+
+    def passed_on(self, residuals: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """What the next stage smooths, given this one's leave-one-out errors."""
+        return residuals + min(self.gains[0], 1) * (errors - residuals)
 
     def state(self) -> State:
         return {"gains": self.gains, **self.smoother.state()}
@@ -42,99 +64,81 @@ class Stage:
         return cls(kind.from_state(state), state["gains"])
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A model's working residuals in one fold, with what judges a correction of them."""
+class _Attempt(NamedTuple):
+    """The share of the squared error that a stage removes, and what it leaves."""
 
-    known: SeriesIndex
-    residuals: np.ndarray
-    queries: np.ndarray
+    gain: float
+    stage: Stage
+    residuals: list[np.ndarray]
     errors: np.ndarray
-    long: np.ndarray
 
 
 def condition_stages(
     stages: tuple[Stage, ...], known: SeriesIndex, residuals: np.ndarray
 ) -> list[Smoothed]:
-    predictors = []
+    smoothed = []
     for stage in stages:
-        predictor, errors = stage.smoother.condition(known, residuals)
-        residuals = _passed_on(residuals, errors, stage.gains)
-        predictors.append(predictor)
-    return predictors
-
-
-def _passed_on(residuals: np.ndarray, errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
-    return residuals + min(gains[0], 1) * (errors - residuals)
+        result, errors = stage.smoother.condition(known, residuals)
+        residuals = stage.passed_on(residuals, errors)
+        smoothed.append(result)
+    return smoothed
 
 
 def fit_correction(
-    trials: list[Trial], structure: Structure, axes: Sequence[Axis]
+    validation: Validation,
+    residuals: list[np.ndarray],
+    errors: np.ndarray,
+    directions: Sequence[Direction],
 ) -> tuple[tuple[Stage, ...], np.ndarray]:
-    """The stages that lower the held-out error, and the held-out errors that remain."""
-    first = trials[0].known
-    axes = [axis for axis in axes if _has_company(first, axis)]
-    alone = {axis: _try_stage(trials, axis, structure) for axis in axes}
+    """The stages that lower a model's held-out errors, and the errors that remain. `residuals`
+    are those of each fold's known entries."""
+    first = validation.folds[0].known
+    directions = [x for x in directions if len(first.along(*x[:2]).heads) < 0.95 * len(first.data)]
     stages: list[Stage] = []
-    for axis in sorted(axes, key=lambda axis: -alone[axis][0]):
-        gain, stage, corrected = _try_stage(trials, axis, structure) if stages else alone[axis]
-        if gain > _MIN_GAIN:
-            stages.append(stage)
-            trials = corrected
-    return tuple(stages), np.concatenate([trial.errors for trial in trials])
+    for leads in (True, False):
+        alone = [
+            (_attempt(validation, residuals, errors, x), x) for x in directions if x.leads == leads
+        ]
+        before = len(stages)
+        for attempt, direction in sorted(alone, key=lambda pair: -pair[0].gain):
+            if len(stages) > before:
+                attempt = _attempt(validation, residuals, errors, direction)
+            if attempt.gain > _MIN_GAIN:
+                stages.append(attempt.stage)
+                residuals, errors = attempt.residuals, attempt.errors
+    return tuple(stages), errors
 
 
-def _has_company(known: SeriesIndex, axis: Axis) -> bool:
-    return len(known.along(axis).lengths) < 0.95 * len(known.data)
-
-
-def _fit_smoother(trial: Trial, axis: Axis, structure: Structure) -> AlongSeries | AcrossFibres:
-    known, ordered = trial.known, axis in structure.axes
-    short = known.data.shape[axis[0]] <= MAX_ACROSS_ROWS
-    if not ordered and short and known.along(axis).lengths.mean() <= _MAX_ACROSS_ENTRIES:
-        return AcrossFibres(axis[0])
-    return fit_along_series(known, trial.residuals, axis, structure.variables, ordered)
-
-
-def _try_stage(
-    trials: list[Trial], axis: Axis, structure: Structure
-) -> tuple[float, Stage, list[Trial]]:
-    """The share of the squared error that a stage removes, the stage, and what it leaves."""
-    smoother = _fit_smoother(trials[0], axis, structure)
+def _attempt(
+    validation: Validation, residuals: list[np.ndarray], errors: np.ndarray, direction: Direction
+) -> _Attempt:
+    structure, first, (axis, period, _) = validation.structure, validation.folds[0].known, direction
+    ordered, short = axis in structure.axes, structure.shape[axis[0]] <= MAX_ACROSS_ROWS
+    smoother: AlongSeries | AcrossFibres
+    if not ordered and short and first.along(axis).lengths.mean() <= _MAX_ACROSS_ENTRIES:
+        smoother = AcrossFibres(axis[0])
+    else:
+        smoother = fit_along_series(first, residuals[0], axis, structure.variables, ordered, period)
     outputs, left = [], []
-    for trial in trials:
-        predictor, errors = smoother.condition(trial.known, trial.residuals)
-        outputs.append(predictor(trial.queries))
-        left.append(errors)
-    queries, errors, long = (
-        np.concatenate([getattr(trial, name) for trial in trials])
-        for name in ("queries", "errors", "long")
-    )
-    squares = structure.variables.means(queries, errors**2)
-    weights = 1 / (structure.variables.spread(squares, queries) + 1e-3 * squares.mean() + 1e-200)
-    output = np.concatenate(outputs)
-    gains = np.array([_gain(output * part, errors, weights) for part in (~long, long)])
-    before = (weights * errors**2).sum()
-    after = (weights * (errors - gains[long.astype(int)] * output) ** 2).sum()
-    corrected = [
-        Trial(
-            trial.known,
-            _passed_on(trial.residuals, passed, gains),
-            trial.queries,
-            trial.errors - gains[trial.long.astype(int)] * output,
-            trial.long,
-        )
-        for trial, output, passed in zip(trials, outputs, left, strict=True)
-    ]
+    for fold, own in zip(validation.folds, residuals, strict=True):
+        smoothed, passed = smoother.condition(fold.known, own)
+        outputs.append(smoothed(fold.queries))
+        left.append(passed)
+    long, output, weights = validation.long, np.concatenate(outputs), validation.balanced(errors)
+    gains = [_gain(output * (long == x), errors, weights, validation.runs) for x in (0, 1)]
+    stage = Stage(smoother, np.array(gains))
+    remaining = errors - stage.gains[long] * output
+    share = (weights * remaining**2).sum() / ((weights * errors**2).sum() + 1e-200)
     # Any stage removes about one entry's worth of error by chance.
-    return 1 - after / (before + 1e-200) - 2 / len(errors), Stage(smoother, gains), corrected
+    passed_on = [stage.passed_on(*pair) for pair in zip(residuals, left, strict=True)]
+    return _Attempt(1 - share - 2 / len(errors), stage, passed_on, remaining)
 
 
-def _gain(output: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> float:
+def _gain(output: np.ndarray, errors: np.ndarray, weights: np.ndarray, runs: np.ndarray) -> float:
     """The least-squares factor, drawn towards the likelihood's own factor of 1."""
     energy = (weights * output**2).sum()
     if not energy:
         return 1.0
     slope = (weights * output * errors).sum() / energy
-    variance = ((weights * output * (errors - slope * output) / energy) ** 2).sum()
+    variance = (np.bincount(runs, weights * output * (errors - slope * output) / energy) ** 2).sum()
     return float(np.clip(1 + (slope - 1) * 0.25 / (0.25 + variance), 0, 3))

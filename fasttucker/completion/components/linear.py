@@ -1,12 +1,13 @@
-"""`linear`: straight lines along the main axis, with no answer beyond the ends of a series."""
+"""`linear`: straight lines along the smoothest axis, with no answer beyond the ends of a series."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.series import Axis, SeriesIndex
-from fasttucker.completion.components.protocol import Candidate, Queries, Search
+from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
 
@@ -14,31 +15,26 @@ from fasttucker.completion.state import State
 @dataclass(frozen=True)
 class Linear:
     axis: Axis
-    known: SeriesIndex
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        folds, axis = search.validation.folds, search.validation.structure.axis
-        if not axis:
+        if not (axes := search.validation.structure.axes):
             return None
-        return Candidate(
-            np.concatenate([fold.known.interpolate(axis, fold.valid.indices) for fold in folds]),
-            lambda fold: cls(axis, folds[fold].known),
-            lambda known: cls(axis, known),
-            incumbent=True,
-        )
+        lines = cls(axes[0])
+        predicted = np.concatenate([lines.predict(x.queries) for x in search.validation.folds])
+        return Candidate(predicted, lambda *_: lines, lambda _: lines, incumbent=True)
 
     def predict(self, queries: Queries) -> np.ndarray:
-        return self.known.interpolate(self.axis, queries.indices)
+        around, known = queries.neighbours(self.axis), queries.known
+        assert known is not None
+        return known.along(self.axis).interpolate(known.data.values, around, flat_ends=False)
 
     def condition(self, new: NewData) -> Self:
-        return replace(self, known=new.known)
+        return self
 
     def state(self) -> State:
         return {"axis": self.axis}
 
     @classmethod
     def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        if known is None:
-            raise ValueError("interpolation needs the observed entries")
-        return cls(tuple(state["axis"]), known)
+        return cls(tuple(state["axis"]))

@@ -1,8 +1,9 @@
-"""`local`: row effects off the main axis, and the local correction, which continues trends."""
+"""`local`: row effects off the smoothest axis, and the local correction, which follows trends."""
 
 from dataclasses import replace
 
 from fasttucker.completion.analysis.transforms import Transform
+from fasttucker.completion.components.correction import directions_of
 from fasttucker.completion.components.means import Means
 from fasttucker.completion.components.protocol import Candidate, Search
 
@@ -13,11 +14,13 @@ class Local(Means):
         validation, structure = search.validation, search.validation.structure
         if not search.options.corrects:
             return None
+        smoothest, directions = (*structure.axes, ())[0], directions_of(structure)
 
         def loss(transform: Transform) -> float:
-            trial = cls.of_effects(search, transform, structure.axis, structure.axes[:1])
+            trial = cls.of_effects(search, transform, smoothest, directions[: bool(smoothest)])
             return validation.loss(trial.predicted)
 
-        transform = min(search.transforms, key=loss)
-        candidate = cls.of_effects(search, transform, structure.axis, structure.directions)
-        return replace(candidate, stands_in=True)
+        transform = (
+            min(search.transforms, key=loss) if search.transforms[1:] else search.transforms[0]
+        )
+        return replace(cls.of_effects(search, transform, smoothest, directions), stands_in=True)

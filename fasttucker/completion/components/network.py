@@ -135,10 +135,7 @@ class Network:
 
     def folded_in(self, new: NewData, working: Observations) -> "Network":
         """A model of the rows of `new` alone, with the free ones fitted to `working`."""
-        starts = [
-            np.where(free & new.unrelated, -1, rows)
-            for rows, free in zip(new.rows, new.free, strict=True)
-        ]
+        starts = new.rows
         sizes = zip(starts, self.module.shape, strict=True)
         is_whole = all(np.count_nonzero(rows >= 0) == size for rows, size in sizes)
         source = self if is_whole else self._without_graphs

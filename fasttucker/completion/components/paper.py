@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fasttucker.completion.components.corrected import Corrected
+from fasttucker.completion.components.correction import directions_of
 from fasttucker.completion.components.network import Network, for_training, paper_transform
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.components.tuning import Tuning
@@ -50,7 +51,7 @@ class PaperModel(Corrected):
             return replace(best, network=network).refitted(data, structure.ordered)
 
         search.choices["rank"] = network.arguments["rank"]
-        axes = structure.directions if options.corrects else ()
+        axes = directions_of(structure) if options.corrects else ()
         return cls.tuned(validation, transform, [network], refit, axes, unbias=options.tune)
 
     @staticmethod

@@ -1,29 +1,26 @@
 """What every component can do, and what it is given to do it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
 
+from fasttucker.completion.analysis.gaps import KINDS, Queries
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.transforms import Transform, candidate_transforms
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.options import Options
 from fasttucker.completion.state import State
-from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.folds import Fold, Validation
+from fasttucker.completion.validation.mixture import Mixture
+from fasttucker.completion.validation.weights import fit_weights
 from fasttucker.data.observations import Observations
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
 
-
-@dataclass(frozen=True)
-class Queries:
-    """Coordinates, and the kind of gap that each lies in."""
-
-    indices: np.ndarray
-    kinds: np.ndarray
+_MIN_SHARE = 0.012
 
 
 class Component(Protocol):
@@ -56,18 +53,22 @@ class Candidate:
 
     Attributes:
         predicted: Its prediction for each held-out entry.
-        in_fold: Builds it from a fold's known entries alone.
+        in_fold: Builds it from the known entries of a fold, given with its number.
         final: Builds it from all the entries.
+        transform: The scale that it works on, if any.
         choices: What it chose, for the report.
+        needs: The components whose answers it reads.
         looks_around: Whether it needs the observed entries to predict.
         stands_in: Whether it answers where another component cannot.
         incumbent: Whether it gives up weight only on clear evidence.
     """
 
     predicted: np.ndarray
-    in_fold: Callable[[int], Component]
+    in_fold: Callable[[int, Fold], Component]
     final: Callable[[SeriesIndex], Component]
+    transform: Transform | None = None
     choices: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
     looks_around: bool = True
     stands_in: bool = False
     incumbent: bool = False
@@ -75,10 +76,9 @@ class Candidate:
 
 @dataclass
 class Search:
-    """One fit in progress. `trusted` is `data` less its doubtful readings."""
+    """One fit in progress. `data` has the doubtful readings too, which `validation` leaves out."""
 
     data: Observations
-    trusted: Observations
     validation: Validation
     options: Options
     progress: bool | Report | None
@@ -88,5 +88,52 @@ class Search:
 
     @cached_property
     def transforms(self) -> list[Transform]:
-        units = self.validation.structure.units
-        return candidate_transforms(self.options.transform, self.trusted, units)
+        trusted, units = self.validation.holdouts.known.data, self.validation.structure.units
+        return candidate_transforms(self.options.transform, trusted, units)
+
+    @property
+    def stand_in(self) -> str:
+        return max(self.candidates, key=lambda name: self.candidates[name].stands_in)
+
+    @property
+    def answers(self) -> dict[str, np.ndarray]:
+        return {name: candidate.predicted for name, candidate in self.candidates.items()}
+
+    def widen(self, folds: int) -> None:
+        """Hold out more entries, and have every candidate, as it was tuned, predict them."""
+        if folds <= (first := len(self.validation.folds)):
+            return
+        # One that earns next to no weight is not worth the time.
+        at = (
+            self.validation.kinds,
+            self.validation.structure.variables.of(self.validation.truth.indices),
+        )
+        shares = {
+            n: np.mean(x[at] * self.validation.importance)
+            for n, x in self.mixture().weights.items()
+        }
+        self.candidates = {
+            name: x
+            for name, x in self.candidates.items()
+            if shares.get(name, 0) > _MIN_SHARE or x.incumbent or name == self.stand_in
+        }
+        self.validation = self.validation.with_folds(folds)
+        for number, fold in enumerate(self.validation.folds[first:], first):
+            queries = replace(fold.queries, answers={})
+            for name, candidate in self.candidates.items():
+                queries.answers[name] = candidate.in_fold(number, fold).predict(queries)
+                candidate.predicted = np.append(candidate.predicted, queries.answers[name])
+
+    def mixture(self) -> Mixture:
+        """Weights for the candidates so far."""
+        variables, names = self.validation.structure.variables, list(self.candidates)
+        mixture = Mixture({}, variables, self.stand_in)
+        weights = np.ones((KINDS, variables.count, 1))
+        if len(names) > 1:
+            columns = np.column_stack([mixture.answer(self.answers, name) for name in names])
+            incumbent = next(
+                (at for at, n in enumerate(names) if self.candidates[n].incumbent), None
+            )
+            weights = fit_weights(self.validation, columns, incumbent)
+        shares = zip(names, np.moveaxis(weights, 2, 0), strict=True)
+        return replace(mixture, weights={name: x.copy() for name, x in shares if x.any()})

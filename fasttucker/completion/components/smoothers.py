@@ -1,21 +1,34 @@
 """Predicting a residual from the others in its series, or in its fibre across a short mode."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, sparse
 
+from fasttucker.checks import check_whole
+from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.series import Axis, Series, SeriesIndex
 from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
 from fasttucker.kernels.cpu.bayes import smoothing as kernels
 
-Smoothed = Callable[[np.ndarray], np.ndarray]
 MAX_ACROSS_ROWS = 256
 _LIKELIHOOD_ENTRIES, _PIECE = 10_000, 500
 # A variable has its own covariance if there are few variables and it has enough entries.
 _MAX_OWN_TERMS, _MIN_OWN_ENTRIES = 16, 200
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    """Predicts residuals at queries. `smoother` has all that was estimated on the way."""
+
+    predict: Callable[[Queries], np.ndarray]
+    smoother: "AlongSeries | AcrossFibres"
+
+    def __call__(self, queries: Queries) -> np.ndarray:
+        return self.predict(queries)
 
 
 @dataclass(frozen=True)
@@ -25,71 +38,98 @@ class AlongSeries:
     axis: Axis
     variables: Variables
     terms: np.ndarray
+    period: int = 1
 
     def __post_init__(self) -> None:
         if self.terms.shape != (self.variables.count, 7) or self.terms.dtype != np.float64:
             raise ValueError("a smoother needs seven float64 terms for each variable")
 
     def state(self) -> State:
-        variables = self.variables.state()
-        return {"smoother": "along", "axis": self.axis, "variables": variables, "terms": self.terms}
+        where = {"smoother": "along", "axis": self.axis, "period": self.period}
+        return where | {"variables": self.variables.state(), "terms": self.terms}
 
     @classmethod
     def from_state(cls, state: State) -> "AlongSeries":
-        return cls(tuple(state["axis"]), Variables.from_state(state["variables"]), state["terms"])
+        variables, period = Variables.from_state(state["variables"]), state["period"]
+        return cls(
+            tuple(state["axis"]), variables, state["terms"], check_whole("period", period, 1)
+        )
+
+    def on(self, new: NewData) -> "AlongSeries":
+        terms = new.take(self.variables.mode, self.terms, new=self.terms[len(self.terms) // 2])
+        return replace(self, variables=new.variables(self.variables), terms=terms)
 
     def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
         """The function that smooths these residuals, and their leave-one-out errors."""
-        series, record = known.along(self.axis), np.empty((len(residuals), 8))
-        heads = known.data.indices[series.order[series.starts[:-1]]]
-        groups = np.arange(len(self.terms))[self.variables.of(heads)]
+        series, record = known.along(self.axis, self.period), np.empty((len(residuals), 8))
+        groups = np.arange(len(self.terms))[self.variables.of(series.heads)]
         ranked = residuals[series.order]
         kernels.filter_series(series.times, ranked, series.starts, groups, self.terms, record)
         kernels.smooth_series(series.starts, record)
 
-        def predict(queries: np.ndarray) -> np.ndarray:
-            around, terms = series.neighbours(queries), self.variables.spread(self.terms, queries)
+        def predict(queries: Queries) -> np.ndarray:
+            terms, indices = self.variables.spread(self.terms, queries.indices), queries.indices
+            around = (
+                queries.neighbours(self.axis) if self.period == 1 else series.neighbours(indices)
+            )
             rates, weights = terms[..., :3], terms[..., 3:6]
             past = record[around.before, :3] * np.exp(-rates * around.since[:, None])
             future = record[around.after, 3:6] * np.exp(-rates * around.until[:, None])
             return (weights * (past + future)).sum(axis=1)
 
-        return predict, _unsorted(record[:, 7], series)
+        return Smoothed(predict, self), _unsorted(record[:, 7], series)
 
 
 @dataclass(frozen=True)
 class AcrossFibres:
-    """Regression on the rest of a fibre, by the covariance of the mode's rows."""
+    """Regression on the rest of a fibre, by the covariance of the mode's rows.
+
+    Without a `covariance`, one is estimated from the residuals.
+    """
 
     mode: int
+    covariance: np.ndarray | None = None
 
     @property
     def axis(self) -> Axis:
         return (self.mode,)
 
     def state(self) -> State:
-        return {"smoother": "across", "mode": self.mode}
+        return {"smoother": "across", "mode": self.mode, "covariance": self.covariance}
 
     @classmethod
     def from_state(cls, state: State) -> "AcrossFibres":
-        return cls(state["mode"])
+        return cls(state["mode"], state["covariance"])
+
+    def on(self, new: NewData) -> "AcrossFibres":
+        """A new row takes after the average one."""
+        if self.covariance is None:
+            return self
+        own = new.take(self.mode, self.covariance.diagonal())
+        covariance = new.take(self.mode, new.take(self.mode, self.covariance), 1)
+        np.fill_diagonal(covariance, own)
+        return AcrossFibres(self.mode, covariance)
 
     def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
         series, size = known.along(self.axis), known.data.shape[self.mode]
-        if size > MAX_ACROSS_ROWS:
-            raise ValueError(f"mode {self.mode} is too long for a covariance matrix")
+        if size > 4 * MAX_ACROSS_ROWS:
+            raise ValueError(f"mode {self.mode} has grown too long for this model; fit again")
         rows, ranked = known.data.indices[series.order, self.mode], residuals[series.order]
-        covariance = row_covariance(rows, ranked, series.starts, size)
-        work, (alpha, errors) = np.empty((size + 1, size)), np.empty((2, len(rows)))
-        kernels.condition_fibres(rows, ranked, series.starts, covariance, work, alpha, errors)
+        if (covariance := self.covariance) is None:
+            covariance = row_covariance(rows, ranked, series.starts, size)
+        if covariance.shape != (size, size):
+            raise ValueError(f"a covariance does not fit mode {self.mode}")
+        work, (alpha, errors) = np.empty((size + 2, size)), np.empty((2, len(rows)))
+        matrices = np.array([covariance, np.linalg.inv(covariance)])
+        kernels.condition_fibres(rows, ranked, series.starts, matrices, work, alpha, errors)
 
-        def predict(queries: np.ndarray) -> np.ndarray:
-            asked, out = queries[:, self.mode].astype(np.int32), np.empty(len(queries))
-            fibres = series.find(queries)
+        def predict(queries: Queries) -> np.ndarray:
+            asked, out = queries.indices[:, self.mode].astype(np.int32), np.empty(len(queries))
+            fibres = series.find(queries.indices)
             kernels.predict_fibres(rows, alpha, series.starts, covariance, fibres, asked, out)
             return out
 
-        return predict, _unsorted(errors, series)
+        return Smoothed(predict, AcrossFibres(self.mode, covariance)), _unsorted(errors, series)
 
 
 def _unsorted(ranked: np.ndarray, series: Series) -> np.ndarray:
@@ -106,7 +146,10 @@ def row_covariance(
     def pair_sums(entries: np.ndarray) -> np.ndarray:
         matrix = sparse.csr_array((entries, rows, starts), (len(starts) - 1, size))
         # Evenly spaced fibres estimate a small matrix well enough.
-        matrix = matrix[:: 1 + len(rows) // 300_000]
+        matrix = matrix[:: 1 + len(rows) // 200_000]
+        if matrix.nnz > 0.02 * matrix.shape[0] * size:
+            dense = matrix.toarray()
+            return dense.T @ dense * (1 - np.eye(size))
         return (matrix.T @ matrix).toarray() * (1 - np.eye(size))
 
     squares = np.bincount(rows, values**2, size) + 10 * np.mean(values**2) + 1e-200
@@ -125,10 +168,15 @@ def row_covariance(
 
 
 def fit_along_series(
-    known: SeriesIndex, residuals: np.ndarray, axis: Axis, variables: Variables, ordered: bool
+    known: SeriesIndex,
+    residuals: np.ndarray,
+    axis: Axis,
+    variables: Variables,
+    ordered: bool,
+    period: int = 1,
 ) -> AlongSeries:
     """Choose the covariance by maximum likelihood. An unordered axis only shares a level."""
-    series = known.along(axis)
+    series = known.along(axis, period)
     ranked, members = residuals[series.order], np.ones(len(residuals), bool)
     if not ordered or variables.mode in axis or variables.count > _MAX_OWN_TERMS:
         variables = Variables()
@@ -139,7 +187,7 @@ def fit_along_series(
         terms[few] = _likeliest_terms(series, ranked, members, ordered)
     for variable in np.flatnonzero(~few):
         terms[variable] = _likeliest_terms(series, ranked, groups == variable, ordered)
-    return AlongSeries(axis, variables, terms)
+    return AlongSeries(axis, variables, terms, period)
 
 
 def _covariance_terms(logs: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ class Tuning:
 
     def __init__(self, search: Search) -> None:
         self._search, self._options = search, search.options
-        known, self._valid, self._long = search.validation.folds[0]
+        known, self._valid = search.validation.folds[0][:2]
         self._train, self._structure = known.data, search.validation.structure
         self._ladders = self._open_ladders()
         start = {
@@ -243,7 +243,7 @@ class Tuning:
             filled = copy.deepcopy(network)
             filled.fill_untrained_rows(train, self._structure.ordered)
             predicted = transform.inverse(valid.indices, filled.predict(valid.indices))
-            loss = self._structure.variables.loss(valid, predicted, self._long)
+            loss = self._search.validation.loss(predicted)
             if loss < min(trial.losses, default=math.inf):
                 trial.network, history.best_epoch = filled, done + part.best_epoch
                 errors = {x.__name__: x(valid.values, predicted) for x in (mae, rmse)}

@@ -1,23 +1,227 @@
 """The held-out entries on which components are tuned and weighed."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from fasttucker.completion.analysis.gaps import EMPTY, KINDS, LONG, Queries
+from fasttucker.completion.analysis.series import SeriesIndex, at_steps
 from fasttucker.completion.analysis.structure import Structure
-from fasttucker.completion.validation.holdout import Fold, all_held_out
+from fasttucker.completion.options import Options
+from fasttucker.completion.validation.holdout import Holdouts
+from fasttucker.data.observations import Observations
+
+_SHARE, _LATER_SHARE, _MAX_ENTRIES = 0.1, 0.14, 100_000
+# Small data is held out several times over, to reach about this many entries and long runs.
+_WANTED_ENTRIES, _WANTED_RUNS = 2000, 200
+_SAMPLED_GAPS, _DEPTHS, _MAX_RELEVANCE = 20_000, 12, 12.0
+
+
+class Fold(NamedTuple):
+    """`hidden` gives the places of `valid` among all the entries, and `runs` numbers their runs."""
+
+    known: SeriesIndex
+    valid: Observations
+    queries: Queries
+    hidden: np.ndarray
+    runs: np.ndarray
 
 
 @dataclass
 class Validation:
-    """`truth` has the folds' held-out entries in order, and `kinds` their kinds of gap."""
+    """The arrays here list every fold's held-out entries in order. An entry may appear twice.
 
-    folds: list[Fold]
+    Without `keeps_entries`, nothing asks what surrounds a held-out entry, which saves sorting.
+    """
+
+    holdouts: Holdouts
     structure: Structure
+    options: Options
+    folds: list[Fold]
+    keeps_entries: bool = True
 
-    def __post_init__(self) -> None:
-        self.truth = all_held_out(self.folds)
-        self.kinds = np.concatenate([fold.long for fold in self.folds]).astype(np.intp)
+    @classmethod
+    def of(
+        cls,
+        holdouts: Holdouts,
+        structure: Structure,
+        options: Options,
+        most_folds: int,
+        keeps_entries: bool = True,
+    ) -> "Validation":
+        first = cls(holdouts, structure, options, [], keeps_entries).with_folds(1)
+        return first.with_folds(min(first.folds_wanted, most_folds))
+
+    @property
+    def folds_wanted(self) -> int:
+        """How many folds would give enough entries, and enough runs of each kind that matters."""
+        if len(self.holdouts.known.data) < 5:
+            return 1
+        real, runs = self.relevance / len(self.truth), self.runs
+        # A few long runs carry the information of only a few entries.
+        independent = 1 / (np.bincount(runs, real) ** 2).sum()
+        wanted = max(_WANTED_ENTRIES / len(self.truth), _WANTED_RUNS / independent)
+        return math.ceil(wanted * len(self.folds))
+
+    def with_folds(self, count: int, ready: "Validation | None" = None) -> "Validation":
+        """With more folds. Those of `ready` serve, if it is of the same values."""
+        if ready and ready.holdouts is self.holdouts:
+            return ready
+        more = [self._fold(turn) for turn in range(len(self.folds), count)]
+        if not more:
+            return self
+        wider = replace(self, folds=self.folds + more)
+        if self.folds:
+            wider._real = self._real
+        return wider
+
+    def with_values(self, values: np.ndarray) -> "Validation":
+        """The same folds of other values, one for each of all the entries."""
+        folds = []
+        for fold in self.folds:
+            kept = values if len(fold.known.data) == len(values) else np.delete(values, fold.hidden)
+            known, valid = fold.known.with_values(kept), fold.valid.with_values(values[fold.hidden])
+            folds.append(
+                fold._replace(
+                    known=known,
+                    valid=valid,
+                    queries=replace(fold.queries, known=fold.queries.known and known),
+                )
+            )
+        holdouts = replace(self.holdouts, known=self.holdouts.known.with_values(values))
+        return replace(self, holdouts=holdouts, folds=folds)
+
+    @cached_property
+    def truth(self) -> Observations:
+        indices = np.concatenate([fold.valid.indices for fold in self.folds])
+        values = np.concatenate([fold.valid.values for fold in self.folds], dtype=np.float64)
+        return Observations(indices, values, self.folds[0].valid.shape, assume_unique=True)
+
+    @cached_property
+    def kinds(self) -> np.ndarray:
+        return np.concatenate([fold.queries.kinds for fold in self.folds]).astype(np.intp)
+
+    @cached_property
+    def long(self) -> np.ndarray:
+        return self.kinds & LONG
+
+    @cached_property
+    def runs(self) -> np.ndarray:
+        """Numbers, from 0, that entries share if they were hidden together."""
+        keys = [fold.runs * len(self.folds) + turn for turn, fold in enumerate(self.folds)]
+        return np.unique(np.concatenate(keys), return_inverse=True)[1]
+
+    @cached_property
+    def relevance(self) -> np.ndarray:
+        """Weights of mean 1, under which the held-out entries resemble the real gaps in kind and
+        in depth."""
+        if self._real is None:
+            return np.ones(len(self.truth))
+        real = self._real[0].reshape(KINDS, _DEPTHS)
+        strata = self._strata
+        held = np.bincount(strata, minlength=real.size).reshape(real.shape) / len(strata)
+        ratios = np.minimum(real / (held + 1e-12), _MAX_RELEVANCE) + 1e-12
+        ratios *= np.clip(real.sum(1) / ((ratios * held).sum(1) + 1e-12), 1e-2, 3)[:, None]
+        return ratios.ravel()[strata] / (ratios * held).sum()
+
+    @cached_property
+    def importance(self) -> np.ndarray:
+        """The weights for choices, which give the other kinds of gap some say too."""
+        return 0.85 * self.relevance + 0.15
+
+    def balanced(self, errors: np.ndarray) -> np.ndarray:
+        """Weights for squared errors like these. Each variable counts alike, and a kind of gap
+        that the data lacks keeps its small say however large its errors are."""
+        variables, indices = self.structure.variables, self.truth.indices
+        largest = np.zeros(variables.count)
+        np.maximum.at(largest, variables.of(indices), np.abs(errors))
+        unit = variables.spread(np.where(largest > 1e-140, largest, 1), indices)
+        squares = (errors / unit) ** 2
+        real, shares = (
+            variables.means(indices, x) for x in (self.relevance * squares, self.relevance)
+        )
+        typical = variables.spread(real / (shares + 1e-300) + 1e-20, indices)
+        worse = np.bincount(self._strata, squares / typical) / np.bincount(self._strata).clip(1)
+        weights = (0.85 * self.relevance + 0.15 / np.maximum(worse, 1)[self._strata]) / typical
+        return weights / unit**2
+
+    @cached_property
+    def _strata(self) -> np.ndarray:
+        return np.concatenate([_strata(fold.queries) for fold in self.folds])
+
+    @property
+    def gaps_by_variable(self) -> np.ndarray | None:
+        """Each variable's share of the real gaps."""
+        return None if self._real is None else self._real[1]
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """Each fold's part of an array."""
+        return np.split(values, np.cumsum([len(fold.valid) for fold in self.folds])[:-1])
 
     def loss(self, predicted: np.ndarray) -> float:
-        return self.structure.variables.loss(self.truth, predicted, self.kinds)
+        """The mean log of each variable's RMSE × MAE, or MAE², in short and in long gaps, over as
+        many entries as are predicted.
+
+        No change of units reorders it, and the MAE steadies it against a few large errors.
+        """
+        part = slice(len(predicted))
+        groups = 2 * self.structure.variables.of(self.truth.indices[part]).astype(np.intp)
+        groups += self.long[part]
+        # The entries of one run tell less than as many single ones.
+        weights = self.importance[part] / np.bincount(self.runs)[self.runs[part]] ** 0.25
+        counts, errors = np.bincount(groups, weights), np.abs(predicted - self.truth.values[part])
+        real = weights * (self.relevance[part] / self.importance[part] + 1e-9)
+        absolute, squared = (
+            np.bincount(groups, real * x) / (np.bincount(groups, real) + 1e-300)
+            for x in (errors, errors**2)
+        )
+        second = absolute if self.options.metric == "mae" else np.sqrt(squared)
+        return float(np.average(np.log(absolute * second + 1e-300), weights=counts))
+
+    @cached_property
+    def _real(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The real gaps' shares by stratum and by variable, or None if they are not known."""
+        record, known, variables = (
+            self.holdouts.record,
+            self.holdouts.known,
+            self.structure.variables,
+        )
+        if record is None:
+            return None
+        number, steps = record.missing(_SAMPLED_GAPS, np.random.default_rng(0))
+        cells = at_steps(record.series.heads[number], known.data.shape, self.holdouts.axis, steps)
+        total = float(record.all.length.sum())
+        queries, each = Queries(cells, known, self.holdouts.gaps), total / max(len(cells), 1)
+        strata = each * np.bincount(_strata(queries), minlength=KINDS * _DEPTHS)
+        # In a sparse tensor most empty series are combinations that do not exist.
+        if self.holdouts.whole_series:
+            strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += min(record.empty_cells, len(known.data))
+        if not strata.any():
+            strata[0] = 1
+        by_variable = variables.counts(cells) + (record.empty_cells > total or not total)
+        return strata / strata.sum(), by_variable / by_variable.sum()
+
+    def _fold(self, turn: int) -> Fold:
+        data = self.holdouts.known.data
+        if len(data) < 5:  # Too few to spare one, so errors are measured on the training entries.
+            known, hidden = self.holdouts.known, np.arange(len(data))
+            runs = hidden
+        else:
+            share = min(_SHARE if turn == 0 else _LATER_SHARE, _MAX_ENTRIES / len(data))
+            hidden, runs = self.holdouts.cut(share, self.options.seed, turn)
+            known = self.holdouts.known.without(hidden)
+        valid = data.take(hidden)
+        return Fold(
+            known,
+            valid,
+            Queries(valid.indices, known if self.keeps_entries else None, self.holdouts.gaps),
+            hidden,
+            runs,
+        )
+
+
+def _strata(queries: Queries) -> np.ndarray:
+    return queries.kinds.astype(np.intp) * _DEPTHS + queries.depth

@@ -2,146 +2,214 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.analysis.series import Axis, Positions, SeriesIndex
-from fasttucker.completion.state import State
-from fasttucker.data.groups import flat_keys, gap_groups, partition
+from fasttucker.completion.analysis.gaps import ANY_DISTANCE, Gaps
+from fasttucker.completion.analysis.runs import Blocks, Record, Runs, find_blocks
+from fasttucker.completion.analysis.series import Axis, SeriesIndex, other_modes, ranges
+from fasttucker.completion.analysis.structure import Structure, survey
+from fasttucker.completion.options import Options
+from fasttucker.data.groups import gap_groups
 from fasttucker.data.observations import Observations
 
-_SHARE, _MAX_ENTRIES = 0.1, 50_000
-# Small data is held out several times over, to reach about this many entries and runs.
-_WANTED_ENTRIES, _WANTED_RUNS, _MAX_FOLDS = 2000, 300, 5
-# Missing cells count as clustered once runs explain this share of them.
-_CLUSTERED_SHARE = 0.3
-_PATTERN_ENTRIES = 5_000_000
+# Kinds of gap that the data lacks are still tried a little, as new data may have them.
+_RARE, _SINGLE = 0.12, 0.5
 
 
-class Fold(NamedTuple):
+class Cut(NamedTuple):
+    """The entries to hide, and a number for each that those of one run share."""
+
+    entries: np.ndarray
+    runs: np.ndarray
+
+
+@dataclass
+class Holdouts:
+    """Draws gaps for `known`: single entries, copies of its own runs, outages and ends along the
+    `axis`, and `blocks` in another direction or else, if it has empty ones, `whole_series`."""
+
     known: SeriesIndex
-    valid: Observations
-    long: np.ndarray  # whether each held-out entry lies in a long gap
-
-
-@dataclass(frozen=True)
-class GapPattern:
-    """Missing cells come singly, or in runs of about `length` rows along `mode`.
-
-    A series along `axis` that has no entry at all counts as a long gap too.
-    """
-
-    kind: str = "random"
-    mode: int = 0
-    length: int = 1
-    axis: Axis = ()
-
-    def runs(self, data: Observations) -> np.ndarray:
-        """Number the run of this length that each entry falls into."""
-        return gap_groups(data.indices, data.shape, "blocks", self.mode, self.length)
-
-    def kinds(self, known: SeriesIndex | None, queries: np.ndarray) -> np.ndarray:
-        """1 for a query in a long gap, else 0."""
-        if known is None:
-            return np.zeros(len(queries), np.int8)
-        return self.is_long(known, queries).astype(np.int8)
-
-    def state(self) -> State:
-        return {"kind": self.kind, "mode": self.mode, "length": self.length, "axis": self.axis}
+    axis: Axis
+    period: int
+    record: Record | None
+    blocks: Blocks | None
+    whole_series: bool = False
 
     @classmethod
-    def from_state(cls, state: State) -> "GapPattern":
-        return cls(state["kind"], state["mode"], state["length"], tuple(state["axis"]))
+    def single_entries(cls, known: SeriesIndex, axis: Axis = ()) -> "Holdouts":
+        return cls(known, axis, 1, None, None)
 
-    def is_long(self, known: SeriesIndex, queries: np.ndarray) -> np.ndarray:
-        """Whether each query lies in a long gap."""
-        long = self._in_run(known, queries)
-        return long | (known.along(self.axis).find(queries) < 0) if self.axis else long
+    @classmethod
+    def like(cls, known: SeriesIndex, structure: Structure, choice: str) -> "Holdouts":
+        axis, data = structure.axis, known.data
+        if choice == "random" or len(data) < 50:
+            return cls.single_entries(known, axis)
+        blocks = find_blocks(data, choice)
+        record = Record(known.along(axis)) if axis and choice == "auto" else None
+        if record and blocks and blocks.mode in axis:
+            blocks = blocks if blocks.whole and axis == (blocks.mode,) else None
+        period = data.shape[axis[1]] if len(axis) > 1 else (*structure.periods, 1)[0]
+        # In a matrix, an empty series borrows from the others, unless it has neighbours.
+        others = other_modes(data.order, axis)
+        whole_series = len(others) > 1 or not {*others}.isdisjoint(structure.ordered)
+        return cls(known, axis, period, record, blocks, whole_series)
 
-    def _in_run(self, known: SeriesIndex, queries: np.ndarray) -> np.ndarray:
-        if self.kind == "random":
-            return np.zeros(len(queries), bool)
-        series = known.along((self.mode,))
-        if self.kind == "fibres":
-            return series.find(queries) < 0
-        # A run's edges are as easy to fill as a short gap.
-        return series.neighbours(queries).distance > max(1, self.length / 8)
+    @property
+    def has_long_gaps(self) -> bool:
+        return bool(self.record or self.blocks)
+
+    @property
+    def pattern(self) -> tuple[str, int | None]:
+        """The main kind of real gap, as the option `gaps` names it, and its mode."""
+        if self.blocks:
+            return "fibres" if self.blocks.whole else "blocks", self.blocks.mode
+        if self.record and self.record.cells["cells"] < 0.7 * sum(self.record.cells.values()):
+            return "blocks", self.axis[-1]
+        return "random", None
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        limits = {self.axis: self.record.usual_distance if self.record else ANY_DISTANCE}
+        if blocks := self.blocks:
+            # A run's edges are as easy to fill as a short gap.
+            limit = ANY_DISTANCE if blocks.whole else max(1, blocks.length / 8)
+            limits[blocks.mode,] = min(limit, limits.get((blocks.mode,), limit))
+        return Gaps(self.axis, tuple(item for item in limits.items() if item[0]))
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """The share of the hidden entries that each way of cutting gets. The root of its share of
+        the real gaps leaves enough of the rarer ones to learn from."""
+        data, record = self.known.data, self.record
+        cells = record.cells if record else {"cells": float(len(data))}
+        floors = dict.fromkeys(cells, _RARE) | {"cells": _SINGLE}
+        if self.blocks:
+            cells, floors["blocks"] = cells | {"blocks": min(self.blocks.cells, len(data))}, 0.5
+        elif record and record.empty_cells and self.whole_series:
+            cells, floors["series"] = cells | {"series": min(record.empty_cells, len(data))}, _RARE
+        total = sum(cells.values()) + 1e-9
+        shares = {name: max(math.sqrt(cells[name] / total), floors[name]) for name in cells}
+        return {name: share / sum(shares.values()) for name, share in shares.items()}
+
+    def cut(self, share: float, seed: int, turn: int = 0, real_only: bool = False) -> Cut:
+        """Hide about this share of the entries. Successive turns hide other single entries."""
+        count, rng = len(self.known.data), np.random.default_rng([seed, turn])
+        runs, shares = np.full(count, -1), self.shares
+        if real_only and self.record and (total := sum(self.record.cells.values())):
+            scale = sum(shares[name] for name in self.record.cells) / total
+            shares = shares | {name: x * scale for name, x in self.record.cells.items()}
+        singles = max(1, int(shares["cells"] * share * count + 1e-6))
+        chosen = self._shuffled(seed).take(np.arange(singles) + turn * singles, mode="wrap")
+        runs[chosen] = np.arange(singles)
+        for name, part in shares.items():
+            if name != "cells" and part:
+                entries, numbers = self._cut(name, part * share * count, rng)
+                # Whatever is drawn, most of the data must remain.
+                if np.count_nonzero(runs >= 0) + len(entries) < max(0.4, 1.5 * share) * count:
+                    runs[entries] = numbers + runs.max() + 1
+        entries = np.flatnonzero(runs >= 0)
+        return Cut(entries, runs[entries])
+
+    def _shuffled(self, seed: int) -> np.ndarray:
+        if seed not in self._orders:
+            self._orders[seed] = np.random.default_rng(seed).permutation(len(self.known.data))
+        return self._orders[seed]
+
+    @cached_property
+    def _orders(self) -> dict[int, np.ndarray]:
+        return {}
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        """The block, or else the series, of each entry."""
+        data = self.known.data
+        if self.blocks:
+            return gap_groups(data.indices, data.shape, "blocks", *self.blocks[:2])
+        return self.known.along(self.axis).find(data.indices)
+
+    def _cut(self, name: str, quota: float, rng: np.random.Generator) -> Cut:
+        if name in ("blocks", "series"):
+            order = rng.permutation(self._groups.max() + 1)
+            sizes = np.cumsum(np.bincount(self._groups)[order])
+            chosen = order[: np.abs(sizes - quota).argmin() + 1]
+            entries = np.flatnonzero(np.isin(self._groups, chosen))
+            return Cut(entries, self._groups[entries])
+        assert self.record is not None
+        draw = {"runs": self._runs, "outages": self._outages, "ends": self._ends}[name]
+        runs, series = draw(self.record, quota / self.record.density, rng), self.record.series
+        first, last = (
+            np.searchsorted(series.keys, runs.series * series.length + step.clip(0, series.length))
+            for step in (runs.start, runs.start + runs.length)
+        )
+        return Cut(series.order[ranges(first, last - first)], np.repeat(runs.event, last - first))
+
+    def _runs(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+        """Runs that series share, as the sensors of one station do, move together. Half move to
+        other series, so that every series is tried."""
+        real = record.runs or record.typical(rng.integers(len(record.series.heads), size=64), rng)
+        runs = _drawn(real, cells, rng)
+        events, shape = runs.event.max(initial=-1) + 1, self.known.data.shape
+        heads, others = record.series.heads[runs.series], set(range(len(shape))) - set(self.axis)
+        if others:
+            mode = max(others, key=shape.__getitem__)
+            turns = rng.integers(shape[mode], size=events) * rng.integers(2, size=events)
+            heads[:, mode] = (heads[:, mode] + turns[runs.event]) % shape[mode]
+        found = record.series.find(heads)
+        runs = runs._replace(series=np.where(found < 0, runs.series, found))
+        return self._placed(runs, record, rng)
+
+    def _outages(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+        count = len(record.series.heads)
+        real = record.outages or record.typical(np.zeros(64, int), rng)
+        runs = self._placed(_drawn(real, cells / count, rng), record, rng)
+        everywhere = Runs(*(np.repeat(column, count) for column in runs))
+        return everywhere._replace(series=np.tile(np.arange(count), len(runs.start)))
+
+    def _ends(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+        series = record.series
+        runs = _drawn(record.ends or record.typical(np.zeros(64, int), rng), cells, rng)
+        # At most a third of the series lose an end, so that the others keep them company.
+        chosen = rng.permutation(len(series.heads))[: len(runs.start)][: -(-len(series.heads) // 3)]
+        first, last = (
+            series.steps[series.starts[chosen]],
+            series.steps[series.starts[chosen + 1] - 1],
+        )
+        length = np.minimum(runs.length[: len(chosen)], (last - first) * 0.9).astype(np.int64)
+        start = np.where(rng.random(len(chosen)) < 0.5, first, last + 1 - length)
+        return Runs(chosen, start, length, np.arange(len(chosen)))
+
+    def _placed(self, runs: Runs, record: Record, rng: np.random.Generator) -> Runs:
+        """Moved to random places, at the same point of the cycle."""
+        length, period = np.minimum(runs.length, max(record.span // 4, 1)), self.period
+        share = rng.random(runs.event.max(initial=-1) + 1)[runs.event]
+        start = record.first + 1 + (share * (record.span - length - 1)).astype(np.int64)
+        if 8 * period <= record.span:
+            start += (runs.start - start + period // 2) % period - period // 2
+        return runs._replace(start=start, length=length)
 
 
-def gap_pattern(data: Observations, choice: str) -> GapPattern:
-    """Find the mode along which an observed cell most often has an observed successor."""
-    if choice == "random" or not 50 <= len(data) <= _PATTERN_ENTRIES:
-        return GapPattern()
-    # Rows with no entry at all are no gap in any series.
-    rows = [np.unique(column, return_inverse=True) for column in data.indices.T]
-    indices, shape = np.column_stack([ranks for _, ranks in rows]), [len(seen) for seen, _ in rows]
-    runs = [_missing_runs(indices, shape, mode) for mode in range(data.order)]
-    # Two standard errors less, because a short mode offers few pairs.
-    densities = [
-        (lengths == 0).sum() / pairs - 1 / math.sqrt(pairs) * ((lengths == 0).sum() / pairs) ** 0.5
-        if pairs
-        else 0
-        for lengths, pairs in runs
-    ]
-    mode = int(np.argmax(densities))
-    density, missing = max(densities[mode], 1e-9), math.prod(shape) - len(data)
-    scattered = len(data) * (1 / density - 1)
-    if choice == "auto" and scattered >= (1 - _CLUSTERED_SHARE) * missing:
-        return GapPattern()
-    lengths = np.sort(runs[mode][0])
-    lengths = lengths[lengths > 5 / density - 4]
-    fibres = math.prod(shape) // shape[mode]
-    in_empty_fibres = (fibres - len(data) + len(runs[mode][0])) * shape[mode]
-    if choice == "fibres" or (choice == "auto" and in_empty_fibres > lengths.sum()):
-        return GapPattern("fibres", mode, data.shape[mode])
-    cells = np.cumsum(lengths)
-    typical = lengths[np.searchsorted(cells, cells[-1] / 2)] if len(lengths) else 0
-    # Longer blocks would leave too few of them to validate on.
-    return GapPattern("blocks", mode, int(max(2, min(typical, shape[mode] // 2, len(data) // 100))))
+def _drawn(real: Runs, cells: float, rng: np.random.Generator) -> Runs:
+    """Events at random, with replacement, that cover about this many cells."""
+    members = np.bincount(real.event)
+    wanted = cells * len(members) / real.length.sum()
+    count = int(wanted + rng.random()) or int(rng.random() < 4 * wanted)
+    # Each is drawn once before any is drawn twice, so that the few longest are not left to luck.
+    events = np.resize(rng.permutation(len(members)), count)
+    by_event = np.argsort(real.event, kind="stable")
+    at = by_event[ranges((np.cumsum(members) - members)[events], members[events])]
+    numbers = np.repeat(np.arange(count), members[events])
+    return Runs(real.series[at], real.start[at], real.length[at], numbers)
 
 
-def _missing_runs(indices: np.ndarray, shape: list[int], mode: int) -> tuple[np.ndarray, int]:
-    """The cells between consecutive entries of a fibre, and how many entries have a next cell."""
-    others = [other for other in range(len(shape)) if other != mode]
-    keys = np.sort(flat_keys(indices, shape, [*others, mode]))
-    lengths = (np.diff(keys) - 1)[np.diff(keys // shape[mode]) == 0]
-    return lengths, int((indices[:, mode] < shape[mode] - 1).sum())
-
-
-def make_folds(
-    data: Observations, pattern: GapPattern, positions: Positions, seed: int, repeat: bool
-) -> list[Fold]:
-    """Hold out single entries and, if the data has them, runs of entries."""
-    if len(data) < 5:  # Too few to spare one, so errors are measured on the training entries.
-        return [Fold(SeriesIndex(data, positions), data, np.zeros(len(data), bool))]
-    share = max(min(_SHARE, _MAX_ENTRIES / len(data)), 1 / len(data))
-    wanted = _WANTED_ENTRIES / (share * len(data))
-    if pattern.kind != "random":
-        wanted = max(wanted, _WANTED_RUNS / (share * (pattern.runs(data).max() + 1)))
-    count = min(math.ceil(wanted), _MAX_FOLDS) if repeat else 1
-
-    def deal(part: float, seed: int, *runs: Any) -> list[np.ndarray]:
-        fractions = [*[part] * count, max(1 - part * count, 0)]
-        return partition(data.indices, data.shape, fractions, seed, *runs)
-
-    if pattern.kind == "random":
-        deals = [deal(share, seed)]
-    else:
-        runs = deal(share, seed + 1, "blocks", pattern.mode, pattern.length)
-        deals = [deal(max(share / 2, 1 / len(data)), seed), runs]
-    folds = []
-    for number in range(count):
-        held = np.zeros(len(data), bool)
-        for parts in deals:
-            held[parts[number]] = True
-        known, valid = SeriesIndex(data.take(~held), positions), data.take(held)
-        folds.append(Fold(known, valid, pattern.is_long(known, valid.indices)))
-    return folds
-
-
-def all_held_out(folds: list[Fold]) -> Observations:
-    """The folds' validation entries in order. One that two folds hold out appears twice."""
-    indices = np.concatenate([fold.valid.indices for fold in folds])
-    values = np.concatenate([fold.valid.values for fold in folds], dtype=np.float64)
-    return Observations(indices, values, folds[0].valid.shape, assume_unique=True)
+def hide_like_gaps(
+    data: Observations, share: float, seed: int, options: Options | None = None
+) -> tuple[Observations, Observations]:
+    """(kept, hidden), where about `share` of the entries are hidden in gaps like the data's own."""
+    structure = survey(data, options or Options())[0]
+    holdouts = Holdouts.like(SeriesIndex(data, structure.positions), structure, "auto")
+    hidden = np.zeros(len(data), bool)
+    hidden[holdouts.cut(share, seed, real_only=True).entries] = True
+    return data.take(~hidden), data.take(hidden)

@@ -1,84 +1,118 @@
-"""Weighing several predictions by their held-out errors."""
+"""Weighing several predictions by their held-out errors, for each variable and kind of gap."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
 
-from fasttucker.completion.analysis.variables import Variables
+from fasttucker.completion.analysis.gaps import ALONE, KINDS, LONG
+from fasttucker.completion.validation.folds import Validation
 
-# How many entries' worth of the pooled errors each narrower group borrows.
-_POOLED_EVIDENCE = 20.0
+# How many independent errors' worth of the wider group's evidence each narrower group borrows.
+_KIND_EVIDENCE, _VARIABLE_EVIDENCE = 6.0, 20.0
 _MIN_WEIGHT = 0.02
 # With more variables than this, they all share their weights.
 _MAX_OWN_WEIGHTS = 256
 # The standard errors by which a blend must beat its incumbent to move away from it at all.
-_DOUBT = 2.0
+_DOUBT = 1.0
 _MIN_OWN_TEST = 200
 
 
-def fit_weights(
-    errors: np.ndarray,
-    indices: np.ndarray,
-    wanted: np.ndarray,
-    variables: Variables,
-    runs: np.ndarray | None = None,
-) -> np.ndarray:
-    """(variables, members) convex weights for the `wanted` rows of the (n, members) errors.
+@dataclass(frozen=True)
+class _Evidence:
+    """The product moments of some errors, scaled, and how many independent errors back them."""
 
-    With `runs`, which numbers groups of dependent errors, the last member is the incumbent: it
-    gives up weight only as far as the evidence against it is clear.
+    moments: np.ndarray
+    count: float
+
+    def with_errors(self, errors: np.ndarray, runs: np.ndarray, borrowed: float) -> "_Evidence":
+        if not errors.any():
+            return _Evidence(self.moments, borrowed)
+        moments = np.einsum("ea,eb->ab", errors, errors)
+        # A few large errors, or a few runs, carry the information of only a few entries.
+        squares = (
+            np.bincount(runs - runs.min(), errors[:, moments.diagonal().argmin()] ** 2) + 1e-100
+        )
+        count = squares.sum() ** 2 / (squares**2).sum()
+        moments /= max(moments.diagonal().min(), 1e-20 * moments.diagonal().max())
+        total = count + borrowed
+        return _Evidence((count * moments + borrowed * self.moments) / total, total)
+
+    def best_weights(self) -> np.ndarray:
+        # The ridge spreads the weight over members that so few entries cannot tell apart.
+        scales, size = np.sqrt(self.moments.diagonal()), len(self.moments)
+        ridge = np.eye(size) * (0.5 / self.count + 1e-9)
+        root = np.linalg.cholesky(self.moments / np.outer(scales, scales) + ridge)
+        # Minimising w'Mw on the simplex is this non-negative least squares, rescaled.
+        weights = optimize.nnls(root.T, np.linalg.solve(root, scales.min() / scales))[0] / scales
+        weights[weights < _MIN_WEIGHT * weights.sum()] = 0
+        return weights / weights.sum()
+
+
+def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | None) -> np.ndarray:
+    """(kinds, variables, members) convex weights for the (n, members) held-out predictions.
+
+    The `incumbent` member gives up weight in short gaps only as far as the evidence is clear.
     """
-    rows = variables.of(indices)
+    variables, indices, kinds = (
+        validation.structure.variables,
+        validation.truth.indices,
+        validation.kinds,
+    )
+    rows, errors = variables.of(indices), predicted - validation.truth.values[:, None]
     largest = np.zeros(variables.count)
     np.maximum.at(largest, rows, np.abs(errors).max(axis=1))
-    errors = errors / (largest[rows, None] + 1e-300)
-    best = np.min([variables.means(indices, column**2) for column in errors.T], axis=0)
-    errors = errors / np.sqrt(best[rows, None] + 1e-24)
-    overall, _ = _moments(errors, np.eye(errors.shape[1]), 1e-9)
-    pooled, count = _moments(errors[wanted], overall, 1.0)
-    weights = np.tile(_convex_minimum(pooled, count), (variables.count, 1))
-    if 1 < variables.count <= _MAX_OWN_WEIGHTS:
-        for row in np.unique(rows[wanted]):
-            own = errors[wanted & (rows == row)]
-            weights[row] = _convex_minimum(*_moments(own, pooled, _POOLED_EVIDENCE))
-    if runs is not None:
-        errors, rows, runs = errors[wanted], rows[wanted], runs[wanted]
-        blended, incumbent = (errors * weights[rows]).sum(axis=1), errors[:, -1]
-        shares = np.full(variables.count, _earned_share(blended, incumbent, runs))
-        for row in np.flatnonzero(np.bincount(rows) >= _MIN_OWN_TEST):
-            shares[row] = _earned_share(*(x[rows == row] for x in (blended, incumbent, runs)))
-        weights *= shares[:, None]
-        weights[:, -1] += 1 - shares
+    errors /= largest[rows, None] + 1e-300
+    best = np.argmin(
+        [variables.means(indices, validation.relevance * x**2) for x in errors.T], axis=0
+    )
+    balance = validation.balanced(np.abs(errors[np.arange(len(rows)), best[rows]]) + 1e-12)
+    weights = _least_squares(validation, errors * np.sqrt(balance)[:, None])
+    if validation.options.metric == "mae":  # One step of reweighting comes near the least MAE.
+        sizes = np.abs((errors * weights[kinds, rows]).sum(axis=1)) * np.sqrt(
+            balance / validation.importance
+        )
+        scales = balance / (sizes + 0.5 * sizes.mean() + 1e-100)
+        weights = _least_squares(validation, errors * np.sqrt(scales)[:, None])
+    if incumbent is not None and (short := np.flatnonzero(kinds == 0)).size:
+        errors, rows = errors[short] * np.sqrt(balance[short, None]), rows[short]
+        pair = np.column_stack([(errors * weights[0, rows]).sum(axis=1), errors[:, incumbent]])
+        shares = np.full(variables.count, _earned_share(pair))
+        for row in np.flatnonzero(np.bincount(rows) >= _MIN_OWN_TEST)[:_MAX_OWN_WEIGHTS]:
+            shares[row] = _earned_share(pair[rows == row])
+        weights[0] *= shares[:, None]
+        weights[0, :, incumbent] += 1 - shares
     return weights
 
 
-def _earned_share(blended: np.ndarray, incumbent: np.ndarray, runs: np.ndarray) -> float:
-    """James-Stein shrinkage by the clearer of the gains in absolute and in squared error."""
-    groups, share = np.unique(runs, return_inverse=True)[1], 0.0
-    for power in (1, 2):
-        gains = np.bincount(groups, np.abs(incumbent) ** power - np.abs(blended) ** power)
+def _least_squares(validation: Validation, errors: np.ndarray) -> np.ndarray:
+    """Each group of errors borrows from a wider one: all, long or short, the kind, the variable."""
+    variables, kinds, runs = validation.structure.variables, validation.kinds, validation.runs
+    rows = variables.of(validation.truth.indices)
+    weights = np.empty((KINDS, variables.count, errors.shape[1]))
+    overall = _Evidence(np.eye(errors.shape[1]), 0).with_errors(errors, runs, 1e-9)
+    for long in (0, LONG):
+        at = np.flatnonzero(kinds & LONG == long)
+        wide = overall.with_errors(errors[at], runs[at], 0.5)
+        for alone in (0, ALONE):
+            at = np.flatnonzero(kinds % 4 == long + alone)
+            family = wide.with_errors(errors[at], runs[at], 1.0)
+            for kind in range(long + alone, KINDS, 4):
+                own = at[kinds[at] == kind]
+                pooled = family.with_errors(errors[own], runs[own], _KIND_EVIDENCE)
+                weights[kind] = pooled.best_weights()
+                for row in np.unique(rows[own]) if 1 < variables.count <= _MAX_OWN_WEIGHTS else ():
+                    part = own[rows[own] == row]
+                    found = pooled.with_errors(errors[part], runs[part], _VARIABLE_EVIDENCE)
+                    weights[kind, row] = found.best_weights()
+    return weights
+
+
+def _earned_share(pair: np.ndarray) -> float:
+    """James-Stein shrinkage by the clearest gain, in the errors, their roots or their squares."""
+    share = 0.0
+    for power in (0.5, 1, 2):
+        gains = np.diff(np.abs(pair) ** power, axis=1)
         if gains.sum() > 0:
             share = max(share, 1 - _DOUBT**2 * gains.var() / (len(gains) * gains.mean() ** 2))
     return 1.0 if share > 1 - _MIN_WEIGHT else share
-
-
-def _moments(errors: np.ndarray, prior: np.ndarray, evidence: float) -> tuple[np.ndarray, float]:
-    """The errors' product moments, scaled and mixed with the prior, and the entries behind them."""
-    if not errors.any():
-        return prior, evidence
-    moments = np.einsum("ea,eb->ab", errors, errors)
-    squares = errors[:, moments.diagonal().argmin()] ** 2 + 1e-100
-    # A few large errors carry the information of only a few entries.
-    count = squares.sum() ** 2 / (squares**2).sum()
-    moments /= max(moments.diagonal().min(), 1e-20 * moments.diagonal().max())
-    return (count * moments + evidence * prior) / (count + evidence), count + evidence
-
-
-def _convex_minimum(moments: np.ndarray, count: float) -> np.ndarray:
-    # The ridge spreads the weight over members that so few entries cannot tell apart.
-    scales = np.sqrt(moments.diagonal())
-    correlation = moments / np.outer(scales, scales) + np.eye(len(moments)) * (0.5 / count + 1e-9)
-    root = np.linalg.cholesky(correlation)
-    # Minimising w'Mw on the simplex is this non-negative least squares, rescaled.
-    weights = optimize.nnls(root.T, np.linalg.solve(root, scales.min() / scales))[0] / scales
-    weights[weights < _MIN_WEIGHT * weights.sum()] = 0
-    return weights / weights.sum()

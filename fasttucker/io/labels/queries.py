@@ -35,13 +35,20 @@ def resolve(
     if isinstance(coordinates, list | tuple) and not coordinates:
         return np.zeros((0, len(axes)), np.int32)
     if any(axis.kind in ("text", "date") for axis in axes):
-        if not hasattr(coordinates, "detach") and np.asarray(coordinates).dtype.kind in "OUM":
+        if are_labels(coordinates):
             return _locate_tuples(axes, coordinates, ahead)
     elif any(a.kind == "number" and not a.labels.equals(pd.RangeIndex(len(a))) for a in axes):
         raise ValueError(
             "numbers could be labels or positions here; give a DataFrame of labels, or Observations"
         )
     return as_indices(coordinates, len(axes))
+
+
+def are_labels(coordinates: Any) -> bool:
+    """Whether `resolve` takes these as labels, and not as bare positions."""
+    if isinstance(coordinates, Observations | pd.DataFrame):
+        return True
+    return not hasattr(coordinates, "detach") and np.asarray(coordinates).dtype.kind in "OUM"
 
 
 def locate(

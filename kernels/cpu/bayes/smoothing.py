@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fasttucker.kernels.cpu.runtime.jit import kernel
+from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 
 
 @kernel
@@ -83,31 +83,80 @@ def smooth_series(starts: Any, record: Any) -> None:
 
 @kernel
 def condition_fibres(
-    rows: Any, values: Any, starts: Any, covariance: Any, work: Any, alpha: Any, errors: Any
+    rows: Any, values: Any, starts: Any, matrices: Any, work: Any, alpha: Any, errors: Any
 ) -> None:
-    """For each fibre, alpha = K⁻¹ y and the leave-one-out errors, K being its rows' covariance."""
+    """For each fibre, alpha = K⁻¹ y and the leave-one-out errors, K being its rows' covariance.
+
+    `matrices` are the covariance of all the rows and its inverse. `work` has two more rows.
+    """
     for fibre in range(len(starts) - 1):
-        first, count = starts[fibre], starts[fibre + 1] - starts[fibre]
+        own = slice(starts[fibre], starts[fibre + 1])
+        size, count = matrices.shape[1], starts[fibre + 1] - starts[fibre]
+        if size * ((size - count) ** 2 + 2 * size) < 2 * count**3:
+            _from_the_inverse(rows[own], values[own], matrices[1], work, alpha[own], errors[own])
+        else:
+            _by_inversion(rows[own], values[own], matrices[0], work, alpha[own], errors[own])
+
+
+@helper
+def _by_inversion(
+    rows: Any, values: Any, covariance: Any, work: Any, alpha: Any, errors: Any
+) -> None:
+    count = len(rows)
+    for i in range(count):
+        for j in range(count):
+            work[i, j] = covariance[rows[i], rows[j]]
+    for pivot in range(count):  # Gauss-Jordan in place; K is positive definite.
+        scale = 1 / work[pivot, pivot]
+        work[pivot, pivot] = 1.0
+        for j in range(count):
+            work[count, j] = work[pivot, j] * scale
         for i in range(count):
+            factor = work[i, pivot]
+            work[i, pivot] = 0.0
             for j in range(count):
-                work[i, j] = covariance[rows[first + i], rows[first + j]]
-        for pivot in range(count):  # Gauss-Jordan in place; K is positive definite.
-            scale = 1 / work[pivot, pivot]
-            work[pivot, pivot] = 1.0
-            for j in range(count):
-                work[count, j] = work[pivot, j] * scale
-            for i in range(count):
-                factor = work[i, pivot]
-                work[i, pivot] = 0.0
-                for j in range(count):
-                    work[i, j] -= factor * work[count, j]
-            for j in range(count):
-                work[pivot, j] = work[count, j]
-        for i in range(count):
-            total = 0.0
-            for j in range(count):
-                total += work[i, j] * values[first + j]
-            alpha[first + i], errors[first + i] = total, total / work[i, i]
+                work[i, j] -= factor * work[count, j]
+        for j in range(count):
+            work[pivot, j] = work[count, j]
+    for i in range(count):
+        total = 0.0
+        for j in range(count):
+            total += work[i, j] * values[j]
+        alpha[i], errors[i] = total, total / work[i, i]
+
+
+@helper
+def _from_the_inverse(
+    rows: Any, values: Any, inverse: Any, work: Any, alpha: Any, errors: Any
+) -> None:
+    """K⁻¹ is the whole inverse less one outer product for each absent row."""
+    size, present, absent = len(inverse), 0, 0
+    product, diagonal = work[size], work[size + 1]
+    for j in range(size):
+        product[j], diagonal[j] = 0.0, inverse[j, j]
+    for i in range(len(rows)):
+        value, line = values[i], inverse[rows[i]]
+        for j in range(size):
+            product[j] += value * line[j]
+    for row in range(size):
+        if present < len(rows) and rows[present] == row:
+            present += 1
+            continue
+        vector = work[absent]
+        for j in range(size):
+            vector[j] = inverse[row, j]
+        for earlier in range(absent):
+            factor, line = work[earlier, row], work[earlier]
+            for j in range(size):
+                vector[j] -= factor * line[j]
+        scale = 1 / math.sqrt(vector[row])
+        along, absent = product[row] * scale, absent + 1
+        for j in range(size):
+            vector[j] *= scale
+            product[j] -= along * vector[j]
+            diagonal[j] -= vector[j] * vector[j]
+    for i in range(len(rows)):
+        alpha[i], errors[i] = product[rows[i]], product[rows[i]] / diagonal[rows[i]]
 
 
 @kernel
@@ -121,3 +170,23 @@ def predict_fibres(
             for at in range(starts[fibres[query]], starts[fibres[query] + 1]):
                 total += covariance[asked[query], rows[at]] * alpha[at]
         out[query] = total
+
+
+@kernel
+def running_means(values: Any, lag: int, decay: float, fallback: Any, out: Any) -> None:
+    """Down each column, the mean of rows t, t − lag, … whose weights fall by `decay` a time.
+
+    NaN is skipped, and as the values grow stale the mean gives way to `fallback`.
+    """
+    for column in range(0, values.shape[1], 16):
+        for phase in range(min(lag, len(values))):
+            for at in range(column, min(column + 16, values.shape[1])):
+                total = weight = 0.0
+                for row in range(phase, len(values), lag):
+                    total, weight = decay * total, decay * weight
+                    if not math.isnan(values[row, at]):
+                        total, weight = total + values[row, at], weight + 1
+                    elif weight < 1e-9:  # Denormal numbers are slow.
+                        total = weight = 0.0
+                    spare = 0.02 * max(1 - weight, 0.0)
+                    out[row, at] = (total + spare * fallback[row, at]) / (weight + spare)

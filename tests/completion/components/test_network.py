@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fasttucker import Completer
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.components import tuning
 from fasttucker.completion.components.network import Network
@@ -64,7 +65,9 @@ def test_an_interrupted_search_keeps_its_best_trial(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tuning.Tuning, "_climb", interrupted)
-    predictor = fitted(TRAIN, "cp", tune=True)
+    predictor = Completer("cp", tune=True)
+    with pytest.raises(KeyboardInterrupt):
+        predictor.fit(TRAIN)
     assert predictor.report["interrupted"]
     assert rmse(predictor, TEST) < TEST.values.std() / 2
 
@@ -93,7 +96,9 @@ def test_folding_in_gives_a_model_of_the_new_rows(name, times):
     expected, before = network.predict(fitted_cells), network.state()
     before = {key: array.copy() for key, array in before["weights"].items()}
     working = Observations(cells[is_last], expected[is_last], cells.max(0) + 1)
-    new = NewData(SeriesIndex(working, {}), rows, tuple(own < 0 for own in rows), ordered=(2,))
+    new = NewData(
+        SeriesIndex(working, {}), working, rows, tuple(own < 0 for own in rows), ordered=(2,)
+    )
 
     folded = Network.from_state(network.folded_in(new, working).state(), None)
     found = folded.predict(cells)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fasttucker.completion.analysis.gaps import Gaps, Queries
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.components.smoothers import (
@@ -20,7 +21,9 @@ def check_against_dense_kriging(smoother, known, queries, covariance, noise):
     inverse = np.linalg.inv(covariance(indices, indices) + np.diag(noise))
     predict, errors = smoother.condition(known, values)
     np.testing.assert_allclose(
-        predict(queries), covariance(queries, indices) @ inverse @ values, atol=1e-8
+        predict(Queries(queries, known, Gaps())),
+        covariance(queries, indices) @ inverse @ values,
+        atol=1e-8,
     )
     np.testing.assert_allclose(errors, inverse @ values / inverse.diagonal(), atol=1e-8)
 

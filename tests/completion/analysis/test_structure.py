@@ -6,67 +6,43 @@ import pytest
 from fasttucker.completion.analysis.lags import choose_lags
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import survey
-from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.options import Options
-from fasttucker.completion.validation.holdout import gap_pattern, make_folds
-from fasttucker.completion.validation.weights import fit_weights
 from fasttucker.data import synthetic
 from fasttucker.data.splits import hide
 from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
+
+
+def surveyed(data):
+    return survey(data, Options())[-1]
 
 
 def test_only_the_ordered_mode_is_found():
     array = seasonal()
     shuffled = np.random.default_rng(0).permutation(array, axis=2)
     for values, ordered in ((array, (2,)), (array.T, (0,)), (shuffled, ())):
-        structure = survey(hide(entries(values), 0.5)[0], Options())
+        structure = surveyed(hide(entries(values), 0.5)[0])
         assert (structure.ordered, structure.units.mode) == (ordered, None)
 
 
 def test_time_may_span_two_modes():
     days_by_hours = walks((8, 30 * 12)).reshape(8, 30, 12).transpose(2, 0, 1)
-    assert survey(hide(entries(days_by_hours), 0.5)[0], Options()).axes[0] == (2, 0)
+    assert surveyed(hide(entries(days_by_hours), 0.5)[0]).axes[0] == (2, 0)
 
 
 @pytest.mark.parametrize(
     "change", [lambda x: x * [[1], [1], [500], [1], [1]], lambda x: x + 100 * np.eye(5, 1)]
 )
 def test_a_mode_of_mixed_units_is_found(change):
-    assert survey(entries(change(seasonal())), Options()).units.mode == 1
+    assert surveyed(entries(change(seasonal()))).units.mode == 1
 
 
 def test_growth_over_time_is_not_mixed_units():
-    assert survey(entries(seasonal() * 1.1 ** np.arange(96)), Options()).units.mode is None
+    assert surveyed(entries(seasonal() * 1.1 ** np.arange(96))).units.mode is None
 
 
 def test_the_day_and_the_week_are_found():
     data = hide(entries(synthetic.traffic(zones=8, days=140)), 0.3)[0]
     assert choose_lags(SeriesIndex(data, {}), 2) == (1, 2, 24, 168)
-
-
-@pytest.mark.parametrize(
-    ("gaps", "mode"), [("random", 0), ("fibres", 1), ("fibres", 2), ("blocks", 2)]
-)
-@pytest.mark.parametrize("observed", [0.2, 0.8])
-def test_validation_has_the_datas_kind_of_gap(gaps, mode, observed):
-    data, test = hide(entries(seasonal((12, 10, 120))), observed, gaps, mode=mode, length=10)
-    pattern = gap_pattern(data, "auto")
-    assert (pattern.kind, pattern.mode) == (gaps, mode)
-    assert pattern.is_long(SeriesIndex(data, {}), test.indices).mean() == pytest.approx(
-        int(gaps != "random"), abs=0.35
-    )
-    for known, valid, long in make_folds(data, pattern, {}, 0, repeat=True):
-        assert len(known.data) + len(valid) == len(data)
-        assert not set(known.data.values) & set(valid.values)
-        assert 0.3 < long.mean() < 0.9 or gaps == "random"
-
-
-def test_weights_follow_each_variables_errors_whatever_their_units():
-    rng = np.random.default_rng(0)
-    indices = np.repeat([[0], [1]], 2000, axis=0)
-    errors = rng.normal(size=(4000, 2)) * np.repeat([[1, 2], [3e-9, 1e-9]], 2000, axis=0)
-    weights = fit_weights(errors, indices, np.ones(4000, bool), Variables(0, 2))
-    np.testing.assert_allclose(weights, [[0.8, 0.2], [0.1, 0.9]], atol=0.04)
 
 
 def test_multiplicative_noise_gets_a_log_whose_bias_is_undone():

@@ -1,0 +1,290 @@
+"""`learned`: a perceptron that corrects the other components' blend from each cell's surroundings.
+
+It trains on the held-out entries, where every prediction that it reads was made without the cell.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fasttucker.completion.analysis.gaps import END, Queries
+from fasttucker.completion.analysis.series import SeriesIndex, axis_length, other_modes, steps_along
+from fasttucker.completion.analysis.transforms import Transform
+from fasttucker.completion.components.protocol import Candidate, Search
+from fasttucker.completion.components.surroundings import Grid, Surroundings
+from fasttucker.completion.new_data import NewData
+from fasttucker.completion.state import State
+from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.mixture import Mixture
+from fasttucker.data.groups import flat_keys
+from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.bayes.surroundings import DIFFERENCES, TELLING, UNSIGNED
+from fasttucker.training.perceptron import Perceptron, fit_perceptron
+
+_MIN_ENTRIES = 4000
+# Each network leaves out one of this many parts, so that every error is judged out of sample.
+_PARTS = 4
+_MIN_GAIN = 0.002
+# Added to the differences and to the other features in training, as a long gap's rows are so alike.
+_NOISE = (0.1, 0.3)
+
+
+class _Rows(NamedTuple):
+    """Features, the blend that they correct, and the `unit` in which the correction is given."""
+
+    features: np.ndarray
+    blend: np.ndarray
+    unit: np.ndarray
+
+
+@dataclass(frozen=True)
+class Learned:
+    """Attributes:
+    inputs: The components whose answers it reads, and `mixture` their blend.
+    floor: The least size of an error that it expects, in working units.
+    row_facts: For each mode, the mean, spread and log count of each row's working values.
+    standard: The centre and the scale of each feature, and its sign in the mirror image.
+    """
+
+    inputs: tuple[str, ...]
+    mixture: Mixture
+    transform: Transform
+    floor: float
+    surroundings: Surroundings | None
+    row_facts: dict[int, np.ndarray]
+    standard: np.ndarray
+    networks: tuple[Perceptron, ...]
+    known: SeriesIndex | None
+
+    @classmethod
+    def fit(cls, search: Search) -> Candidate | None:
+        budget, transform = search.options.budget, search.candidates[search.stand_in].transform
+        if not budget.learned_rows or len(search.data) < _MIN_ENTRIES or transform is None:
+            return None
+        each = len(search.validation.truth) / len(search.validation.folds)
+        wanted = max(search.validation.folds_wanted, round(budget.learned_rows / each))
+        wanted = min(wanted, budget.most_folds, 1 + round(3 * budget.learned_rows / each))
+        # Where the folds are wanted for nothing else, a few of them first show if there is hope.
+        if search.validation.folds_wanted <= wanted // 3 and wanted > 3:
+            search.widen(wanted // 3)
+            if not cls._trained(search, transform, pilot=True):
+                return None
+        search.widen(wanted)
+        return cls._trained(search, transform, pilot=False)
+
+    @classmethod
+    def _trained(cls, search: Search, transform: Transform, pilot: bool) -> Candidate | None:
+        validation, mixture, answers = search.validation, search.mixture(), search.answers
+        truth, structure = validation.truth, validation.structure
+        blend = mixture.combine(truth.indices, validation.kinds, answers)
+        ends = (transform.to_working(truth.indices, x) for x in (truth.values, blend))
+        floor = float(np.abs(np.subtract(*ends)).mean()) + 1e-6
+        untrained = cls(tuple(answers), mixture, transform, floor, None, {}, np.zeros(0), (), None)
+        is_dense = Surroundings.fit_in(truth.shape, len(search.data), structure.axis)
+        near = dict(validation.holdouts.gaps.limits).get(structure.axis, 1) - 0.5
+
+        def on(model: Self, known: SeriesIndex) -> Self:
+            modes = [m for m in range(truth.order) if m not in structure.axis[-1:] or not is_dense]
+            facts = {mode: _row_facts(transform.forward(known.data), mode) for mode in modes}
+            if not is_dense:
+                return replace(model, row_facts=facts)
+            grid = Grid(known, structure.axis, transform)
+            around = Surroundings.of(grid, structure.periods, min(max(near, 1), 8))
+            model = replace(model, surroundings=around, row_facts=facts, known=known)
+            vars(model)["_grid"] = grid
+            return model
+
+        by_fold = zip(validation.folds, *map(validation.split, answers.values()), strict=True)
+        parts = [
+            on(untrained, fold.known)._rows(
+                replace(fold.queries, answers=dict(zip(answers, own, strict=True)))
+            )
+            for fold, *own in by_fold
+        ]
+        rows = _Rows(*map(np.concatenate, zip(*parts, strict=True)))
+        sample = rows.features[:: 1 + len(truth) // 20_000]
+        # A rare flag is not blown up to unit variance.
+        signs = np.ones(sample.shape[1], np.float32)
+        signs[: len(answers) + DIFFERENCES * is_dense] = -1
+        signs[len(answers) :][UNSIGNED if is_dense else slice(0)] = 1
+        standard = np.array(
+            [sample.mean(axis=0) * (signs > 0), np.maximum(sample.std(axis=0), 0.25), signs]
+        )
+        rows.features[:] -= standard[0]
+        rows.features[:] /= standard[1]
+        if not (trained := _train(rows, signs, search, 2 if pilot else _PARTS)):
+            return None
+        model = replace(untrained, standard=standard, networks=trained[0])
+        return Candidate(
+            trained[1],
+            lambda _, fold: on(model, fold.known),
+            lambda known: on(model, known),
+            needs=model.inputs,
+            looks_around=is_dense,
+        )
+
+    def predict(self, queries: Queries) -> np.ndarray:
+        if not len(queries):
+            return np.zeros(0)
+        features, blend, unit = self._rows(queries)
+        both = _with_mirror_image(
+            (features - self.standard[0]) / self.standard[1], self.standard[2]
+        )
+        return blend + unit * _correction(self.networks, both)
+
+    def condition(self, new: NewData) -> Self:
+        transform, facts = new.transform(self.transform), {}
+        for mode, table in self.row_facts.items():
+            facts[mode] = new.take(mode, table)
+            if new.free[mode].any():
+                found = _row_facts(transform.forward(new.recent), mode)
+                facts[mode][new.free[mode]] = found[new.free[mode]]
+        around = self.surroundings and self.surroundings.on(new)
+        changes = {"mixture": new.mixture(self.mixture), "surroundings": around, "known": new.known}
+        return replace(self, transform=transform, row_facts=facts, **changes)  # type: ignore[arg-type]
+
+    def state(self) -> State:
+        return {
+            "inputs": self.inputs,
+            "mixture": self.mixture.state(),
+            "transform": self.transform.state(),
+            "floor": self.floor,
+            "surroundings": self.surroundings and self.surroundings.state(),
+            "row_facts": list(self.row_facts.items()),
+            "standard": self.standard,
+            "networks": [network.state() for network in self.networks],
+        }
+
+    @classmethod
+    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
+        return cls(
+            tuple(state["inputs"]),
+            Mixture.from_state(state["mixture"]),
+            Transform.from_state(state["transform"]),
+            float(state["floor"]),
+            state["surroundings"] and Surroundings.from_state(state["surroundings"]),
+            dict(state["row_facts"]),
+            state["standard"],
+            tuple(map(Perceptron.from_state, state["networks"])),
+            known,
+        )
+
+    @cached_property
+    def _grid(self) -> Grid:
+        assert self.known is not None and self.surroundings is not None
+        grid = Grid(self.known, self.surroundings.axis, self.transform)
+        if len(grid.filled) != len(self.surroundings.means):
+            raise ValueError("the learned predictor's tables do not fit its series")
+        return grid
+
+    def _rows(self, queries: Queries) -> _Rows:
+        indices, working = queries.indices, self.transform.to_working
+        blend = self.mixture.combine(indices, queries.kinds, queries.answers)
+        guess = working(indices, blend)
+        others = [working(indices, self.mixture.answer(queries.answers, x)) for x in self.inputs]
+        differences = (np.column_stack(others) - guess[:, None]).astype(np.float32)
+        plain = [guess[:, None], queries.long[:, None]]
+        plain += [facts[indices[:, mode]] for mode, facts in self.row_facts.items()]
+        telling, understood = differences.shape[1], np.ones(len(indices), bool)
+        if self.surroundings:
+            around, *more, understood = self.surroundings.describe(self._grid, queries, guess)
+            differences, telling = np.hstack([differences, around]), telling + TELLING
+            plain += more
+        # In units of the error that is to be expected, a calm hour and a storm look alike.
+        size = np.sqrt(np.square(differences[:, :telling]).mean(axis=1) + self.floor**2)
+        differences = np.arcsinh(differences / size[:, None])
+        features = np.hstack(
+            [differences, np.log(size / self.floor)[:, None], *plain], dtype=np.float32
+        )
+        step = np.minimum(size, 0.5)
+        high, low = (self.transform.inverse(indices, guess + x) for x in (step, -step))
+        return _Rows(features, blend, (high - low) * (size / step / 2) * understood)
+
+
+def _row_facts(working: Observations, mode: int) -> np.ndarray:
+    rows, size = working.indices[:, mode], working.shape[mode]
+    counts = np.bincount(rows, minlength=size)
+    means = np.bincount(rows, working.values, size) / (counts + 1)
+    squares = (np.bincount(rows, (working.values - means[rows]) ** 2, size) + 1) / (counts + 1)
+    return np.column_stack([means, np.sqrt(squares), 1 / np.sqrt(counts + 1)]).astype(np.float32)
+
+
+def _parts(validation: Validation) -> np.ndarray:
+    """Deal out stretches of time, so that no network has seen the weather that it is judged on."""
+    truth, axis = validation.truth, validation.structure.axis
+    if not axis:
+        return np.unique(flat_keys(truth.indices, truth.shape), return_inverse=True)[1] % _PARTS
+    steps = steps_along(truth.indices, truth.shape, axis)
+    parts = steps // max(1, axis_length(truth.shape, axis) // (10 * _PARTS + 1))
+    # The end of a series is one event, however long it is and however often it is hidden.
+    series = flat_keys(truth.indices, truth.shape, other_modes(truth.order, axis))
+    return np.where(validation.kinds >= END, series, parts) % _PARTS
+
+
+def _with_mirror_image(features: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """(2, n, features + 1): the rows, and the same with every difference negated, marked as such.
+
+    A correction mostly changes sign with the differences. Showing a network so halves what it has
+    to learn, and keeps it from recalling a gap by its date.
+    """
+    both = np.empty((2, len(features), len(signs) + 1), np.float32)
+    both[0, :, :-1], both[..., -1] = features, [[1], [-1]]
+    np.multiply(features, signs, out=both[1, :, :-1])
+    return both
+
+
+def _correction(networks: Sequence[Perceptron], both: np.ndarray) -> np.ndarray:
+    return np.mean([x.predict(both[0]) - x.predict(both[1]) for x in networks], axis=0) / 2
+
+
+def _train(
+    rows: _Rows, signs: np.ndarray, search: Search, count: int
+) -> tuple[tuple[Perceptron, ...], np.ndarray] | None:
+    """The networks and their out-of-sample predictions, or None if the first two do not help."""
+    validation, options = search.validation, search.options
+    truth, variables = validation.truth, validation.structure.variables
+    errors, power = truth.values - rows.blend, 1 if options.metric == "mae" else 2
+    targets = np.divide(errors, rows.unit, out=np.zeros(len(errors)), where=rows.unit > 0)
+    typical = variables.spread(variables.means(truth.indices, rows.unit), truth.indices) + 1e-300
+    spread = np.float32(np.average(np.abs(targets), weights=validation.importance) + 1e-9)
+    # The full weights of a squared error would leave a few storms to teach everything.
+    weights = validation.importance * np.minimum(rows.unit / typical, 10)
+    clean, rng = _with_mirror_image(rows.features, signs), np.random.default_rng(options.seed)
+    noise = rng.standard_normal((1021, len(signs) + 1), np.float32) * np.append(
+        np.where(signs < 0, *_NOISE), 0
+    ).astype(np.float32)
+    parts, corrections, networks = _parts(validation), np.zeros(len(errors)), []
+    for part in range(count):
+        own, rest = np.flatnonzero(parts == part), np.flatnonzero(parts != part)
+        if not len(own) or not weights[rest].any():
+            return None
+        features = clean[:, rest].reshape(2 * len(rest), -1)
+        for first in range(0, len(features), len(noise)):
+            features[first : first + len(noise)] += noise[: len(features) - first]
+        network = fit_perceptron(
+            features,
+            np.outer([1, -1], np.clip(targets[rest] / spread, -50, 50)).ravel(),
+            weights=np.tile(weights[rest], 2),
+            hidden=options.budget.hidden,
+            loss="huber",
+            loss_scale=0.2 if power == 1 else 1.0,
+            epochs=options.budget.epochs,
+            lr=0.01,
+            weight_decay=0.7,
+            seed=options.seed + part,
+        )
+        networks.append(
+            Perceptron((*network.tables[:-2], *(x * spread for x in network.tables[-2:])))
+        )
+        corrections[own] = _correction(networks[-1:], clean[:, own])
+        if part == 1:
+            before, *after = (
+                (weights * np.abs(targets - x * corrections) ** power)[parts < 2].sum()
+                for x in (0, 0.3, 1)
+            )
+            if not min(after) < (1 - power * _MIN_GAIN) * before:
+                return None
+    return tuple(networks), rows.blend + rows.unit * corrections

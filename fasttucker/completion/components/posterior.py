@@ -1,0 +1,201 @@
+"""What is kept of the Gibbs sampler: enough to predict, to take in new rows, and to draw from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fasttucker.completion.analysis.effects import fill_empty_rows
+from fasttucker.completion.new_data import NewData
+from fasttucker.completion.state import State
+from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
+from fasttucker.training.gibbs import settle
+
+# Gauss-Seidel passes over new rows that depend on each other.
+_PASSES = 24
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """The rest of the posterior.
+
+    Attributes:
+        priors: For each sample, each mode's prior, with its autoregressive terms.
+        precision: Of the noise, which each entry's rows scale by the squares of their `weights`.
+        deviations: How single sweeps differed from the first few samples, which are means.
+    """
+
+    priors: tuple[dict[int, Prior], ...]
+    precision: float
+    weights: np.ndarray
+    deviations: np.ndarray
+
+    def state(self) -> State:
+        priors = [
+            [
+                {"lags": x.lags, "mean": x.mean, "filters": x.filters, "precisions": x.precisions}
+                for _, x in sorted(by_mode.items())
+            ]
+            for by_mode in self.priors
+        ]
+        noise = {"precision": self.precision, "weights": self.weights}
+        return {"priors": priors, "noise": noise, "deviations": self.deviations}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Beliefs":
+        keys, noise = ("lags", "mean", "filters", "precisions"), state["noise"]
+        priors = tuple(
+            {mode: Prior(*(x[key] for key in keys)) for mode, x in enumerate(by_mode)}
+            for by_mode in state["priors"]
+        )
+        return cls(priors, float(noise["precision"]), noise["weights"], state["deviations"])
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The kept samples side by side, as one CP model. `rows[m][i]` is row i's place in `table`.
+
+    The first mode's rows are divided by the number of samples.
+    """
+
+    rows: tuple[np.ndarray, ...]
+    table: np.ndarray
+    beliefs: Beliefs | None = None
+
+    def __post_init__(self) -> None:
+        if self.table.ndim != 2 or len(self.rows) < 2:
+            raise ValueError("a posterior needs a table and at least two modes")
+        for rows in self.rows:
+            if rows.dtype != np.int32 or rows.min() < 0 or rows.max() >= len(self.table):
+                raise ValueError("a posterior's rows lie outside its table")
+
+    def predict(self, indices: np.ndarray) -> np.ndarray:
+        return sum_of_products(self._padded, self._places(indices))
+
+    def draws(self, indices: np.ndarray) -> np.ndarray:
+        """(n, draws): how far single sweeps' predictions lay from those of the sweeps around."""
+        if self.beliefs is None:
+            return np.zeros((len(indices), 0))
+        rank, places, found = self._rank(self.beliefs), self._places(indices), []
+        for first in range(0, self.beliefs.deviations.shape[1], rank):
+            mean, deviation = (
+                x[:, first : first + rank] for x in (self.table, self.beliefs.deviations)
+            )
+            ends = [sum_of_products(_pad(table), places) for table in (mean + deviation, mean)]
+            found.append((ends[0] - ends[1]) * len(self.beliefs.priors))
+        return np.column_stack(found)
+
+    def folded_in(self, new: NewData, working: Observations) -> "Posterior":
+        """Each sample's free rows move to their conditional means, given its other rows."""
+        places = np.concatenate([x[rows] for x, rows in zip(self.rows, new.rows, strict=True)])
+        starts = np.cumsum([0, *working.shape], dtype=np.int32)
+        rows = tuple(np.arange(*starts[m : m + 2], dtype=np.int32) for m in range(working.order))
+        if (beliefs := self.beliefs) is None:
+            if any(free.any() for free in new.free):
+                raise ValueError(
+                    "this model comes from a version 1 file, which lacks what new data needs; "
+                    "it needs refitting"
+                )
+            return Posterior(rows, self.table[places])
+        count, is_free = len(beliefs.priors), np.concatenate(new.free)
+        samples = self.table[places].reshape(len(places), count, -1).swapaxes(0, 1)
+        samples[:, : starts[1]] *= count
+        for mode in range(working.order):
+            unknown = new.rows[mode] < 0
+            priors = [by_mode[mode] for by_mode in beliefs.priors]
+            _start(samples[:, starts[mode] : starts[mode + 1]], np.flatnonzero(unknown), priors)
+        weights = np.where(is_free, np.float32(1), beliefs.weights[places])
+        free_modes = {mode: free for mode, free in enumerate(new.free) if free.any()}
+        linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
+        noise, passes = (beliefs.precision, weights), _PASSES if linked else 1
+        samples = settle(samples, working, beliefs.priors, *noise, free_modes, passes)
+        samples[:, : starts[1]] /= count
+        deviations = beliefs.deviations[places]
+        deviations[is_free] = 0
+        table = samples.swapaxes(0, 1).reshape(len(places), -1)
+        return Posterior(rows, table, Beliefs(beliefs.priors, *noise, deviations))
+
+    def state(self) -> State:
+        beliefs = self.beliefs and self.beliefs.state()
+        return {"rows": self.rows, "table": self.table, "beliefs": beliefs}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Posterior":
+        beliefs = state["beliefs"] and Beliefs.from_state(state["beliefs"])
+        return cls(tuple(state["rows"]), state["table"], beliefs)
+
+    @cached_property
+    def _padded(self) -> np.ndarray:
+        return _pad(self.table)
+
+    def _places(self, indices: np.ndarray) -> np.ndarray:
+        places = np.empty((len(indices), len(self.rows)), np.int32)
+        for mode, (rows, column) in enumerate(zip(self.rows, indices.T, strict=True)):
+            places[:, mode] = rows[column]
+        return places
+
+    def _rank(self, beliefs: Beliefs) -> int:
+        return int(self.table.shape[1]) // len(beliefs.priors)
+
+
+def _pad(table: np.ndarray) -> np.ndarray:
+    wide = padded(*table.shape)
+    wide[:, : table.shape[1]] = table
+    return wide
+
+
+def _start(samples: np.ndarray, unknown: np.ndarray, priors: Sequence[Prior]) -> None:
+    """Give rows their priors' means, which for an ordered mode carry on from the rows before."""
+    if not len(unknown):
+        return
+    lags, mean = priors[0].lags, np.array([prior.mean for prior in priors])
+    samples[:, unknown] = mean[:, None]
+    if len(lags) > 1:
+        filters = np.array([prior.filters for prior in priors])
+        reach = np.abs(samples - mean[:, None]).max(axis=1)  # A fitted filter may be explosive.
+        for row in unknown[: 4 * lags[-1] + 16].tolist():
+            group = int(np.searchsorted(lags, row, side="right"))
+            past = samples[:, row - lags[1:group]] - mean[:, None]
+            pull = (filters[:, group - 1, 1:group] * past).sum(axis=1)
+            samples[:, row] = mean - np.clip(pull, -reach, reach)
+
+
+class SampledRows:
+    """The rows worth sampling. Any other borrows its nearest neighbour or the average row."""
+
+    def __init__(self, data: Observations, ordered: Sequence[int]) -> None:
+        self.places, sizes = [], []
+        for mode, size in enumerate(data.shape):
+            seen = np.bincount(data.indices[:, mode], minlength=size) > 0
+            # Lags only make sense with every step in place.
+            if mode in ordered and size <= 10 * seen.sum():
+                seen[:] = True
+            places = np.where(seen, np.cumsum(seen) - 1.0, seen.sum())
+            if mode in ordered:
+                fill_empty_rows(places, seen, ordered=True)
+            self.places.append(np.rint(places).astype(np.int32))
+            sizes.append(int(seen.sum()))
+        self.shape = tuple(sizes)
+
+    def renumber(self, data: Observations) -> Observations:
+        if self.shape == data.shape:
+            return data
+        columns = [
+            places[column] for places, column in zip(self.places, data.indices.T, strict=True)
+        ]
+        return Observations(np.column_stack(columns), data.values, self.shape, assume_unique=True)
+
+    def with_average_rows(self, stacked: np.ndarray, first_divisor: int = 1) -> np.ndarray:
+        """The sampler's stacked rows, with each mode's average row after its own."""
+        modes = np.split(stacked, np.cumsum(self.shape[:-1]))
+        modes[0] = modes[0] / np.float32(first_divisor)
+        return np.concatenate([x for rows in modes for x in (rows, rows.mean(0, keepdims=True))])
+
+    def posterior(self, samples: list[np.ndarray], beliefs: Beliefs | None = None) -> Posterior:
+        firsts = np.cumsum([0, *self.shape[:-1]]) + np.arange(len(self.shape))
+        rows = (places + first for places, first in zip(self.places, firsts.tolist(), strict=True))
+        return Posterior(
+            tuple(rows), self.with_average_rows(np.hstack(samples), len(samples)), beliefs
+        )

@@ -1,0 +1,289 @@
+"""Taking new entries into a fitted model: for one fill, or for good."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.outline import digest_of
+from fasttucker.completion.analysis.series import (
+    Positions,
+    SeriesIndex,
+    axis_length,
+    other_modes,
+    steps_along,
+)
+from fasttucker.completion.analysis.transforms import extremes
+from fasttucker.completion.intervals import count_rows
+from fasttucker.completion.new_data import NewData
+from fasttucker.completion.predictor import Predictor
+from fasttucker.data.groups import flat_keys
+from fasttucker.data.observations import Observations
+
+# Values that differ by less than this share are one value, stored in two precisions.
+_SAME = 1e-6
+_MIN_EVENT = 3
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """New entries, on the fitted axes as they have grown to hold them.
+
+    Attributes:
+        moved: For each mode, the grown row of each fitted row, or None if they all stay.
+        positions: Of the grown modes that are uneven.
+        features: Side information for the grown modes that have any.
+        by_position: Whether the records only count, so that they may be other records.
+    """
+
+    data: Observations
+    moved: tuple[np.ndarray | None, ...]
+    positions: Positions
+    features: dict[int, np.ndarray]
+    by_position: bool
+
+
+def conditioned(
+    fitted: Predictor, arrival: Arrival, cells: np.ndarray, unrelated: bool = False
+) -> tuple[Predictor, np.ndarray]:
+    """A predictor for the `cells` that knows the new entries, and the cells in its coordinates.
+
+    It holds just the stretch of time around them, so its cost does not grow with the history.
+    """
+    data, outline, axis = _usable(fitted, arrival.data), fitted.outline, fitted.gaps.axis
+    records, later = outline.records, int(bool(axis))
+    others_stay = all(
+        a == b or (later and m == records)
+        for m, (a, b) in enumerate(zip(data.shape, fitted.shape, strict=True))
+    )
+    is_in_place = others_stay and all(rows is None for rows in arrival.moved)
+    if is_in_place and not unrelated and digest_of(arrival.data) == outline.digest:
+        return fitted, cells
+    asked = np.append(data.indices[:, records], cells[:, records])
+    first, stop = int(asked.min()), int(asked.max()) + 1
+    if axis:
+        reach = -(-outline.reach // axis_length(data.shape, axis[1:]))
+        steps = [steps_along(x, data.shape, axis).max(initial=-1) for x in (cells, data.indices)]
+        # A forecast learns from the whole record.
+        is_forecast = steps[0] > max(steps[1], outline.span[1])
+        window = 0 if is_forecast else max(first - reach, 0), min(stop + reach, data.shape[records])
+    else:
+        window = 0, data.shape[records]
+    old = (
+        _old_entries(fitted, arrival, *window)
+        if not (unrelated and len(data))
+        else data.take(slice(0))
+    )
+    match = _matches(old, data.indices)
+    differs = (match >= 0) & ~np.isclose(np.append(old.values, 0)[match], data.values, _SAME, 0)
+    unrelated |= bool(differs.sum() > (match >= 0).sum() / 2) or _is_foreign(fitted, arrival)
+    if unrelated and len(data):
+        old, changed, window = old.take(slice(0)), data, (first, stop)
+    else:
+        changed = _without_wild(fitted, data.take(differs | (match < 0)))
+        if is_in_place and not len(changed):
+            return fitted, cells
+        # Where a record has other values now, what was known of its gaps no longer holds.
+        stale = _matches(old, cells[np.isin(cells[:, records], data.indices[differs, records])])
+        old = _without(old, np.append(match[differs], stale))
+    origin = window[0] * axis_length(data.shape, axis[1:])
+    if unrelated and arrival.by_position and len(data):
+        origin += _phase(fitted, data)
+    local = _carried(fitted, arrival, old, changed, window, origin, unrelated and len(data) > 0)
+    return local, _shifted(cells, records, window[0])
+
+
+def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
+    """The model with the new entries as its own. Only their rows are estimated again."""
+    data, records = _usable(fitted, arrival.data), fitted.outline.records
+    old = _old_entries(fitted, arrival, 0, data.shape[records])
+    rows = old.indices[:, records]
+    near = np.flatnonzero(rows >= data.indices[:, records].min(initial=data.shape[records]))
+    match = _matches(old.take(near), data.indices)
+    same = (match >= 0) & (np.append(old.values[near], 0)[match] == data.values)
+    old = _without(old, near[match[(match >= 0) & ~same]])
+    return _carried(fitted, arrival, old, data.take(~same), (0, data.shape[records]), 0, False)
+
+
+def _carried(
+    fitted: Predictor, arrival: Arrival, old: Observations, changed: Observations,
+    window: tuple[int, int], origin: int, unrelated: bool,
+) -> Predictor:  # fmt: skip
+    """The model on a window of the records, with the rows of `changed` estimated again."""
+    outline, axis, records = fitted.outline, fitted.gaps.axis, fitted.outline.records
+    parts = [
+        slice(*window) if mode == records else slice(0, size) for mode, size in enumerate(old.shape)
+    ]
+    rows = tuple(
+        _fitted_rows(*x) for x in zip(parts, arrival.moved, fitted.shape, old.shape, strict=True)
+    )
+    if unrelated:
+        rows[records].fill(-1)
+    elif axis and (moved := arrival.moved[records]) is not None:
+        origin -= int(moved[0]) * axis_length(old.shape, axis[1:])
+    indices = _shifted(np.concatenate([old.indices, changed.indices]), records, window[0])
+    data = Observations(indices, np.append(old.values, changed.values), tuple(map(len, rows)), True)
+    free, counts, touched = [], [], np.zeros(len(data), bool)
+    for mode, added in enumerate(count_rows(data.take(slice(len(old), None)))):
+        had = np.where(rows[mode] < 0, 0, fitted.calibration.row_counts[mode][rows[mode]]).astype(
+            int
+        )
+        # A station's row is settled by its history, unless that is shorter than the news.
+        free.append(
+            (rows[mode] < 0) | ((added > 0) & ((mode == records) | (added >= had) & (had < 255)))
+        )
+        counts.append(np.minimum(had + added, 255).astype(np.uint8))
+        if free[-1].any():
+            touched |= free[-1][indices[:, mode]]
+    known = SeriesIndex(data, {mode: x[parts[mode]] for mode, x in arrival.positions.items()})
+    new = NewData(known, data.take(touched), rows, tuple(free), outline.ordered, origin)
+    meanings, blends = _meanings(fitted.meanings, new), []
+    for channel, blend in enumerate(fitted.blends):
+        recent = new.recent.with_values(meanings.encode(new.recent, channel))
+        blends.append(
+            blend.condition(replace(new, known=meanings.channel(known, channel), recent=recent))
+        )
+    span = [*steps_along(indices[len(old) :], data.shape, axis).tolist()] if axis else [0]
+    span += [] if unrelated else [step - origin for step in outline.span]
+    features = {mode: x[parts[mode]] for mode, x in arrival.features.items()}
+    return replace(
+        fitted,
+        shape=data.shape,
+        blends=tuple(blends),
+        meanings=meanings,
+        known=fitted.known and known,
+        outline=replace(outline, span=(min(span), max(span)), features=features, digest=None),
+        calibration=fitted.calibration.on(new, tuple(counts)),
+        dependence=fitted.dependence and fitted.dependence.on(data.shape),
+    )
+
+
+def _fitted_rows(part: slice, moved: np.ndarray | None, before: int, after: int) -> np.ndarray:
+    if moved is None:
+        rows = np.arange(part.start, part.stop)
+        return np.where(rows < before, rows, -1)
+    rows = np.full(after, -1)
+    rows[moved] = np.arange(before)
+    return rows[part]
+
+
+def _old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> Observations:
+    """The kept entries of these records, on the grown axes."""
+    if fitted.known is None:
+        return arrival.data.take(slice(0))
+    indices, values = fitted.known.data.indices, fitted.known.data.values
+    if any(moved is not None for moved in arrival.moved):
+        pairs = zip(arrival.moved, indices.T, strict=True)
+        indices = np.column_stack([rows if moved is None else moved[rows] for moved, rows in pairs])
+    if (first, stop) != (0, arrival.data.shape[fitted.outline.records]):
+        at = np.flatnonzero(indices[:, fitted.outline.records] >= first)
+        at = at[indices[at, fitted.outline.records] < stop]
+        indices, values = indices[at], values[at]
+    return Observations(indices, values, arrival.data.shape, assume_unique=True)
+
+
+def _matches(old: Observations, indices: np.ndarray) -> np.ndarray:
+    """The old entry at each coordinate, or −1."""
+    if not len(old) or not len(indices) or (indices.min(axis=0) > old.indices.max(axis=0)).any():
+        return np.full(len(indices), -1)
+    keys, asked = np.split(flat_keys(np.concatenate([old.indices, indices]), old.shape), [len(old)])
+    order = np.argsort(keys, kind="stable")
+    found = order[np.minimum(np.searchsorted(keys, asked, sorter=order), len(old) - 1)]
+    return np.where(keys[found] == asked, found, -1)
+
+
+def _without(data: Observations, entries: np.ndarray) -> Observations:
+    entries = entries[entries >= 0]
+    return data.take(np.delete(np.arange(len(data)), entries)) if len(entries) else data
+
+
+def _shifted(indices: np.ndarray, mode: int, first: int) -> np.ndarray:
+    return indices - np.int32(first) * (np.arange(indices.shape[1]) == mode).astype(np.int32)
+
+
+def _usable(fitted: Predictor, data: Observations) -> Observations:
+    """A category that the fit never saw has no code, so it can tell the model nothing."""
+    rows, unknown = fitted.meanings.variables.of(data.indices), np.zeros(len(data), bool)
+    for variable, seen in fitted.meanings.categories.items():
+        unknown |= (rows == variable) & ~np.isin(data.values, seen)
+    return data.take(~unknown) if unknown.any() else data
+
+
+def _without_wild(fitted: Predictor, data: Observations) -> Observations:
+    """Less the readings far beyond all that was fitted, unless they vary as a real change does."""
+    transform = getattr(next(iter(fitted.blends[0].components.values())), "transform", None)
+    if transform is None or fitted.model is not None or fitted.meanings.is_coded:
+        return data
+    rows = transform.variables.of(data.indices)
+    is_fitted, rows = rows < len(transform.low), np.minimum(rows, len(transform.low) - 1)
+    room = (transform.high - transform.low)[rows]
+    beyond: np.ndarray = is_fitted & (
+        (data.values > transform.high[rows]) | (data.values < transform.low[rows] - room / 3)
+    )
+    is_wild = beyond.any() and not beyond.all() and len(np.unique(data.values[beyond])) < _MIN_EVENT
+    return data.take(~beyond) if is_wild else data
+
+
+def _is_foreign(fitted: Predictor, arrival: Arrival) -> bool:
+    """For a model that kept no entries: whether most lie far outside its intervals."""
+    if fitted.known is not None or not arrival.by_position:
+        return False
+    data = arrival.data.take(slice(None, None, 1 + len(arrival.data) // 1000))
+    data = data.take((data.indices < fitted.shape).all(axis=1))
+    low, high = fitted.interval(data.indices, 0.9)
+    return bool(np.count_nonzero((data.values < low) | (data.values > high)) > len(data) / 3)
+
+
+def _phase(fitted: Predictor, data: Observations) -> int:
+    """The step of the cycle at which records that only count resemble the fitted ones most."""
+    if not fitted.outline.periods or fitted.known is None:
+        return 0
+    period, axis, spectra = fitted.outline.periods[-1], fitted.gaps.axis, []
+    others = other_modes(data.order, axis)
+    for part in (fitted.known.data, data):
+        part = part.take(slice(None, None, 1 + len(part) // 200_000))
+        series = flat_keys(part.indices, data.shape, others)
+        count, phases = (
+            axis_length(data.shape, tuple(others)),
+            steps_along(part.indices, data.shape, axis) % period,
+        )
+        if count * period > 1 << 24:
+            return 0
+        sizes = np.bincount(series, minlength=count) + 1e-9
+        values = part.values - (np.bincount(series, part.values, count) / sizes)[series]
+        values /= (np.bincount(series, np.abs(values), count) / sizes)[series] + 1e-300
+        cells = series * period + phases
+        profile = np.bincount(cells, values, count * period) / np.bincount(
+            cells, minlength=count * period
+        ).clip(1)
+        spectra.append(np.fft.rfft(profile.reshape(count, period)))
+    return int(np.fft.irfft((spectra[0] * spectra[1].conj()).sum(axis=0), period).argmax())
+
+
+def _meanings(fitted: Meanings, new: NewData) -> Meanings:
+    """A new variable is of the kind that all the others are, and bounds that were only inferred
+    give way to new values."""
+    mode, variables = fitted.variables.mode, new.variables(fitted.variables)
+    rows = np.zeros(1, int) if mode is None else new.rows[mode]
+    alike = len(set(fitted.kinds)) == 1 and not fitted.categories
+    kinds = tuple(fitted.kinds[row] if row >= 0 or alike else "number" for row in rows.tolist())
+    low, high = (
+        new.take(mode, fitted.low, new=fitted.low.min()),
+        new.take(mode, fitted.high, new=fitted.high.max()),
+    )
+    learnt = new.take(mode, fitted.learnt, 1, new=fitted.learnt.any(axis=1))
+    if len(new.recent):
+        (least, greatest), seen = (
+            extremes(new.recent, variables),
+            variables.counts(new.recent.indices) > 0,
+        )
+        low = np.where(learnt[0] & seen & (least < low), np.where(least < 0, -np.inf, 0), low)
+        high = np.where(learnt[1] & seen & (greatest > high), np.inf, high)
+    categories = {
+        at: fitted.categories[row]
+        for at, row in enumerate(rows.tolist())
+        if row in fitted.categories
+    }
+    return Meanings(
+        variables, kinds, low, high, learnt, new.take(mode, fitted.dry, new=0), categories
+    )

@@ -1,0 +1,153 @@
+"""A fitted predictor together with its labels, its record and the form of its data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import NumbaError
+
+from fasttucker.completion import folding
+from fasttucker.completion.analysis.structure import in_steps
+from fasttucker.completion.fit import fit_predictor
+from fasttucker.completion.labelling import labelled_report, with_hints
+from fasttucker.completion.model_file import read_model, write_model
+from fasttucker.completion.options import Options, check_device
+from fasttucker.completion.predictor import Predictor
+from fasttucker.completion.report import Record
+from fasttucker.data.observations import Observations
+from fasttucker.io.features import mode_features
+from fasttucker.io.files import naming
+from fasttucker.io.form import Form
+from fasttucker.io.labels.alignment import Alignment, align
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.source import Source
+from fasttucker.training.progress import Report
+
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
+
+
+@dataclass(frozen=True)
+class LabelledModel:
+    """`summary` tells what was read."""
+
+    predictor: Predictor
+    record: Record
+    axes: tuple[Axis, ...]
+    form: Form
+    summary: dict[str, Any]
+
+    @classmethod
+    def fit(
+        cls, source: Source, options: Options, progress: bool | Report | None
+    ) -> "LabelledModel":
+        data = source.data
+        entries = Observations(data.indices, data.values, data.shape, assume_unique=True)
+        predictor, record = fit_predictor(entries, with_hints(options, data), progress)
+        return cls(predictor, record, data.axes, source.form(), data.summary())
+
+    @property
+    def report(self) -> dict[str, Any]:
+        return labelled_report(self.record.report, self.axes, self.summary)
+
+    def given(
+        self, data: Labelled, cells: np.ndarray, options: Options, unrelated: bool = False
+    ) -> tuple[Predictor, np.ndarray]:
+        """A predictor that knows `data`, and the coordinates in it of those cells of the data."""
+        alignment, arrival = self._aligned(data, options)
+        return folding.conditioned(self.predictor, arrival, alignment.coordinates(cells), unrelated)
+
+    def updated(self, source: Source, options: Options) -> "LabelledModel":
+        alignment, arrival = self._aligned(source.data, options)
+        predictor, record = folding.updated(self.predictor, arrival), self.record
+        if any(moved is not None for moved in arrival.moved):
+            record = record.with_rows_moved(arrival.moved)
+        modes = [
+            old | {"size": size}
+            for old, size in zip(self.summary["modes"], predictor.shape, strict=True)
+        ]
+        entries = (
+            len(predictor.known.data)
+            if predictor.known
+            else self.summary["entries"] + len(source.data)
+        )
+        changes = {
+            "shape": list(predictor.shape),
+            "modes": modes,
+            "entries": entries,
+            "notes": source.data.notes,
+        }
+        summary = (
+            self.summary
+            | changes
+            | {"density": entries / float(np.prod(predictor.shape, dtype=float))}
+        )
+        return LabelledModel(
+            predictor, record, alignment.axes, self.form.updated(source.form()), summary
+        )
+
+    def save(self, path: Path, options: Options) -> None:
+        state = {
+            "predictor": self.predictor.state(),
+            "record": self.record.state(),
+            "axes": [axis.state() for axis in self.axes],
+            "form": self.form.state(),
+            "data": self.summary,
+            "options": options.state(),
+        }
+        write_model(path, state)
+
+    @classmethod
+    def load(cls, path: Path, device: Any) -> tuple["LabelledModel", Options]:
+        check_device(device)
+        with naming(path):
+            try:
+                state = read_model(path)
+                predictor, axes = (
+                    Predictor.from_state(state["predictor"], device),
+                    tuple(map(Axis.from_state, state["axes"])),
+                )
+                predictor.check()
+                model = cls(
+                    predictor,
+                    Record.from_state(state["record"]),
+                    axes,
+                    Form.from_state(state["form"]),
+                    state["data"],
+                )
+                if tuple(map(len, axes)) != predictor.shape or not (
+                    model.form.value.strip() and model.report
+                ):
+                    raise ValueError("the saved model is damaged: its labels do not fit it")
+                return model, Options.from_state(state["options"], device)
+            except _DAMAGE as error:
+                raise ValueError(f"the saved model is damaged: {error!r}") from error
+
+    def _aligned(self, data: Labelled, options: Options) -> tuple[Alignment, folding.Arrival]:
+        outline, known = self.predictor.outline, self.predictor.known
+        alignment = align(self.axes, data, ordered=outline.ordered)
+        axes, positions = alignment.axes, {}
+        for mode in outline.ordered:
+            if not axes[mode].even:
+                positions[mode] = in_steps(axes[mode].positions)
+            elif known and (given := known.positions.get(mode)) is not None:
+                positions[mode] = np.append(
+                    given, given[-1] + np.arange(1, len(axes[mode]) - len(given) + 1)
+                )
+        features = {}
+        if outline.features and (alignment.shape != self.predictor.shape or data.features):
+            features = mode_features(data, options.features, axes)
+        for mode, old in outline.features.items():
+            if (table := features.get(mode)) is None or table.shape[1] != old.shape[1]:
+                table = features[mode] = np.full((len(axes[mode]), old.shape[1]), np.nan)
+            moved = alignment.moved[mode]
+            rows = np.arange(len(old)) if moved is None else moved
+            table[rows] = np.where(np.isnan(old), table[rows], old)
+        entries = Observations(
+            alignment.coordinates(data.indices), data.values, alignment.shape, True
+        )
+        by_position = alignment.by_position[outline.records]
+        return alignment, folding.Arrival(
+            entries, alignment.moved, positions, features, by_position
+        )

@@ -1,0 +1,64 @@
+"""The distribution of some held-out errors, as the ends of intervals of every level."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from fasttucker.completion.state import State
+
+_KEPT = 999
+# With this many independent errors, the two sides are told apart as much as they are pooled.
+_SIDE_EVIDENCE = 60
+
+
+def independent(runs: np.ndarray) -> float:
+    """How many independent errors these are worth, if those of one run move together."""
+    sizes = np.unique(runs, return_counts=True)[1].astype(np.float64)
+    return float(sizes.sum() ** 2 / (sizes**2).sum()) if len(sizes) else 0.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """An interval of level k / (n + 1) reaches `below[k − 1]` down and `above[k − 1]` up."""
+
+    below: np.ndarray
+    above: np.ndarray
+
+    def __post_init__(self) -> None:
+        if self.below.shape != self.above.shape or self.above.ndim != 1 or not len(self.above):
+            raise ValueError("an interval's two sides do not match")
+
+    @classmethod
+    def of(
+        cls, errors: np.ndarray, runs: np.ndarray, weights: np.ndarray | None = None
+    ) -> "Scores":
+        weights = np.ones(len(errors)) if weights is None else weights
+        count, kept = independent(runs), min(len(errors), _KEPT)
+        levels = np.arange(1, kept + 1) / (kept + 1)
+        own = count / (count + _SIDE_EVIDENCE)
+        both, weights = np.append(errors, -errors), np.append(own * weights, (1 - own) * weights)
+        order = np.argsort(both)
+        shares = np.cumsum(weights[order]) / weights.sum()
+        low, high = (
+            both[order[np.searchsorted(shares, (1 + side * levels) / 2).clip(max=len(both) - 1)]]
+            for side in (-1, 1)
+        )
+        # Few independent errors leave their own size in doubt, as in Student's t. Those of one
+        # run do differ a little, so each run counts twice.
+        upper = (1 + levels) / 2
+        doubt = special.stdtrit(max(min(2 * count, len(errors)), 3), upper) / special.ndtri(upper)
+        return cls(-low * doubt, high * doubt)
+
+    def at(self, levels: np.ndarray) -> np.ndarray:
+        """The upper end for a positive level, and the lower end for a negative one."""
+        count = len(self.above)
+        ranks = np.ceil((count + 1) * np.abs(levels)).astype(np.intp).clip(1, count) - 1
+        return np.where(levels < 0, -self.below[ranks], self.above[ranks])
+
+    def state(self) -> State:
+        return {"below": self.below, "above": self.above}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Scores":
+        return cls(state["below"], state["above"])

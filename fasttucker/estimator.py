@@ -1,0 +1,79 @@
+"""`Imputer`: a `Completer` as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from fasttucker.completion.completer import Completer
+from fasttucker.data.observations import Observations
+
+try:
+    from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError:
+    raise ImportError(
+        "Imputer needs scikit-learn, which the extra fasttucker[sklearn] installs"
+    ) from None
+
+
+class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Fills the NaN in a table of rows × columns. Every column is kept.
+
+    Args:
+        time: Whether the rows are consecutive steps of time. If not, each row is filled from its
+            own values alone, whatever rows come with it.
+        **options: Those of `Completer`. `bounds` and `kinds` take columns' names or numbers.
+
+    Attributes:
+        completer_: The fitted `Completer`.
+    """
+
+    def __init__(self, time: bool = True, **options: Any) -> None:
+        self.time = time
+        self._options = options
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {"time": self.time, **self._options}
+
+    def set_params(self, **params: Any) -> Self:
+        self.time = params.pop("time", self.time)
+        self._options = self._options | params
+        return self
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        table = self._checked(X, reset=True)
+        order = {"time": (0,)} if self.time else {"unordered": (0, 1)}
+        options = {"progress": False, "variable_mode": 1, **order, **self._options}
+        numbers = {name: at for at, name in enumerate(getattr(self, "feature_names_in_", ()))}
+        for key in ("bounds", "kinds"):
+            if isinstance(options.get(key), dict):
+                options[key] = {numbers.get(name, name): x for name, x in options[key].items()}
+        self.completer_ = Completer(**options).fit(_entries(table))
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        table = self._checked(X, reset=False)
+        if len(cells := np.argwhere(np.isnan(table))):
+            fill = self.completer_.fill(_entries(table), cells, unrelated=not self.time)
+            table[*cells.T] = fill.values
+        return table
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _checked(self, table: Any, reset: bool) -> np.ndarray:
+        settings = {
+            "dtype": (np.float64, np.float32),
+            "ensure_all_finite": "allow-nan",
+            "copy": True,
+        }
+        return validate_data(self, table, reset=reset, **settings)
+
+
+def _entries(table: np.ndarray) -> Observations:
+    known = ~np.isnan(table)
+    return Observations(np.argwhere(known), table[known], table.shape, assume_unique=True)
