@@ -154,8 +154,10 @@ class Completer:
         self, data: Observations, cells: np.ndarray, level: float | None = None, marks: bool = False,
         unrelated: bool = False,
     ) -> Fill:  # fmt: skip
-        """Values for some coordinates of `data`. With `unrelated`, its records are not
-        the fitted ones, whatever their labels."""
+        """Values for some cells of `data`.
+
+        With `unrelated`, its records are not the fitted ones, whatever their labels.
+        """
         if not len(cells):
             return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
         predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)

@@ -11,6 +11,7 @@ _MIN_CYCLES, _LONGEST, _HARMONICS = 2.5, 2200, 6
 _LINE = 8.0
 _PADDING, _SURROUNDINGS = 8, 24
 _MAX_STEPS = 1 << 17
+_MOST_CYCLES, _MIN_DIP = 14, 0.03
 
 
 def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
@@ -19,34 +20,45 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     span = int(busy[-1] - busy[0] + 1)
     if not 12 <= span <= 50 * len(busy):
         return ()
-    prominence = _prominence(ranked_series(known, axis, _MAX_STEPS, 1 << 17)[0])
-    span = min(span, _MAX_STEPS)
+    series = ranked_series(known, axis, _MAX_STEPS, 1 << 17)
+    prominence, span = _prominence(series[0]), min(span, _MAX_STEPS)
     periods = np.arange(2, min(int(span / _MIN_CYCLES), _LONGEST) + 1)
     harmonics = np.arange(1, _HARMONICS + 1)[:, None]
     bins = np.rint(2 * (len(prominence) - 1) * harmonics / periods).astype(int)
     exists = 2 * harmonics <= periods
     lines = np.where(exists, np.log(prominence[bins.clip(max=len(prominence) - 1)] / _LINE), 0)
-
-    def scores(shared: np.ndarray | bool) -> np.ndarray:
-        """A missing harmonic costs little, as a smooth cycle has few."""
-        own = np.where(shared, 0, np.maximum(lines, 0.1 * lines)) / np.sqrt(harmonics)
-        return np.where(lines[:2].max(axis=0) > 0, own.sum(axis=0), 0)
-
-    found = scores(False) * (lines[0] > 0)
-    if found.max() <= 0:
+    # A missing harmonic costs little, as a smooth cycle has few.
+    scores = (np.maximum(lines, 0.1 * lines) / np.sqrt(harmonics)).sum(axis=0) * (lines[0] > 0)
+    if scores.max() <= 0:
         return ()
-    chain = [int(periods[found.argmax()])]
-    # The strongest cycle may be the week, so look for a shorter one too.
-    shorter = found * (chain[0] % periods == 0) * (4 * periods <= chain[0]) * (periods > 6)
-    if shorter.max() > found.max() / 2:
-        return int(periods[shorter.argmax()]), chain[0]
-    while len(chain) < 2:
-        longer = scores(harmonics * chain[0] % periods == 0) * (periods % chain[0] == 0)
-        if longer.max() <= 0.5:
-            break
-        period = int(periods[longer.argmax()])
-        chain = [period] if period <= 3 * chain[0] else [chain[0], period]
-    return tuple(chain)
+    best = int(periods[scores.argmax()])
+    # The strongest cycle may be the week or the year, and then a shorter one matters too.
+    shorter = (
+        scores * (periods > 6) * ((periods * 7 == best) | (periods * 20 < best) & (periods < 32))
+    )
+    if shorter.max() > scores.max() / (4 if periods[shorter.argmax()] * 7 == best else 1.5):
+        period = int(periods[shorter.argmax()])
+        return period, round(best / period) * period
+    times = _repeats_after(series, best)
+    if 1 < times <= 3:  # What was found is a harmonic.
+        best *= times
+        times = _repeats_after(series, best)
+    return (best, best * times) if times > 1 else (best,)
+
+
+def _repeats_after(series: np.ndarray, period: int) -> int:
+    """The number of cycles after which values are more alike than a cycle sooner or later."""
+    most = min(_MOST_CYCLES, int(series.shape[2] / period / 2.1))
+
+    def difference(cycles: int) -> float:
+        (early, had), (late, has) = series[..., : -cycles * period], series[..., cycles * period :]
+        return float(((early - late) ** 2 * had * has).sum() / ((had * has).sum() + 1e-9)) + 1e-3
+
+    spreads = np.array([difference(cycles) for cycles in range(1, most + 2)])
+    dips = spreads[1:-1] / np.minimum(spreads[:-2], spreads[2:])
+    depths = np.append(1 - dips, 0)
+    # Every multiple of the true number dips too.
+    return int(np.argmax(depths > depths.max() / 2)) + 2 if depths.max() > _MIN_DIP else 1
 
 
 def _prominence(series: np.ndarray) -> np.ndarray:
