@@ -151,8 +151,8 @@ class Completer:
         return self.fill(source.data, self._gaps(source, extent), level, marks)
 
     def fill(
-        self, data: Observations, cells: np.ndarray, level: float | None = None, marks: bool = False,
-        unrelated: bool = False,
+        self, data: Observations, cells: np.ndarray, level: float | None = None,
+        marks: bool = False, unrelated: bool = False,
     ) -> Fill:  # fmt: skip
         """Values for some cells of `data`.
 

@@ -31,12 +31,17 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     scores = (np.maximum(lines, 0.1 * lines) / np.sqrt(harmonics)).sum(axis=0) * (lines[0] > 0)
     if scores.max() <= 0:
         return ()
-    best = int(periods[scores.argmax()])
-    # The strongest cycle may be the week or the year, and then a shorter one matters too.
+    # The strongest line places the period most exactly.
+    near = np.abs(periods / periods[scores.argmax()] - 1) < 0.1
+    best = int(periods[(np.exp(lines).sum(axis=0) * near).argmax()])
+    # That may be the week or the year, and then a shorter cycle matters too.
+    is_weekly = (periods * 7 == best) | ((periods == 7) & (best > 100))
     shorter = (
-        scores * (periods > 6) * ((periods * 7 == best) | (periods * 20 < best) & (periods < 32))
+        scores
+        * np.where(is_weekly, 4, 1.5 * (best % periods == 0) * (periods * 7 < best))
+        * (periods > 6)
     )
-    if shorter.max() > scores.max() / (4 if periods[shorter.argmax()] * 7 == best else 1.5):
+    if shorter.max() > scores.max():
         period = int(periods[shorter.argmax()])
         return period, round(best / period) * period
     times = _repeats_after(series, best)
@@ -48,17 +53,30 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
 
 def _repeats_after(series: np.ndarray, period: int) -> int:
     """The number of cycles after which values are more alike than a cycle sooner or later."""
-    most = min(_MOST_CYCLES, int(series.shape[2] / period / 2.1))
+    cycles = series.shape[2] // period
+    most, (values, seen) = (
+        min(_MOST_CYCLES, int(cycles / 2.1)),
+        series[..., : cycles * period].reshape(2, -1, cycles, period),
+    )
+    if most < 2:
+        return 1
 
-    def difference(cycles: int) -> float:
-        (early, had), (late, has) = series[..., : -cycles * period], series[..., cycles * period :]
-        return float(((early - late) ** 2 * had * has).sum() / ((had * has).sum() + 1e-9)) + 1e-3
+    def spreads(apart: int) -> np.ndarray:
+        """For each cycle, how much it differs from a later one."""
+        both = seen * np.roll(seen, -apart, axis=1)
+        squares = ((values - np.roll(values, -apart, axis=1)) ** 2 * both).sum(axis=(0, 2))
+        return squares / (both.sum() / cycles + 1e-9)
 
-    spreads = np.array([difference(cycles) for cycles in range(1, most + 2)])
-    dips = spreads[1:-1] / np.minimum(spreads[:-2], spreads[2:])
-    depths = np.append(1 - dips, 0)
+    found = [spreads(apart) for apart in range(1, most + 2)]
+    depths = np.zeros(most + 1)
+    for apart in range(2, most + 1):
+        own, gains = found[apart - 1], (found[apart - 2] + found[apart]) / 2 - found[apart - 1]
+        # Weeks are so common that less evidence will do.
+        is_clear = gains.mean() * np.sqrt(cycles) > (1.5 if apart == 7 else 4) * gains.std()
+        if is_clear and own.mean() < min(found[apart - 2].mean(), found[apart].mean()):
+            depths[apart] = gains.mean() / (own.mean() + 1e-3)
     # Every multiple of the true number dips too.
-    return int(np.argmax(depths > depths.max() / 2)) + 2 if depths.max() > _MIN_DIP else 1
+    return int(np.argmax(depths > depths.max() / 2)) if depths.max() > _MIN_DIP else 1
 
 
 def _prominence(series: np.ndarray) -> np.ndarray:
