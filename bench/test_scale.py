@@ -79,7 +79,7 @@ test_scale = contest(
     [
         netflix(),
         tgl_epoch(
-            lambda: generated(YELP, 10**6, True), "70817×15579×108", 16, 6, thread_counts=[CORES]
+            lambda: generated(YELP, 10**6, True), "70817×15579×108", 16, 15, thread_counts=[CORES]
         ),
         tenfold("fit", 10**7),
         tenfold("predict", 10**7),

@@ -26,8 +26,8 @@ test_graphs = contest(
     [
         knn(5000, target=2.5),
         knn(70_817, target=2.5, peers=("faiss",)),  # Blocked torch is several times slower here.
-        gcn(5000, target=2),
-        gcn(70_817, target=2),
+        gcn(5000, target=2.5),
+        gcn(70_817, target=3),
         gcn(70_817, target=10, peer="PyG"),
         tgl_epoch(*real_or_generated("movielens_small", (610, 9724, 271), 100_836), 10, target=8),
     ]

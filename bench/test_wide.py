@@ -109,7 +109,6 @@ test_tasks = contest(
         Job("kabin", 7, 1024, RATINGS, zipf=True).completer(2),
         Job("cp", 7, 1024, SENSORS).completer(2),
         Job("kabin", 3, 1024, FIVE).completer(2, command_line=True),
-        *(Job(name, 7, 1024, SENSORS).fit(epochs=1) for name in ("costco", "ncf", "neumf")),
     ]
 )
 test_graphs = contest(

@@ -1,5 +1,6 @@
 """The kernel of a graph convolution and of its gradients, at widths known at run time."""
 
+import math
 from typing import Any
 
 from numba import int32, int64
@@ -77,86 +78,77 @@ def _add(plan: Any, target: Any, source: Any, count: int) -> None:
 
 
 @subroutine
+def _mask(plan: Any, target: Any, source: Any, gate: Any, begin: int, end: int) -> None:
+    """The gradient of a ReLU. A result that is not positive is 0 or NaN, and so is its gradient."""
+    for at in range(begin, end, plan.lanes):
+        slope = simd.load_first(source, at, end - at, plan.lanes)
+        result = simd.load_first(gate, at, end - at, plan.lanes)
+        simd.store_first(target, at, end - at, simd.if_less(0, result, slope, result))
+
+
+@helper
+def _finish_block(plan: Any, out: Any, sums: Any, weight: Any, shape: Any, free: Any) -> None:
+    count, width, out_width, relu = shape
+    stride, results = padded(plan, out_width), sums
+    if weight.size:
+        results, _ = carve(free, _BLOCK * stride, plan.real)
+        multiply(plan, results, sums, weight, count, width, out_width)
+    floor = plan.real(0 if relu else -math.inf)
+    for at in range(0, out_width, plan.lanes):
+        for row in range(count):
+            result = simd.load(results, row * stride + at, plan.lanes)
+            result = simd.if_less(result, floor, 0, result)
+            simd.store_first(out, row * out_width + at, out_width - at, result)
+
+
+@subroutine
 def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
     """With T = R source: out = act(T weight), and products = partnerᵀ T.
 
-    Empty arrays are skipped. With a `gate`, the source is first masked by it into `masked`.
-    `segments` starts as zeros, for their sums and then each task's part of the products.
+    Empty arrays are skipped. A `gate` first masks the source, into `masked`.
+    `segments` starts as zeros, for their sums and each task's products.
     """
     arrays, (width, out_width, tasks, relu, transposed) = job
-    given, starts, columns = (
-        spans(arrays, plan.real),
-        spans(arrays, int64)[9],
-        spans(arrays, int32)[10],
-    )
+    given, starts = spans(arrays, plan.real), spans(arrays, int64)[9]
     source, gate, masked, weight, out = given[1], given[2], given[3], given[4], given[5]
-    partner, products, segments = given[6], given[7], given[8]
-    graph = starts, columns, given[0]
-    stride, out_stride, area = padded(plan, width), padded(plan, out_width), width * out_width
-    parts = segments[columns.size // SEGMENT * width :]
-    rows = masked if gate.size else source, width, edges_ahead(plan, source.size)
-    summed, free = carve(free, (_BLOCK + 1) * stride, plan.real)
-    multiplied, free = carve(free, _BLOCK * out_stride, plan.real)
+    partner, products, segments, columns = given[6], given[7], given[8], spans(arrays, int32)[10]
+    graph, area, whole = (starts, columns, given[0]), width * out_width, columns.size // SEGMENT
+    parts, work = segments[whole * width :], columns.size + _ROW_COST * (starts.size - 1)
+    phases = min(tasks, masked.size), min(tasks, whole), tasks, min(1, products.size)
+    sums, free = carve(free, (_BLOCK + 1) * padded(plan, width), plan.real)
     if transposed and weight.size:
         weight, free = carve(free, weight.size, plan.real)
         transpose_into(weight, given[4], out_width, width)
-    phases = (
-        tasks if gate.size else 0,
-        min(tasks, columns.size // SEGMENT),
-        tasks,
-        min(1, products.size),
-    )
-    ticket = FIRST
+    rows, ticket = (masked if gate.size else source, width, edges_ahead(plan, source.size)), FIRST
     while True:
         ticket = next_task(seat, phases, 1, ticket)
         number, phase, task, _ = ticket
         if number < 0:
             return
         if phase == 0:
-            begin, end = (
-                task * (starts.size - 1) // tasks * width,
-                (task + 1) * (starts.size - 1) // tasks * width,
-            )
-            for at in range(begin, end, plan.lanes):
-                slope = simd.load_first(source, at, end - at, plan.lanes)
-                result = simd.load_first(gate, at, end - at, plan.lanes)
-                # A result that is not positive is 0 or NaN, and so is its gradient.
-                simd.store_first(masked, at, end - at, simd.if_less(0, result, slope, result))
+            piece = padded(plan, -(-gate.size // phases[0]))
+            _mask(plan, masked, source, gate, task * piece, min(gate.size, (task + 1) * piece))
         elif phase == 1:
-            for segment in range(task, columns.size // SEGMENT, phases[1]):
-                begin, end, target = (
-                    segment * SEGMENT,
-                    (segment + 1) * SEGMENT,
-                    segments[segment * width :],
-                )
-                if starts[_first_row_after(starts, begin + 1, 0)] >= end:
-                    _sum_long_run(plan, graph, rows, begin, end, target)
+            for edge in range(task * SEGMENT, whole * SEGMENT, phases[1] * SEGMENT):
+                if starts[_first_row_after(starts, edge + 1, 0)] >= edge + SEGMENT:
+                    target = segments[edge // SEGMENT * width :]
+                    _sum_long_run(plan, graph, rows, edge, edge + SEGMENT, target)
         elif phase == 2:
-            part, work = parts[task * area :], columns.size + _ROW_COST * (starts.size - 1)
+            first = _first_row_after(starts, task * work // tasks, _ROW_COST)
             end = _first_row_after(starts, (task + 1) * work // tasks, _ROW_COST)
-            for top in range(
-                _first_row_after(starts, task * work // tasks, _ROW_COST), end, _BLOCK
-            ):
+            for top in range(first, end, _BLOCK):
                 count = min(_BLOCK, end - top)
-                _sum_rows(plan, graph, rows, top, count, segments, summed)
+                _sum_rows(plan, graph, rows, top, count, segments, sums)
                 if products.size:
-                    add_transposed_product(
-                        plan,
-                        part,
-                        (width, out_width),
-                        summed,
+                    part, right, shape = (
+                        parts[task * area :],
                         partner[top * out_width :],
-                        out_width,
-                        count,
+                        (width, out_width),
                     )
-                if out.size and weight.size:
-                    multiply(plan, multiplied, summed, weight, count, width, out_width)
-                results = multiplied if weight.size else summed
-                for at in range(0, out_width if out.size else 0, plan.lanes):
-                    for row in range(count):
-                        result = simd.load(results, row * out_stride + at, plan.lanes)
-                        result = simd.if_less(result, 0, 0, result) if relu else result
-                        simd.store_first(out, (top + row) * out_width + at, out_width - at, result)
+                    add_transposed_product(plan, part, shape, sums, right, out_width, count)
+                if out.size:
+                    sizes = count, width, out_width, relu
+                    _finish_block(plan, out[top * out_width :], sums, weight, sizes, free)
         else:
             for other in range(1, tasks):
                 _add(plan, parts, parts[other * area :], area)

@@ -17,8 +17,9 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 BLOCK = 256
 STRIDE = BLOCK + 16  # Rows a power of two apart would share a few of the cache's sets.
 _HEIGHT = 4
-SPARE_UNITS = _HEIGHT  # The weights' gradient reads whole tiles of units, and drops the excess.
+SPARE_UNITS = _HEIGHT + 1  # For the excess of whole tiles, and a last one for passing sums.
 _TILE_ROWS = simd.REGISTERS // 8  # With `_HEIGHT`, half the registers are accumulators.
+_TILE_SIZE = _TILE_ROWS * _HEIGHT
 
 
 class Layer(NamedTuple):
@@ -71,34 +72,24 @@ def _product(plan: Any, operands: Any, units: int, shape: Any, count: int) -> No
             _product_tile(plan, operands, shape, unit, at, 1)
 
 
-@helper
-def _add_sums(grad: Any, row: int, rows: int, at: int, inputs: int, tile: Any) -> None:
-    if row < rows:
-        place, left = row * inputs + at, inputs - at
-        summed = simd.load_first(grad, place, left, _HEIGHT) + simd.sum_each_row(tile)
-        simd.store_first(grad, place, left, summed)
-
-
 @subroutine
 def _add_weight_gradient(
-    plan: Any, grad: Any, slopes: Any, source: Any, inputs: int, outputs: int, count: int
+    plan: Any, grad: Any, slopes: Any, source: Any, shape: Any, sums: Any
 ) -> None:
+    """`sums` has room for one tile's."""
+    inputs, outputs, count = shape
     for row in range(0, outputs, _TILE_ROWS):
-        above = slopes[row * STRIDE :]
         for unit in range(0, inputs, _HEIGHT):
-            first = second = third = fourth = simd.fill(plan.real(0), _HEIGHT, plan.lanes)
+            tile = simd.fill(plan.real(0), _TILE_SIZE, plan.lanes)
             for at in range(0, count, plan.lanes):
-                tile = simd.load_rows(source, unit * STRIDE + at, STRIDE, _HEIGHT, plan.lanes)
-                first += tile * simd.load(above, at, plan.lanes)
-                second += tile * simd.load(above, STRIDE + at, plan.lanes)
-                if _TILE_ROWS > 2:
-                    third += tile * simd.load(above, 2 * STRIDE + at, plan.lanes)
-                    fourth += tile * simd.load(above, 3 * STRIDE + at, plan.lanes)
-            _add_sums(grad, row, outputs, unit, inputs, first)
-            _add_sums(grad, row + 1, outputs, unit, inputs, second)
-            if _TILE_ROWS > 2:
-                _add_sums(grad, row + 2, outputs, unit, inputs, third)
-                _add_sums(grad, row + 3, outputs, unit, inputs, fourth)
+                above = simd.load_rows(slopes, row * STRIDE + at, STRIDE, _TILE_ROWS, plan.lanes)
+                below = simd.load_rows(source, unit * STRIDE + at, STRIDE, _HEIGHT, plan.lanes)
+                tile += simd.row_products(above, below)
+            simd.store(sums, 0, simd.sum_each_row(tile))
+            block = simd.load_rows(sums, 0, _HEIGHT, _TILE_ROWS, _HEIGHT)
+            simd.add_rows_first(
+                grad, row * inputs + unit, inputs - unit, inputs, outputs - row, block
+            )
 
 
 @helper
@@ -150,7 +141,8 @@ def backward(
                     bias_grad[unit] += simd.total(summed)
             below = values[first * STRIDE :]
             if grad.size:
-                _add_weight_gradient(plan, grad, slopes, below, inputs, outputs, count)
+                spare = values[values.size - STRIDE :]
+                _add_weight_gradient(plan, grad, slopes, below, (inputs, outputs, count), spare)
             if number or to_inputs:
                 operands = below, matrix, slopes, matrix[matrix.size :], floors[first:]
                 _product(plan, operands, inputs, (outputs, 1, inputs), count)
