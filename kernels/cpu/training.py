@@ -39,7 +39,7 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
         parts = shares  # Part i of the owner's table is then about the rows of share i.
     else:
         parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
-    return modes, layer_shares, modes, shares, modes, parts
+    return modes, layer_shares, modes, shares, 2 * modes, parts
 
 
 @functools.cache
@@ -102,7 +102,7 @@ class FusedTrainer:
             if not (settings.sparse or is_coupled) and _catches_up(table, width, block, settings):
                 stamps[number] = np.zeros(-(-table.numel() // block), np.int32)
         waiting = sum(block * len(each) for each in stamps if each is not None)
-        upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (10 if self._encoder else 2)
+        upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (5 if self._encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + layout.chunk_cost + upkeep + 2000
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
         history = first.new_empty(2 * self._steps_per_call if waiting else 0)

@@ -4,8 +4,11 @@ The last layer is needed at the batch's rows, and each layer before it at the ne
 of the one after. All other rows have no gradient, so the step equals one over the whole graph. A
 layer keeps its rows side by side, in blocks as `matmul` has them, and their edges as a subgraph.
 
+An edge weighs the product of its ends' scales, 1 / √degree, so no weight is fetched from memory.
+
 The first layer has by far the most rows, so going forward it is cut into shares. In the other
-phases a task is a mode, which lets a factor have a single gradient.
+phases a task is a mode, which lets a factor have a single gradient. The next step's subgraphs are
+listed meanwhile, so even and odd steps have their own.
 """
 
 from collections.abc import Sequence
@@ -26,53 +29,64 @@ from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.jit import linked, subroutine
 from fasttucker.kernels.cpu.runtime.memory import aligned_zeros, carve, spans
 from fasttucker.kernels.cpu.train.adam import touched_rows
-from fasttucker.kernels.cpu.train.steps import FIRST_LAYER, LAYERS_BACK, LIST_ROWS
+from fasttucker.kernels.cpu.train.steps import FIRST_LAYER, LATER_LAYERS, LAYERS_BACK, LIST_ROWS
 from fasttucker.kernels.spec import Score
 
 _BLOCK = 64
-# A mode's slots in the directory: its graph's three, these, and then for each layer a subgraph's
-# three and the four below.
-_SIZES, _MARKS, _PLACES, _COUNTS, _LAYERS = range(3, 8)
-_ROWS, _SUMS, _OUTPUT, _OUTPUT_GRAD, _LAYER_SLOTS = range(3, 8)
+# A mode's slots in the directory: these, and then for each layer `_LAYER_SLOTS` more.
+_STARTS, _COLUMNS, _SCALES, _SIZES, _MARKS, _PLACES, _COUNTS, _LAYERS = range(8)
+_ROWS, _SUMS, _OUTPUT, _OUTPUT_GRAD, _LAYER_SLOTS = range(_SCALES + 1, _SCALES + 6)
 
 
 class GraphEncoder:
     """The buffers of every mode's layers. `outputs` and `output_grads` are what CP scores."""
 
     def __init__(self, score: Score, shares: int, real: Any) -> None:
-        depth, rank, _ = np.shape(score.shared[0])
-        self.plan, self._real = row_plan(encode, rank, real), np.dtype(real.name)
+        depth, rank, _ = score.shared[0].shape
+        self.plan, self._real = row_plan(encode, rank, real, scales=True), np.dtype(real.name)
         stride = matmul.padded.py_func(self.plan, rank)
         self.scratch_bytes = (
-            (2 * _BLOCK + rank + 2 * memory.CACHE_LINE) * stride * self._real.itemsize
-        )
-        self._modes, self._layers = [], []
-        for rows in map(len, score.factors):
-            marks = np.zeros(rows, np.uint8), np.zeros(rows, np.int32)
-            self._modes.append([np.array([rank, shares]), *marks, np.zeros(depth, np.int64)])
-            widths = [stride] * (depth - 1) + [rank]
-            self._layers.append([self._layer_buffers(rows, stride, width) for width in widths])
-        self.outputs = [layers[-1][-2] for layers in self._layers]
-        self.output_grads = [layers[-1][-1] for layers in self._layers]
-
-    def _layer_buffers(self, rows: int, stride: int, width: int) -> list[np.ndarray]:
-        shapes = (rows + matmul.TILE_HEIGHT, stride), (rows, width), (rows, width)
-        return [np.zeros(rows + 1, np.int32), *(aligned_zeros(s, self._real) for s in shapes)]
+            2 * _BLOCK + rank + 4
+        ) * stride * self._real.itemsize + 4 * memory.CACHE_LINE
+        self._sizes, widths = np.array([rank, shares]), [stride] * (depth - 1) + [rank]
+        self._blocks = [
+            [
+                [
+                    aligned_zeros(shape, self._real)
+                    for shape in ((rows + matmul.TILE_HEIGHT, stride), *[(rows, width)] * 2)
+                ]
+                for width in widths
+            ]
+            for rows in map(len, score.factors)
+        ]
+        self.outputs = [layers[-1][1] for layers in self._blocks]
+        self.output_grads = [layers[-1][2] for layers in self._blocks]
 
     def use_graphs(self, graphs: Sequence[tuple[Tensor, Tensor, Tensor]]) -> np.ndarray:
         """The directory that `encode` takes, valid until the next call."""
         self._slots: list[Any] = []
-        for graph, own, layers in zip(graphs, self._modes, self._layers, strict=True):
-            self._slots += [*graph, *own]
-            for buffers in layers:
-                self._slots += [*(np.zeros(len(x), x.numpy().dtype) for x in graph), *buffers]
+        for (row_starts, edges, _), layers in zip(graphs, self._blocks, strict=True):
+            starts, columns = (
+                row_starts.numpy(),
+                np.append(edges.numpy(), np.zeros(subgraphs.SPARE_EDGES, np.int32)),
+            )
+            graph, rows = (
+                (starts, columns, (np.diff(starts) ** -0.5).astype(self._real)),
+                len(starts) - 1,
+            )
+            marks = np.zeros(rows, np.uint8), np.zeros(rows, np.int32)
+            for _ in range(2):
+                self._slots += [*graph, self._sizes, *marks, np.zeros(len(layers), np.int64)]
+                for blocks in layers:
+                    part = [np.zeros(len(array), array.dtype) for array in graph]
+                    self._slots += [*part, np.zeros(rows + 1, np.int32), *blocks]
         return memory.directory(self._slots)
 
 
 @subroutine
 def _forward(plan: Any, layer: Any, source: Any, first: int, end: int, free: Any) -> None:
     """The last layer has no ReLU, and writes to the rows' own places."""
-    graph, rows, weight, sums, outputs, _, rank, is_last = layer
+    graph, rows, scales, weight, (sums, outputs, _), rank, is_last = layer
     stride = matmul.padded(plan, rank)
     product, _ = carve(free, _BLOCK * stride, plan.real)
     for top in range(first, end, _BLOCK):
@@ -80,7 +94,7 @@ def _forward(plan: Any, layer: Any, source: Any, first: int, end: int, free: Any
         for at in range(0, rank, plan.panel):
             for row in range(top, top + count):
                 summed = gather_edges(plan, graph, source, at, graph[0][row], graph[0][row + 1])
-                simd.store_first(sums, row * stride + at, stride - at, summed)
+                simd.store_first(sums, row * stride + at, stride - at, summed * scales[row])
         matmul.multiply(plan, product, sums[top * stride :], weight, count, rank, rank)
         for at in range(0, rank, plan.lanes):
             for row in range(top, top + count):
@@ -94,7 +108,7 @@ def _forward(plan: Any, layer: Any, source: Any, first: int, end: int, free: Any
 @subroutine
 def _backward(plan: Any, layer: Any, target: Any, end: int, weight_grad: Any, free: Any) -> None:
     """Add to the source's gradient in `target` and to the weight's, and clear the output's."""
-    graph, rows, weight, sums, outputs, output_grad, rank, is_last = layer
+    graph, rows, scales, weight, (sums, outputs, output_grad), rank, is_last = layer
     stride, zero = matmul.padded(plan, rank), simd.fill(plan.real(0), 1, plan.lanes)
     slopes, free = carve(free, _BLOCK * stride, plan.real)
     product, free = carve(free, _BLOCK * stride, plan.real)
@@ -120,80 +134,66 @@ def _backward(plan: Any, layer: Any, target: Any, end: int, weight_grad: Any, fr
         for at in range(0, rank if target[0].size else 0, plan.panel):
             for row in range(top, top + count):
                 panel = simd.load_first(product, (row - top) * stride + at, rank - at, plan.panel)
-                scatter_edges(plan, graph, target, at, graph[0][row], graph[0][row + 1], panel)
+                scatter_edges(
+                    plan, graph, target, at, graph[0][row], graph[0][row + 1], panel * scales[row]
+                )
 
 
 @subroutine
-def _encode_mode(
-    plan: Any, state: Any, tables: Any, batch: Any, phase: int, mode: int, share: int
-) -> None:
-    """The weights follow the factors among the parameters."""
-    (params, grads), (entries, count, free), order = tables, batch, tables[0].size // 2
-    slot = mode * (state.size // 2 // order)
-    reals, ints, longs = (
-        spans(state, plan.real)[slot:],
-        spans(state, int32)[slot:],
-        spans(state, int64)[slot:],
-    )
-    graph, rank, counts = (longs[0], ints[1], reals[2]), longs[_SIZES][0], longs[_COUNTS]
-    last, back = counts.size - 1, phase == LAYERS_BACK
-    if phase == LIST_ROWS:
-        marks, rows = (
-            spans(state, uint8)[slot + _MARKS],
-            ints[_LAYERS + last * _LAYER_SLOTS + _ROWS],
-        )
-        counts[last] = touched_rows(entries, count, mode, marks, rows)
-    for turn in range(last + 1):
-        depth = last - turn if back or phase == LIST_ROWS else turn
-        at, end = _LAYERS + depth * _LAYER_SLOTS, counts[depth]
-        part, rows, below = (
-            (longs[at], ints[at + 1], reals[at + 2]),
-            ints[at + _ROWS],
-            at - _LAYER_SLOTS,
-        )
-        if phase == LIST_ROWS:
-            subgraphs.place_edges(graph[0], rows, end, part[0])
-            if depth:
-                subgraphs.copy_edges(graph, rows, 0, end, part)
-                found = subgraphs.list_neighbors(
-                    part[1], part[0][end], ints[_PLACES], ints[below + _ROWS]
-                )
-                counts[depth - 1] = found
-            continue
-        weight, outputs = params[order + mode][depth * rank * rank :], reals[at + _OUTPUT]
-        layer = (
-            part,
-            rows,
-            weight,
-            reals[at + _SUMS],
-            outputs,
-            reals[at + _OUTPUT_GRAD],
-            rank,
-            depth == last,
-        )
-        table, width = grads[mode] if back else params[mode], rank
+def _list_rows(plan: Any, state: Any, entries: Any, count: int, mode: int) -> None:
+    reals, ints, longs = spans(state, plan.real), spans(state, int32), spans(state, int64)
+    graph, counts = (longs[_STARTS], ints[_COLUMNS], reals[_SCALES]), longs[_COUNTS]
+    at, marks = _LAYERS + (counts.size - 1) * _LAYER_SLOTS, spans(state, uint8)[_MARKS]
+    found = touched_rows(entries, count, mode, marks, ints[at + _ROWS])
+    for depth in range(counts.size - 1, -1, -1):
+        counts[depth], part = found, (longs[at + _STARTS], ints[at + _COLUMNS])
+        subgraphs.copy_edges(graph, ints[at + _ROWS], found, part, reals[at + _SCALES])
+        at -= _LAYER_SLOTS
         if depth:
-            table, width = (
-                reals[below + (_OUTPUT_GRAD if back else _OUTPUT)],
-                matmul.padded(plan, rank),
+            found = subgraphs.list_neighbors(
+                part[1], part[0][found], ints[_PLACES], ints[at + _ROWS]
             )
-        source = table, width, edges_ahead(plan, table.size)
-        if back:
-            weight_grad = grads[order + mode]
-            weight_grad = weight_grad[depth * rank * rank :] if weight_grad.size else weight_grad
-            _backward(plan, layer, source, end, weight_grad, free)
-        elif (phase == FIRST_LAYER) == (depth == 0):
-            shares = 1 if depth else longs[_SIZES][1]
-            first, end = share * end // shares, (share + 1) * end // shares
-            if not depth:
-                subgraphs.copy_edges(graph, rows, first, end, part)
-            _forward(plan, layer, source, first, end, free)
+
+
+@subroutine
+def _run_layer(
+    plan: Any, state: Any, tables: Any, depth: int, share: int, back: bool, free: Any
+) -> None:
+    """`tables` is the factor or, going back, its gradient; the weights; and their gradient."""
+    reals, ints, longs = spans(state, plan.real), spans(state, int32), spans(state, int64)
+    (table, weights, weight_grads), rank, end = tables, longs[_SIZES][0], longs[_COUNTS][depth]
+    at, width, scales = _LAYERS + depth * _LAYER_SLOTS, rank, reals[_SCALES]
+    if depth:
+        table = reals[at - _LAYER_SLOTS + (_OUTPUT_GRAD if back else _OUTPUT)]
+        width, scales = matmul.padded(plan, rank), reals[at - _LAYER_SLOTS + _SCALES]
+    part, source = (
+        (longs[at + _STARTS], ints[at + _COLUMNS], scales),
+        (table, width, edges_ahead(plan, table.size)),
+    )
+    own, is_last = depth * rank * rank, depth + 1 == longs[_COUNTS].size
+    blocks = reals[at + _SUMS], reals[at + _OUTPUT], reals[at + _OUTPUT_GRAD]
+    layer = part, ints[at + _ROWS], reals[at + _SCALES], weights[own:], blocks, rank, is_last
+    if back:
+        _backward(plan, layer, source, end, weight_grads[min(own, weight_grads.size) :], free)
+    else:
+        shares = 1 if depth else longs[_SIZES][1]
+        _forward(plan, layer, source, share * end // shares, (share + 1) * end // shares, free)
 
 
 @linked
-def encode(plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int) -> float:
-    """One task of a phase other than scoring and updating."""
-    is_share = phase == FIRST_LAYER
-    for mode in range(0, tables[0].size // 2) if is_share else range(task, task + 1):
-        _encode_mode(plan, state, (tables[0], tables[1]), batch, phase, mode, task * is_share)
+def encode(
+    plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int, step: int
+) -> float:
+    """One task of a phase other than scoring and updating. The weights follow the factors."""
+    params, grads, order, (entries, count, free) = tables[0], tables[1], tables[0].size // 2, batch
+    is_share, back = phase == FIRST_LAYER, phase == LAYERS_BACK
+    for mode in range(0, order) if is_share else range(task, task + 1):
+        own = state[(2 * mode + step % 2) * state.size // (2 * order) :]
+        if phase == LIST_ROWS:
+            _list_rows(plan, own, entries, count, mode)
+            continue
+        last = spans(own, int64)[_COUNTS].size - 1
+        given = grads[mode] if back else params[mode], params[order + mode], grads[order + mode]
+        for turn in range(int(phase == LATER_LAYERS), 1 if is_share else last + 1):
+            _run_layer(plan, own, given, last - turn if back else turn, task * is_share, back, free)
     return 0.0

@@ -1,6 +1,7 @@
 """Gathering and scattering rows along a graph's edges, at widths known at run time.
 
-`graph` is (starts, columns, weights). Its columns pick rows of `width` elements from a table.
+`graph` is (starts, columns, weights). Its columns pick rows of `width` elements from a table. Where
+a plan has `scales`, the weights belong to those rows and not to the edges.
 """
 
 import functools
@@ -17,16 +18,16 @@ _CACHED_BYTES = 2**19
 
 
 @functools.cache
-def _plan(work: Any, vectors: int, is_ragged: bool, real: Any) -> Plan:
+def _plan(work: Any, vectors: int, is_ragged: bool, scales: bool, real: Any) -> Plan:
     lanes, itemsize = simd.lanes_of(real), real.bitwidth // 8
     shape = {"lanes": lanes, "panel": vectors * lanes, "is_ragged": is_ragged}
-    return Plan(work=work, real=real, itemsize=itemsize, **shape)
+    return Plan(work=work, real=real, itemsize=itemsize, scales=scales, **shape)
 
 
-def row_plan(work: Any, width: int, real: Any) -> Plan:
+def row_plan(work: Any, width: int, real: Any, scales: bool = False) -> Plan:
     """Rows are taken in panels of a few vectors, which stay in registers."""
     vectors = min(simd.registers_for(real, width), simd.REGISTERS // 8)
-    return _plan(work, vectors, width % (vectors * simd.lanes_of(real)) > 0, real)
+    return _plan(work, vectors, width % (vectors * simd.lanes_of(real)) > 0, scales, real)
 
 
 @helper
@@ -56,14 +57,19 @@ def gather_edges(plan: Any, graph: Any, source: Any, at: int, edge: int, end: in
             _prefetch_panel(plan, table, columns[edge + ahead + later] * width + at, count)
         starts = simd.row_starts(columns, edge, 1, width, _TALL)
         rows = simd.gather_rows(table, starts, at, count, plan.panel)
-        sums += rows * simd.column(weights, edge, 1, _TALL)
+        if plan.scales:
+            sums += rows * simd.gather_column(
+                weights, simd.row_starts(columns, edge, 1, 1, _TALL), 0
+            )
+        else:
+            sums += rows * simd.column(weights, edge, 1, _TALL)
         edge = next_rolled(edge + _TALL - 1)
     summed = simd.sum_rows(sums)
     while edge < end:
         if ahead:
             _prefetch_panel(plan, table, columns[edge + ahead] * width + at, count)
         row = simd.load_first(table, columns[edge] * width + at, count, plan.panel)
-        summed += row * weights[edge]
+        summed += row * weights[columns[edge] if plan.scales else edge]
         edge = next_rolled(edge)
     return summed
 
@@ -78,6 +84,9 @@ def scatter_edges(
     while edge < end:
         _prefetch_panel(plan, table, columns[edge + ahead] * width + at, count)
         place = columns[edge] * width + at
-        summed = simd.load_first(table, place, count, plan.panel) + panel * weights[edge]
+        summed = (
+            simd.load_first(table, place, count, plan.panel)
+            + panel * weights[columns[edge] if plan.scales else edge]
+        )
         simd.store_first(table, place, count, summed)
         edge = next_rolled(edge)

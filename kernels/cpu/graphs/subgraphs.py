@@ -1,7 +1,7 @@
 """The edges of some listed rows, copied side by side.
 
 A large table's rows come from memory in time only if they are asked for about a hundred edges
-ahead. That needs the edges in one array. `graph` and `part` are (starts, columns, weights).
+ahead. That needs the edges in one array.
 """
 
 from typing import Any
@@ -9,40 +9,29 @@ from typing import Any
 from numba import float32
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import subroutine
+from fasttucker.kernels.cpu.runtime.jit import next_rolled, subroutine
 from fasttucker.kernels.cpu.runtime.memory import prefetch, span
 
-_ROWS_AHEAD = 16
-_RUN = 32  # Edges that are copied at once: most rows have no more.
+_ROWS_AHEAD = 24
+SPARE_EDGES = 32  # So many are copied at once. Most rows have no more.
 
 
 @subroutine
-def place_edges(starts: Any, rows: Any, count: int, out: Any) -> None:
-    total = 0
+def copy_edges(graph: Any, rows: Any, count: int, part: Any, own_scales: Any) -> None:
+    """From (starts, columns, scales) to `part`'s first two. Both have `SPARE_EDGES` of room."""
+    (starts, columns, scales), total = graph, 0
+    source, target = span(columns, float32), span(part[1], float32)  # Only the bits are moved.
     for place in range(count):
-        prefetch(starts, rows[min(place + 4 * _ROWS_AHEAD, count - 1)])
-        total += starts[rows[place] + 1] - starts[rows[place]]
-        out[place + 1] = total
-
-
-@subroutine
-def copy_edges(graph: Any, rows: Any, first: int, end: int, part: Any) -> None:
-    """Those of rows[first:end], to where `place_edges` has put them."""
-    starts, columns, weights = graph[0], span(graph[1], float32), graph[2]
-    for place in range(first, end):
-        prefetch(starts, rows[min(place + 2 * _ROWS_AHEAD, end - 1)])
-        later = starts[rows[min(place + _ROWS_AHEAD, end - 1)]]
-        for line in (0, 16):
+        prefetch(starts, rows[min(place + 2 * _ROWS_AHEAD, count - 1)])
+        later = starts[rows[min(place + _ROWS_AHEAD, count - 1)]]
+        for line in range(0, SPARE_EDGES + 1, 16):
             prefetch(columns, later + line)
-            prefetch(weights, later + line)
-        edge, at, stop = starts[rows[place]], part[0][place], part[0][place + 1]
-        while at < stop:  # The columns travel as the bits of floats.
-            words = simd.load_first(columns, edge, stop - at, _RUN)
-            simd.store_first(span(part[1], float32), at, stop - at, words)
-            simd.store_first(
-                part[2], at, stop - at, simd.load_first(weights, edge, stop - at, _RUN)
-            )
-            edge, at = edge + _RUN, at + _RUN
+        edge, end = starts[rows[place]], starts[rows[place] + 1]
+        at, total = total, total + end - edge
+        part[0][place + 1], own_scales[place] = total, scales[rows[place]]
+        while at < total:
+            simd.store(target, at, simd.load(source, edge, SPARE_EDGES))
+            edge, at = edge + SPARE_EDGES, next_rolled(at + SPARE_EDGES - 1)
 
 
 @subroutine

@@ -30,10 +30,10 @@ _CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments,
 
 
 def _encoder_arguments(real: Any) -> tuple[Any, ...]:
-    """(state, tables, (entries, count, memory), phase, task), with the `tables` of `adam`."""
+    """(state, tables, (entries, count, memory), phase, task, step), with the `tables` of `adam`."""
     tables = types.Tuple([*[Span(Span(real))] * 4, types.int64])
     batch = types.Tuple([ENTRIES, types.int64, Span(types.uint8)])
-    return Span(types.int64), tables, batch, types.int64, types.int64
+    return Span(types.int64), tables, batch, types.int64, types.int64, types.int64
 
 
 ENCODER = Interface(_encoder_arguments)
@@ -166,8 +166,16 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                         params[mode], grads[mode], sizes[mode], smoothness[mode], top, bottom
                     )
         else:
+            if phase == LAYERS_BACK and task >= plan.order:  # These even out the modes' tasks.
+                entries, count = (
+                    _records(plan, indices, start + pitch),
+                    min(batch_size, left - count),
+                )
+                step, phase, task = step + 1, LIST_ROWS, task - plan.order
+            elif phase == LIST_ROWS and step:
+                continue
             state, batch = span(encoding, types.int64), (entries, count, memory)
-            _call_encoder(plan, encoder, (state, tables, batch, phase, task))
+            _call_encoder(plan, encoder, (state, tables, batch, phase, task, step))
 
 
 @helper
