@@ -1,5 +1,6 @@
-"""The command line. Only `tasks` loads torch and pandas, so that help does not wait for them."""
+"""The command line. A command loads its libraries when it runs, so that help does not wait."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from fasttucker.cli.commands import app
+from fasttucker.cli.commands import app, with_flags
 
 _INTERRUPTED = 130
 _USER_ERRORS = (ValueError, TypeError, IndexError, OSError, ImportError, MemoryError)
@@ -16,6 +17,9 @@ _USER_ERRORS = (ValueError, TypeError, IndexError, OSError, ImportError, MemoryE
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     owns_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if owns_process:
+        # Imports make millions of objects and no garbage.
+        gc.set_threshold(200_000)
     try:
         status = app(arguments, prog_name="fasttucker", standalone_mode=False) or 0
     except typer.TyperException as error:
@@ -27,11 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    if owns_process:
+        gc.freeze()  # Spares the last collection.
     sys.exit(status)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    from fasttucker.cli.summary import printable, with_flags
+    from fasttucker.cli.summary import printable
 
     print("fasttucker: error:", printable(with_flags(message)), file=sys.stderr)
     sys.exit(status)

@@ -1,5 +1,7 @@
-"""The commands' arguments and help. Each hands its arguments to the task of the same name."""
+"""The commands and their help. Each hands its arguments to the function of the same name."""
 
+import inspect
+import re
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -8,72 +10,32 @@ from typing import Annotated, Any
 import typer
 
 import fasttucker
+from fasttucker.cli import arguments as a
 
 # Rich would double the time that help takes.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-_MODELS = "auto, bayes, interpolate, kabin, neutucf, cp, tgl, costco, ncf or neumf"
+
+def with_flags(text: str) -> str:
+    """A message with its keywords, which stand in backticks, as the command line spells them."""
+    commands = (command.callback for command in app.registered_commands)
+    keywords = {name for run in commands if run for name in inspect.signature(run).parameters}
+
+    def flag(found: re.Match[str]) -> str:
+        name, setting = found[1].replace("_", "-"), found[2]
+        if found[1] not in keywords:
+            return found[0]
+        if setting == "False":
+            return "--month-first" if name == "day-first" else f"--no-{name}"
+        return f"--{name}" + ("" if setting in (None, "True") else " " + setting.strip("'"))
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, text)
 
 
-def _option(text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
-
-
-Text = str | None
-Data = Annotated[
-    Path, typer.Argument(help="A table (CSV, TSV, Parquet), a list of entries, .npy, .npz or .mat.")
-]
-Output = Annotated[Path, _option("The file to write.", "--output", "-o", metavar="FILE")]
-Overwrite = Annotated[bool, _option("Allow the output to replace an input.", "--overwrite")]
-Json = Annotated[bool, _option("Print the report as JSON.", "--json")]
-Plot = Annotated[Path | None, _option("Draw the fit to a .png, .svg or .pdf.", metavar="FILE")]
-Modes = Annotated[Text, _option("The columns of labels, such as site,date.", metavar="A,B")]
-Value = Annotated[
-    Text, _option("The columns to fill, or the array in a .mat or .npz.", metavar="A,B")
-]
-Time = Annotated[Text, _option("The mode that is time: a name or number.", metavar="MODE")]
-Missing = Annotated[
-    list[str] | None,
-    _option("A value that marks a gap, such as 0; repeatable.", metavar="X"),
-]
-Decimal = Annotated[Text, _option("The decimal mark, if it is unclear.", metavar=".|,")]
-DayFirst = Annotated[bool | None, _option("How to read 01/02/2024.", "--day-first/--month-first")]
-CaseSensitive = Annotated[bool, _option("Keep Co and CO apart.", "--case-sensitive")]
-Encoding = Annotated[str, _option("Of a text file; utf-8 by default.", metavar="NAME")]
-AddRows = Annotated[
-    str,
-    _option(
-        "steps (default): the missing times of series that exist. none: only empty cells. "
-        "all: every combination of labels.",
-        metavar="WHICH",
-    ),
-]
-MaxGap = Annotated[
-    Text, _option("Leave longer gaps empty: steps, or a duration like 6h.", metavar="N")
-]
-Interval = Annotated[
-    float | None, _option("Add intervals of this level, such as 0.9.", metavar="LEVEL")
-]
-Marks = Annotated[bool, _option("Mark the filled cells (default).")]
-Model = Annotated[str, _option(f"{_MODELS}; auto by default.", metavar="NAME")]
-Models = Annotated[list[str] | None, _option(f"{_MODELS}; repeatable.", metavar="NAME")]
-Rank = Annotated[Text, _option("One number, or one per mode: 4,9,3.", metavar="N")]
-Transform = Annotated[str, _option("auto, none, sqrt, log or log1p.", metavar="NAME")]
-Bounds = Annotated[Text, _option("Limits for fills, such as 0,100 or 0,", metavar="LOW,HIGH")]
-Epochs = Annotated[int | None, _option("At most, for the papers' models.", metavar="N")]
-Set = Annotated[
-    list[str] | None,
-    _option("Any other Completer option, such as lr=0.01; repeatable.", "--set", metavar="K=V"),
-]
-Seed = Annotated[int, _option("Of the model; 0 by default.", metavar="N")]
-Device = Annotated[Text, _option("For the papers' models, such as cuda.", metavar="NAME")]
-
-
-def _run(task: str, arguments: dict[str, Any]) -> None:
-    run = getattr(import_module("fasttucker.cli.tasks"), task)
+def _run(module: str, task: str, arguments: dict[str, Any]) -> None:
     # The report has the reader's notes.
     with warnings.catch_warnings(action="ignore", category=fasttucker.ReadWarning):
-        run(**arguments)
+        getattr(import_module(f"fasttucker.cli.{module}"), task)(**arguments)
 
 
 def _print_version(asked: bool) -> None:
@@ -92,86 +54,132 @@ def _options(
 
 
 @app.command()
-def demo(plot: Plot = None, json: Json = False) -> None:
+def demo(plot: a.Plot = None, json: a.Json = False) -> None:
     """Compare three models on a made-up traffic tensor."""
-    _run("demo", locals())
+    _run("demo", "demo", locals())
 
 
 @app.command()
 def doctor() -> None:
     """Show the versions and devices, and check every kernel."""
-    import_module("fasttucker.cli.doctor").doctor()
+    _run("doctor", "doctor", {})
 
 
 @app.command()
 def impute(
-    data: Data, output: Output, overwrite: Overwrite = False, plot: Plot = None, json: Json = False,
-    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
-    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
-    encoding: Encoding = "utf-8",
-    add_rows: AddRows = "steps", max_gap: MaxGap = None, interval: Interval = None,
-    marks: Marks = True,
-    model: Model = "auto", rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
-    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+    data: a.Data, output: a.Output, overwrite: a.Overwrite = False, plot: a.Plot = None,
+    json: a.Json = False,
+    modes: a.Modes = None, value: a.Value = None, time: a.Time = None, missing: a.Missing = None,
+    sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
+    case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,
+    add_rows: a.AddRows = "steps", max_gap: a.MaxGap = None, interval: a.Interval = None,
+    marks: a.Marks = True, samples: a.Samples = None, model_file: a.ModelFile = None,
+    model: a.Model = None, effort: a.Effort = None, metric: a.Metric = None,
+    bounds: a.Bounds = None, kinds: a.Kinds = None, features: a.Features = None,
+    rank: a.Rank = None, transform: a.Transform = None, tune: a.Tune = None,
+    epochs: a.Epochs = None, seed: a.Seed = 0, device: a.Device = None, extra: a.Set = None,
 ) -> None:  # fmt: skip
     """Fill the gaps in a file, and write it back in the same form.
 
     \b
     fasttucker impute readings.csv --modes site,date --value level -o filled.csv
     """
-    _run("impute", locals())
+    _run("tasks", "impute", locals())
 
 
 @app.command()
 def fit(
-    data: Data, output: Output, overwrite: Overwrite = False, plot: Plot = None, json: Json = False,
-    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
-    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
-    encoding: Encoding = "utf-8",
-    model: Model = "auto", rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
-    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+    data: a.Data, output: a.Output, overwrite: a.Overwrite = False, plot: a.Plot = None,
+    json: a.Json = False,
+    modes: a.Modes = None, value: a.Value = None, time: a.Time = None, missing: a.Missing = None,
+    sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
+    case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,
+    model: a.Model = None, effort: a.Effort = None, metric: a.Metric = None,
+    bounds: a.Bounds = None, kinds: a.Kinds = None, features: a.Features = None,
+    rank: a.Rank = None, transform: a.Transform = None, tune: a.Tune = None,
+    epochs: a.Epochs = None, seed: a.Seed = 0, device: a.Device = None, extra: a.Set = None,
 ) -> None:  # fmt: skip
-    """Fit a model and save it for predict.
+    """Fit a model and save it.
 
     \b
     fasttucker fit readings.csv --modes site,date --value level -o model.safetensors
     """
-    _run("fit", locals())
+    _run("tasks", "fit", locals())
+
+
+@app.command()
+def update(
+    model: a.Saved, data: a.Data,
+    output: Annotated[
+        Path | None, a.option("Write here, and keep MODEL as it is.", "--output", "-o", metavar="FILE")
+    ] = None,
+    overwrite: a.Overwrite = False, json: a.Json = False,
+    modes: a.Modes = None, value: a.Value = None, time: a.Time = None, missing: a.Missing = None,
+    sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
+    case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,
+    features: a.Features = None, device: a.Device = None,
+) -> None:  # fmt: skip
+    """Take new data into a saved model.
+
+    \b
+    fasttucker update model.safetensors today.csv
+    """
+    _run("tasks", "update", locals())
 
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(help="A file that fit wrote.")],
+    model: a.Saved,
     queries: Annotated[Path, typer.Argument(help="A table of labels, or a list of coordinates.")],
-    output: Output, overwrite: Overwrite = False, json: Json = False, interval: Interval = None,
-    day_first: DayFirst = None, encoding: Encoding = "utf-8", device: Device = None,
+    output: a.Output, overwrite: a.Overwrite = False, json: a.Json = False,
+    interval: a.Interval = None, day_first: a.DayFirst = None, encoding: a.Encoding = "utf-8",
+    sheet: a.Sheet = None, device: a.Device = None,
 ) -> None:  # fmt: skip
     """Predict the entries that a file names, with a saved model.
 
     \b
     fasttucker predict model.safetensors queries.csv -o answers.csv
     """
-    _run("predict", locals())
+    _run("tasks", "predict", locals())
+
+
+@app.command()
+def forecast(
+    model: a.Saved, output: a.Output,
+    steps: Annotated[int, a.option("How many time steps.", metavar="N")],
+    overwrite: a.Overwrite = False, json: a.Json = False, interval: a.Interval = None,
+    device: a.Device = None,
+) -> None:  # fmt: skip
+    """Write the next steps of every series, with a saved model.
+
+    \b
+    fasttucker forecast model.safetensors --steps 24 -o tomorrow.csv
+    """
+    _run("tasks", "forecast", locals())
 
 
 @app.command()
 def evaluate(
-    data: Data,
+    data: a.Data,
     observed: Annotated[float, typer.Option(help="The share of entries to fit on.")] = 0.8,
-    gaps: Annotated[str, typer.Option(help="Hide random entries, fibres or blocks.")] = "random",
-    gap_mode: Annotated[Text, _option("Gaps run along it; the longest by default.")] = None,
-    gap_length: Annotated[int | None, _option("Of a block; 5% of the mode by default.")] = None,
+    gaps: Annotated[
+        str, typer.Option(help="Hide gaps like the data's own, or random, fibres or blocks.")
+    ] = "auto",
+    gap_mode: Annotated[a.Text, a.option("Gaps run along it; the longest by default.")] = None,
+    gap_length: Annotated[int | None, a.option("Of a block; 5% of the mode by default.")] = None,
     split_seed: Annotated[int, typer.Option(help="Decides which entries are hidden.")] = 42,
-    plot: Plot = None, json: Json = False,
-    modes: Modes = None, value: Value = None, time: Time = None, missing: Missing = None,
-    decimal: Decimal = None, day_first: DayFirst = None, case_sensitive: CaseSensitive = False,
-    encoding: Encoding = "utf-8",
-    model: Models = None, rank: Rank = None, transform: Transform = "auto", bounds: Bounds = None,
-    epochs: Epochs = None, seed: Seed = 0, device: Device = None, extra: Set = None,
+    plot: a.Plot = None, json: a.Json = False,
+    modes: a.Modes = None, value: a.Value = None, time: a.Time = None, missing: a.Missing = None,
+    sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
+    case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,
+    model: a.Models = None, effort: a.Effort = None, metric: a.Metric = None,
+    bounds: a.Bounds = None, kinds: a.Kinds = None, features: a.Features = None,
+    rank: a.Rank = None, transform: a.Transform = None, tune: a.Tune = None,
+    epochs: a.Epochs = None, seed: a.Seed = 0, device: a.Device = None, extra: a.Set = None,
 ) -> None:  # fmt: skip
     """Hide some known entries, and score models on them.
 
     \b
     fasttucker evaluate taxi.npz --model auto --model kabin --observed 0.1
     """
-    _run("evaluate", locals())
+    _run("comparison", "evaluate", locals())

@@ -1,56 +1,32 @@
 """What the commands print: a few lines for people, or JSON."""
 
 import contextlib
-import functools
-import inspect
 import json
 import math
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from fasttucker.cli.commands import app
+from fasttucker.cli.commands import with_flags
 
 _SHOWN_VARIABLES, _SHOWN_SUSPECTS = 12, 3
 Report = dict[str, Any]
+Table = list[list[str]]  # The first row is the header.
 
 
 def status(activity: str) -> contextlib.AbstractContextManager[Any]:
     """A spinner, on a terminal only."""
-    return (
-        Console(stderr=True).status(activity) if sys.stderr.isatty() else contextlib.nullcontext()
-    )
+    if not sys.stderr.isatty():
+        return contextlib.nullcontext()
+    from rich.console import Console
+
+    return Console(stderr=True).status(activity)
 
 
 def printable(text: str, encoding: str | None = None) -> str:
     """One line that cannot drive a terminal, whatever the labels in it hold."""
     line = "".join(char if char.isprintable() else " " for char in text)
     return line.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8")
-
-
-def with_flags(text: str) -> str:
-    """A message with its keywords, which stand in backticks, as the command line spells them."""
-
-    def flag(found: re.Match[str]) -> str:
-        name, setting = found[1].replace("_", "-"), found[2]
-        if found[1] not in _keywords():
-            return found[0]
-        if setting == "False":
-            return "--month-first" if name == "day-first" else f"--no-{name}"
-        return f"--{name}" + ("" if setting in (None, "True") else " " + setting.strip("'"))
-
-    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, text)
-
-
-@functools.cache
-def _keywords() -> set[str]:
-    commands = (command.callback for command in app.registered_commands)
-    return {name for run in commands if run for name in inspect.signature(run).parameters}
 
 
 def show(report: Report, as_json: bool) -> None:
@@ -60,11 +36,11 @@ def show(report: Report, as_json: bool) -> None:
     if as_json:
         print(json.dumps(_finite(report), indent=2))
         return
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     for part in _parts(report):
-        console.print(
-            _text(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str)
-        )
+        if isinstance(part, str):
+            print(printable(part, sys.stdout.encoding))
+        else:
+            _print_table(part)
 
 
 def _parts(report: Report) -> Iterator[str | Table]:
@@ -76,13 +52,14 @@ def _parts(report: Report) -> Iterator[str | Table]:
         yield from _suspects(report)
     if "results" in report:
         split = f"{report['observed']:,} entries, tested on the other {report['test']:,}"
-        yield f"Fitted on {split} ({report['gaps']} gaps)"
+        gaps = "gaps like its own" if report["gaps"] == "auto" else f"{report['gaps']} gaps"
+        yield f"Fitted on {split} ({gaps})"
         yield _comparison(report["results"])
     if "output" in report:
-        counts = [
-            f"{report[key]:,} values {key}" for key in ("filled", "predicted") if key in report
-        ]
-        yield ": ".join([f"Wrote {report['output']}", *counts])
+        keys = ("filled", "predicted", "forecast", "taken in")
+        counts = [f"{report[key]:,} values {key}" for key in keys if key in report]
+        more = f" to {report['outputs'][-1]}" if report.get("outputs", [])[1:] else ""
+        yield ": ".join([f"Wrote {report['output']}{more}", *counts])
 
 
 def _what_was_read(data: Report) -> Iterator[str]:
@@ -121,7 +98,7 @@ def _held_out_errors(report: Report) -> Table:
     rows = [
         [row["name"], f"{row['entries']:,}", *(_figure(row[k]) for k in keys)] for row in variables
     ]
-    return _table(["Held-out error", "entries", "MAE", "RMSE", "interpolation's RMSE"], _cut(rows))
+    return [["Held-out error", "entries", "MAE", "RMSE", "interpolation's RMSE"], *_cut(rows)]
 
 
 def _suspects(report: Report) -> Iterator[str]:
@@ -141,7 +118,7 @@ def _comparison(results: list[Report]) -> Table:
         rows += _cut(
             [[f"  {v['name']}", *(_figure(v[k]) for k in keys)] for v in result["variables"]]
         )
-    return _table(["Test error", *map(str.upper, keys), "seconds"], rows)
+    return [["Test error", *map(str.upper, keys), "seconds"], *rows]
 
 
 def _cut(rows: list[list[str]]) -> list[list[str]]:
@@ -149,17 +126,18 @@ def _cut(rows: list[list[str]]) -> list[list[str]]:
     return [*rows[:_SHOWN_VARIABLES], [f"  and {rest:,} more in --json"]] if rest > 0 else rows
 
 
-def _table(header: list[str], rows: list[list[str]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for column, name in enumerate(header):
+def _print_table(rows: Table) -> None:
+    # Rich takes long to import, so only the commands that print a table load it.
+    import rich.console
+    import rich.table
+    import rich.text
+
+    table = rich.table.Table(box=None, pad_edge=False)
+    for column, name in enumerate(rows[0]):
         table.add_column(name, justify="right" if column else "left")
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
-
-
-def _text(text: str) -> Text:
-    return Text(printable(text, sys.stdout.encoding))
+    for row in rows[1:]:
+        table.add_row(*(rich.text.Text(printable(cell, sys.stdout.encoding)) for cell in row))
+    rich.console.Console(highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
 
 
 def _figure(number: float | None) -> str:

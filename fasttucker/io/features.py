@@ -1,12 +1,14 @@
 """Numbers that describe a mode's rows, such as each station's coordinates."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fasttucker.data.observations import to_numpy
+from fasttucker.io import files
 from fasttucker.io.labels import parsing
 from fasttucker.io.labels.alignment import matching_modes
 from fasttucker.io.labels.axes import Axis
@@ -23,6 +25,7 @@ from fasttucker.io.text.cells import (
     with_text_names,
 )
 from fasttucker.io.text.numbers import parse_numbers
+from fasttucker.io.write import format_of
 
 
 def mode_features(
@@ -53,7 +56,23 @@ def mode_features(
     return found
 
 
-def mode_described(axes: Sequence[Axis], frame: pd.DataFrame) -> int:
+def read_features(
+    path: Path, mode: str | None, axes: Sequence[Axis], encoding: str
+) -> tuple[str, Any]:
+    """The name of the mode that a file describes, and its table or array."""
+    table: Any
+    with files.naming(path := path.expanduser()):
+        if format_of(path) == ".npy":
+            table = files.read_arrays(path)["tensor"]
+        elif (table := files.read_table(path, ReadOptions(encoding=encoding)).frame) is None:
+            raise ValueError("a table of `features` needs a row of column names")
+        if mode is None and not isinstance(table, pd.DataFrame):
+            raise ValueError("an array of `features` needs its mode")
+        found = _mode_described(axes, table) if mode is None else find_mode(axes, mode)
+    return axes[found].name, table
+
+
+def _mode_described(axes: Sequence[Axis], frame: pd.DataFrame) -> int:
     """The mode whose labels a table has: under the mode's name, or in its first column."""
     frame = with_text_names(index_as_columns(frame)[0])
     named = [mode for mode, axis in enumerate(axes) if find_column(axis.name, frame.columns)]

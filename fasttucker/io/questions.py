@@ -22,9 +22,7 @@ from fasttucker.io.write import TABLES, TEXT, check_format, format_of, write_tab
 class Questions:
     """`indices` are the model's coordinates for a table of labels or a list of entries."""
 
-    def __init__(
-        self, path: Path, axes: Sequence[Axis], form: Form, layout: ReadOptions, ahead: bool = False
-    ) -> None:
+    def __init__(self, path: Path, axes: Sequence[Axis], form: Form, layout: ReadOptions) -> None:
         self._axes, self._names, self._categories = axes, [form.value], form.categories
         self._frame = self._dialect = None
         # Bare numbers count as they did in the file that the model was fitted to.
@@ -38,7 +36,7 @@ class Questions:
                 self._frame = index_as_columns(frame)[0] if frame is not None and indexed else frame
             if self._frame is not None:
                 self._frame = self._frame.drop(self._frame.index[empty_rows(self._frame)])
-                self.indices = self._locate(with_text_names(self._frame), layout.day_first, ahead)
+                self.indices = self._locate(with_text_names(self._frame), layout.day_first)
             elif self._dialect is not None:
                 if any(axis.kind != "index" for axis in axes):
                     names = ", ".join(name for axis in axes for name in axis.columns)
@@ -53,7 +51,7 @@ class Questions:
         else:
             check_format(path, TABLES, "a table")
 
-    def write(self, path: Path, values: np.ndarray, interval: Sequence[np.ndarray]) -> None:
+    def write(self, path: Path, values: np.ndarray, *interval: np.ndarray) -> None:
         ends = dict(zip(("low", "high"), interval, strict=False))
         if self._frame is None:
             shape = tuple(map(len, self._axes))
@@ -84,11 +82,11 @@ class Questions:
             pd.concat([frame, pd.DataFrame(added)], axis=1), path, self._dialect, self._metadata
         )
 
-    def _locate(self, frame: pd.DataFrame, day_first: bool | None, ahead: bool) -> np.ndarray:
+    def _locate(self, frame: pd.DataFrame, day_first: bool | None) -> np.ndarray:
         """Without a column that says which, each row asks for all the fitted value columns."""
         *others, last = self._axes
         if not last.of_columns or queries.has_columns(last, frame):
-            return queries.locate(self._axes, frame, day_first, ahead)
+            return queries.locate(self._axes, frame, day_first, ahead=True)
         self._names = [str(label) for label in last.labels]
-        rows = np.repeat(queries.locate(others, frame, day_first, ahead), len(last), axis=0)
+        rows = np.repeat(queries.locate(others, frame, day_first, ahead=True), len(last), axis=0)
         return np.column_stack([rows, np.tile(np.arange(len(last)), len(frame))])
