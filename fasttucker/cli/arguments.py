@@ -22,6 +22,9 @@ Data = Annotated[
 ]
 Saved = Annotated[Path, typer.Argument(help="A file that fit wrote.")]
 Output = Annotated[Path, option("The file to write.", "--output", "-o", metavar="FILE")]
+Elsewhere = Annotated[
+    Path | None, option("Write here, and keep MODEL as it is.", "--output", "-o", metavar="FILE")
+]
 Overwrite = Annotated[bool, option("Allow the output to replace an input.", "--overwrite")]
 Json = Annotated[bool, option("Print the report as JSON.", "--json")]
 Plot = Annotated[Path | None, option("Draw the fit to a .png, .svg or .pdf.", metavar="FILE")]
@@ -35,7 +38,7 @@ Decimal = Annotated[Text, option("The decimal mark, if it is unclear.", metavar=
 DayFirst = Annotated[bool | None, option("How to read 01/02/2024.", "--day-first/--month-first")]
 CaseSensitive = Annotated[bool, option("Never take Co and CO for one label.", "--case-sensitive")]
 Encoding = Annotated[str, option("Of a text file; utf-8 by default.", metavar="NAME")]
-Sheet = Annotated[Text, option("Of a workbook; the first by default.", metavar="NAME")]
+Sheet = Annotated[Text, option("Of a workbook; the largest by default.", metavar="NAME")]
 
 AddRows = Annotated[
     str,

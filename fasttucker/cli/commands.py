@@ -109,11 +109,8 @@ def fit(
 
 @app.command()
 def update(
-    model: a.Saved, data: a.Data,
-    output: Annotated[
-        Path | None, a.option("Write here, and keep MODEL as it is.", "--output", "-o", metavar="FILE")
-    ] = None,
-    overwrite: a.Overwrite = False, json: a.Json = False,
+    model: a.Saved, data: a.Data, output: a.Elsewhere = None, overwrite: a.Overwrite = False,
+    json: a.Json = False,
     modes: a.Modes = None, value: a.Value = None, time: a.Time = None, missing: a.Missing = None,
     sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
     case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,

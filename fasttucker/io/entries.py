@@ -33,6 +33,7 @@ from fasttucker.io.text.numbers import (
 from fasttucker.io.write import TEXT, check_format, format_of, write_npz
 
 _TWO_NUMBERS = r'"?-?[\d.]+(?:e[+-]\d+)?"?(\s*[,;]\s*|\s+)"?-?[\d.]+(?:e[+-]\d+)?"?[,;\s]'
+_YEARS_AND_NAME = r'("?(1[89]|20)\d\d"?\W+){3,}[^\W\d]'
 _ALWAYS_FEW_ROWS, _ROWS_PER_ENTRY = 1_000_000, 100
 
 
@@ -45,6 +46,8 @@ def entry_dialect(head: str, encoding: str, may_be_table: bool) -> Dialect | Non
             break
         comments.append(comment)
     if not (found := re.match(_TWO_NUMBERS, first + " ")):
+        return None
+    if may_be_table and re.match(_YEARS_AND_NAME, first):
         return None
     # Weather services write their header as a comment.
     separator = found[1].strip() or None

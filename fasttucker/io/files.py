@@ -107,24 +107,23 @@ def _read_parquet(path: Path) -> TableFile:
 
 def _read_workbook(path: Path, name: str | None) -> TableFile:
     require("openpyxl")
-    with decoding(".xlsx"), pd.ExcelFile(path, engine="openpyxl") as book:
-        sheets = [str(sheet) for sheet in book.sheet_names]
-        name = sheets[0] if name is None else name
-        cells = (
-            book.parse(name, header=None, dtype=object, na_filter=False) if name in sheets else None
+    with decoding(".xlsx"):
+        sheets = pd.read_excel(
+            path, None, engine="openpyxl", header=None, dtype=object, na_filter=False
         )
-    if cells is None:
+    name = max(sheets, key=lambda own: sheets[own].size) if name is None else name
+    if name not in sheets:
         raise ValueError(f"`sheet` must be one of {listing(sheets)}, not {name!r}")
-    rows = [list(map(str, row)) for row in cells[: headers.HEAD_ROWS].to_numpy()]
-    if not rows:
-        raise ValueError(f"sheet {name!r} is empty; name another with `sheet`: {listing(sheets)}")
+    cells, others = sheets[name], [own for own in sheets if own != name and sheets[own].size]
+    if not (rows := [list(map(str, row)) for row in cells[: headers.HEAD_ROWS].to_numpy()]):
+        raise ValueError(f"sheet {name!r} is empty")
     top = headers.find_header(rows, cells.shape[1])
     headers.check_header(rows, top, cells.shape[1])
     body = cells[top + 1 :]
     frame = body.mask(body == "", None).convert_dtypes()
     frame = frame.set_axis(pd.Index(cells.iloc[top].tolist(), dtype=object), axis=1)
     frame.index += 1
-    return TableFile(frame, None, Sheet(path, name, cells[:top].to_numpy().tolist()))
+    return TableFile(frame, None, Sheet(path, name, cells[:top].to_numpy().tolist(), others))
 
 
 def _read_matlab(path: Path) -> dict[str, Any]:

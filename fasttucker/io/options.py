@@ -34,7 +34,7 @@ class ReadOptions:
         case_sensitive: Never take labels that differ in letter case for one.
         encoding: Of a text file.
         sentinels: Whether a repeated number far outside the rest, such as -9999, is missing.
-        sheet: Of a workbook, by name. The default is the first.
+        sheet: Of a workbook, by name. The default is the largest.
         categories: Columns of values that hold categories.
         fitted: What to read the data like; `open_like` sets it.
     """

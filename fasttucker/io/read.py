@@ -17,7 +17,7 @@ from fasttucker.io.entries import EntrySource, check_spread, read_entries
 from fasttucker.io.form import Form
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
-from fasttucker.io.notes import warn_of
+from fasttucker.io.notes import Assumption, warn_of
 from fasttucker.io.options import Extent, Fitted, ReadOptions, as_list, take_settings
 from fasttucker.io.source import Converted, Source
 from fasttucker.io.tables import frames
@@ -25,7 +25,7 @@ from fasttucker.io.tables.filling import TableSource
 from fasttucker.io.tables.template import plain_name
 from fasttucker.io.tables.wide import WideSource
 from fasttucker.io.text.cells import listing
-from fasttucker.io.write import format_of
+from fasttucker.io.write import Sheet, format_of
 from fasttucker.io.xarrays import XarraySource, is_xarray, read_netcdf
 
 
@@ -118,6 +118,11 @@ def _open_file(path: Path, layout: ReadOptions) -> Source:
             frames.FrameSource(frame, layout) if indexed else TableSource(frame, layout, dialect)
         )
         source.metadata = metadata
+        if isinstance(metadata, Sheet) and metadata.others and layout.sheet is None:
+            note = (
+                f"read sheet {metadata.name!r}; `sheet` names another: {listing(metadata.others)}"
+            )
+            source.data.notes.append(Assumption(note))
         return source
     if layout.modes is not None or layout.value is not None:
         raise ValueError("the first row is numbers, so there are no column names to look up")

@@ -138,8 +138,10 @@ def _distances(codes: np.ndarray, rest: np.ndarray) -> np.ndarray:
 def _own_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
     """The sentinels that one variable shows, from its sorted distinct values."""
     size = len(distinct)
-    ends = np.unique(np.r_[: min(_PER_END, size), max(size - _PER_END, 0) : size])
+    ends = np.arange(size) if size < 2 * _PER_END else np.arange(-_PER_END, _PER_END) % size
     values, often = distinct[ends], counts[ends]
+    if often.max() < 2 and distinct[0] > -999:
+        return []
     code = _looks_like_code(values)
     sure = code & ((values <= -999) | (np.abs(values) >= 9999))
     varied = size >= _VARIED + 1

@@ -23,11 +23,12 @@ _LIBRARIES = {".xlsx": "openpyxl", ".nc": "netCDF4"}
 
 
 class Sheet(NamedTuple):
-    """Where in a workbook a table was read, and the rows above its header."""
+    """Where in a workbook a table was read, the rows above its header, and the other sheets."""
 
     path: Path
     name: str
     titles: list[list[Any]]
+    others: list[str]
 
 
 def format_of(path: Path) -> str:

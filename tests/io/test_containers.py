@@ -184,7 +184,7 @@ def test_a_workbook_keeps_its_title_its_text_and_its_other_sheets(tmp_path):
         sheet.append(row)
         sheet.cell(sheet.max_row, 1).data_type = "s"
     book.save(tmp_path / "in.xlsx")
-    source, fill = guessed(tmp_path / "in.xlsx", sheet="levels", marks=False)
+    source, fill = guessed(tmp_path / "in.xlsx", marks=False)
     source.write(tmp_path / "out.xlsx", fill)
     book = openpyxl.load_workbook(tmp_path / "out.xlsx")
     assert [[cell.value for cell in row] for row in book["levels"]] == [

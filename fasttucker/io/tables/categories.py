@@ -17,9 +17,9 @@ _REMARKS = r"(.*\W)?(flags?|qc|qa|quality|cd|attributes?|remarks?|comments?|note
 _BLANKS = {"na", "n/a", "nan", "null", "<na>", "#n/a", "?"}
 
 
-def is_declared(column: pd.Series) -> bool:
-    """Whether the type itself says that the column holds categories."""
-    return isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind == "b"
+def is_declared(dtype: Any) -> bool:
+    """Whether the type itself says that a column holds categories."""
+    return isinstance(dtype, pd.CategoricalDtype) or dtype.kind == "b"
 
 
 def encode(
@@ -29,7 +29,7 @@ def encode(
     codes, cells = distinct(column)
     names = pd.Index([str(cell) for cell in cells.tolist()], dtype=object)
     blank = is_blank(cells) | names.isin([str(marker).strip() for marker in as_list(markers)])
-    if not is_declared(column):
+    if not is_declared(column.dtype):
         blank |= names.str.lower().isin(_BLANKS)
     found = set(names[~blank])
     declared = map(str, getattr(column.dtype, "categories", ()))
@@ -40,7 +40,7 @@ def encode(
 def looks_like_categories(column: pd.Series, codes: np.ndarray, categories: list[str]) -> bool:
     """Whether a column is a few names that recur, as free text, IDs and sparse flags are not."""
     known, name = int(np.count_nonzero(~np.isnan(codes))), str(column.name)
-    if is_declared(column):
+    if is_declared(column.dtype):
         return 0 < len(categories) <= max(_MOST, known // 50)
     return (
         1 < len(categories) <= min(_MOST, known / _ROWS_EACH)

@@ -66,7 +66,8 @@ class Guess:
         codes |= (numbers < known - 1) & frame.columns.map(is_identifier).to_numpy(bool)
         kinds = frame.dtypes.map(lambda dtype: dtype.kind)
         durations = (kinds == "m") & (known < len(sample))
-        self._numeric = columns(((2 * numbers >= known) & ~codes & (kinds != "b")) | durations)
+        self.numeric = columns(((2 * numbers >= known) & ~codes & (kinds != "b")) | durations)
+        self._declared = columns(frame.dtypes.map(categories.is_declared))
         self._gappy = columns(known < len(sample) - 1)
         # One stray cell, such as "Total", does not make labels into measurements.
         self._whole = columns((whole == numbers) & (whole >= max(len(sample) - 1, 1)))
@@ -83,10 +84,10 @@ class Guess:
         given = {*values, *named}
         others = [name for name in self._frame.columns if name not in given]
         words = [
-            n for n in others if n not in self._numeric and not re.fullmatch(_ZONE, name_key(n))
+            n for n in others if n not in self.numeric and not re.fullmatch(_ZONE, name_key(n))
         ]
         # Unless it is named, some column has to be the values.
-        numeric = [name for name in (others if given else others[:-1]) if name in self._numeric]
+        numeric = [name for name in (others if given else others[:-1]) if name in self.numeric]
         dates = [n for n in others if (n in words and self._are_dates(n)) or n in self._stamps]
         spare = self._spare_dates(dates)
         parts = self._time_parts([name for name in others if name not in spare])
@@ -98,7 +99,7 @@ class Guess:
         words, whole = ([n for n in part if n not in time + spare] for part in (words, whole))
         if not time:
             words = [name for name in words if name not in self._gappy or is_identifier(name)]
-            if all(categories.is_declared(self._frame[name]) for name in words + whole):
+            if all(name in self._declared for name in words + whole):
                 words = words if 2 * self._told_apart(words) > len(self._frame) else []
         if not (words or time or values or any(map(is_identifier, whole))):
             if len(whole) > 1 and whole == others[:-1]:
@@ -113,7 +114,7 @@ class Guess:
     def places(self, values: Sequence[str]) -> list[str]:
         """The first column, if it runs one way in uneven steps, as the depths of a core do."""
         name, (count, width) = self._frame.columns[0], self._frame.shape
-        if name in values or name not in self._numeric or count < _FEWEST_PLACES or width < 2:
+        if name in values or name not in self.numeric or count < _FEWEST_PLACES or width < 2:
             return []
         steps = np.diff(
             parse_numbers(self._frame[[name]], ReadOptions(missing=self._markers))[0][:, 0]
@@ -125,7 +126,7 @@ class Guess:
         """The columns of numbers, less row numbers and dates in digits."""
         return [
             name
-            for name in self._numeric
+            for name in self.numeric
             if name not in self._stamps and not re.fullmatch(_ROW_NUMBERS, name)
         ]
 
@@ -162,9 +163,9 @@ class Guess:
 
     def has_categories(self, name: str, named: bool) -> bool:
         """Whether a column of values holds categories and not numbers, however badly written."""
+        if name in self._declared or name in self.numeric:
+            return name in self._declared
         column = self._frame[name]
-        if categories.is_declared(column) or name in self._numeric:
-            return categories.is_declared(column)
         coded = categories.encode(column, self._markers)
         return named or (
             name not in self._with_units and categories.looks_like_categories(column, *coded)
@@ -172,8 +173,8 @@ class Guess:
 
     def _has_gappy_categories(self, name: str, places: list[tuple[np.ndarray, int]]) -> bool:
         column = self._frame[name]
-        if not categories.is_declared(column) and (
-            name in self._numeric
+        if name not in self._declared and (
+            name in self.numeric
             or not is_text(column)
             or self._sample[name].astype(str).nunique() > _SAMPLE_ROWS // 4
             or self._are_dates(name)

@@ -16,15 +16,17 @@ Encoded = dict[str, tuple[np.ndarray, pd.Series]]
 _SUMMARY = r"\s*((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean|合计|合計):?\s*"
 _DATE = r".*(\d{4}|\d[-/:]\d|\d\.\d+\.\d|\d[ -]\pL{3}[ -]\d).*"
 _SENTENCE = r".*:\s.*|[*#].*|(\S+\s+){6}.*"
-_TOP, _BOTTOM, _MIDDLE, _COLUMNS = 5, 20, 40, 60
+_TOP, _BOTTOM, _MIDDLE, _COLUMNS = 5, 20, 30, 60
 
 
 def margin_rows(frame: pd.DataFrame, markers: Any) -> np.ndarray:
     """The positions of the first and last rows that have words where the others have figures."""
     count = len(frame)
-    rows = np.unique(np.r_[:_TOP, 0 : count : count // _MIDDLE + 1, count - _BOTTOM : count])
-    rows = rows[(rows >= 0) & (rows < count)]
-    sample = frame.iloc[rows, :_COLUMNS]
+    # Slices, because picking rows from a large Arrow column copies all of it.
+    ends = [0, _TOP + _MIDDLE, max(count // 2, _TOP + _MIDDLE), count // 2 + _MIDDLE]
+    parts = [slice(*ends[:2]), slice(*ends[2:]), slice(max(count - _BOTTOM, *ends), count)]
+    rows = np.concatenate([np.arange(*part.indices(count)) for part in parts])
+    sample = pd.concat([frame.iloc[part, :_COLUMNS] for part in parts])
     texts = np.array([is_text(column) for _, column in sample.items()])
     if count < 3 or not texts.any():
         return rows[:0]
@@ -70,7 +72,7 @@ def rows_without_data(
             text[again[as_text(frame[values[0]].iloc[again]).to_numpy() == values[0]]] = True
         if (summary := matches(as_text(cells), _SUMMARY)).any():
             rows, others = summary[codes], cells[~summary]
-            last_alone = rows[-1] and rows.sum() == 1 and len(frame) > 3
+            last_alone = rows[-1] and rows.sum() == 1 and len(frame) > 2
             if last_alone or (len(others) and _are_figures(others)):
                 totals |= rows
     doubtful = np.flatnonzero(unlabelled & ~totals & ~text)

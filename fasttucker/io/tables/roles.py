@@ -10,7 +10,9 @@ from fasttucker.io.labels.calendar_columns import group_columns
 from fasttucker.io.options import Fitted, ReadOptions, as_list
 from fasttucker.io.tables.categories import is_declared
 from fasttucker.io.tables.guessing import Guess
-from fasttucker.io.text.cells import find_column, is_text, listing, require_column
+from fasttucker.io.text.cells import find_column, listing, require_column
+
+_FIRST_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,12 @@ def assign_roles(frame: pd.DataFrame, layout: ReadOptions) -> Roles:
     if not set(time) <= set(modes):
         raise ValueError(f"`time` must be among the modes, and {layout.time!r} is not")
     coded = fitted.form.categories if fitted else {}
-    doubtful = [name for name in values if is_text(frame[name]) or is_declared(frame[name])]
+    types = frame.dtypes.to_dict()
+    doubtful = [name for name in values if types[name].kind in "OSUb"]
+    if doubtful and not guess.cache_info().currsize:
+        # With all the roles named, the first rows spare a look at the whole table.
+        numbers = Guess(frame[doubtful][:_FIRST_ROWS], layout.missing).numeric
+        doubtful = [n for n in doubtful if n not in numbers or is_declared(types[n])]
     found = [name for name in doubtful if guess().has_categories(name, name in named)]
     found += [name for name in values if name in coded]
     return Roles(modes, values, time, found, guessed, measured)

@@ -17,8 +17,10 @@ from fasttucker.io.text.numbers import ANY_NUMBER
 
 HEAD_ROWS = 300
 _NAMES_CHECKED = 6
-# Commas and spaces come last because they also stand inside cells.
-_SEPARATORS = "\t;|, "
+# Commas, and then spaces, come last because they also stand inside cells.
+_SEPARATORS = "\t;|,"
+_AGREED = 0.8
+_ENOUGH_ROWS, _ENOUGH_CELLS = 30, 30_000
 _RUNS_OF_BLANKS = re.compile(r'("[^"\r\n]*")|(?:^[ \t]+|[ \t]+(?=[ \t]|\r|$))', re.MULTILINE)
 
 
@@ -29,25 +31,31 @@ def single_spaced(text: str) -> str:
 
 def find_separator(text: str) -> tuple[str, bool]:
     """The separator, and whether it is any run of blanks."""
-    ways = {(mark, False): text for mark in _SEPARATORS[:-1]}
-    ways |= {(" ", True): single_spaced(text), (" ", False): text}
-    widths = {way: usual_width(leading_rows(text, way[0])[0]) for way, text in ways.items()}
-    shares = {way: min(share, 0.8) for way, (width, share) in widths.items() if width > 1}
-    # Between single spaces, two in a row enclose an empty cell.
-    if widths[" ", False][1] == 1 and "   " not in text:
-        shares.pop((" ", True), None)
-    return max(shares, key=lambda way: shares[way], default=(",", False))
+    shares = {(mark, False): _agreement(text, mark) for mark in _SEPARATORS}
+    if max(shares.values()) < _AGREED:
+        # Between single spaces, two in a row enclose an empty cell.
+        single = _agreement(text, " ", 1)
+        if single < 1 or "   " in text:
+            shares[" ", True] = _agreement(single_spaced(text), " ")
+        shares[" ", False] = min(single, _AGREED)
+    return max(shares, key=lambda way: shares[way]) if max(shares.values()) else (",", False)
+
+
+def _agreement(text: str, separator: str, most: float = _AGREED) -> float:
+    width, share = usual_width(leading_rows(text, separator)[0])
+    return min(share, most) * (width > 1)
 
 
 def leading_rows(text: str, separator: str) -> tuple[list[list[str]], list[int]]:
     """Some rows, and the number of the line on which each ends."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    rows, lines = [], []
+    rows, lines = list[list[str]](), []
     try:
         for row in reader:
             rows.append(row)
             lines.append(reader.line_num)
-            if len(rows) == HEAD_ROWS:
+            plenty = len(rows) >= _ENOUGH_ROWS and len(rows) * len(row) > _ENOUGH_CELLS
+            if plenty or len(rows) == HEAD_ROWS:
                 break
     except csv.Error:
         pass  # With the wrong separator, a long line is one oversized field.
