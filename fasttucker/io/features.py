@@ -15,7 +15,7 @@ from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled, find_mode
 from fasttucker.io.options import ReadOptions
 from fasttucker.io.tables import frames
-from fasttucker.io.tables.guessing import Guess
+from fasttucker.io.tables.contents import Contents
 from fasttucker.io.text.cells import (
     find_column,
     index_as_columns,
@@ -107,7 +107,7 @@ def _by_label(axis: Axis, table: Any, must_match: bool) -> np.ndarray:
     if key is None and (levels or (is_text(frame.iloc[:, 0]) and _names_rows(axis, frame))):
         key = frame.columns[0]
     rest = frame.drop(columns=[key] if key else [])
-    names = Guess(rest, None).numbers() if rest.size else []
+    names = Contents(rest, None).numbers() if rest.size else []
     if not names:
         raise ValueError(f"the `features` of {axis.name!r} have no column of numbers")
     numbers = parse_numbers(rest[names], ReadOptions())[0]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fasttucker.io.entries import entry_dialect
+from fasttucker.io.entry_files import entry_dialect
 from fasttucker.io.extras import require
 from fasttucker.io.options import ReadOptions
 from fasttucker.io.tables.frames import from_arrow

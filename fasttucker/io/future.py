@@ -20,7 +20,7 @@ from fasttucker.io.options import Fitted, ReadOptions
 from fasttucker.io.read import open_like
 from fasttucker.io.source import Converted, Source, round_into
 from fasttucker.io.tables.filling import TableSource
-from fasttucker.io.tables.template import blank_rows
+from fasttucker.io.tables.template import blank_rows, own_names
 from fasttucker.io.text.cells import is_text
 from fasttucker.io.text.delimited import Dialect
 
@@ -60,13 +60,13 @@ def _table(form: Form, axes: Sequence[Axis], frame: pd.DataFrame) -> Source:
         return Converted(table, lambda result: _typed(result, table))
     if levels := details["index"]:
         frame = frame.set_index(list(frame.columns[: len(levels)])).rename_axis(levels)
-    blank: Any = frame.set_axis(pd.Index(list(frame.columns), name=details["columns_name"]), axis=1)
+    blank: Any = frame.set_axis(pd.Index(list(frame.columns)).set_names(details["columns"]), axis=1)
     if form.container in ("arrow", "polars"):
         blank = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
         blank = require("polars").from_arrow(blank) if form.container == "polars" else blank
         return open_like(blank, ReadOptions(), axes, form)
     # Only a nullable type has room for a gap, so plain integers come back once they are filled.
-    names = dict(details["header"])
+    names = own_names(form)
     plain = {names[n]: x for n, x in details["types"].items() if x.isalnum() and x[0] in "iub"}
     if axes[-1].time and axes[-1].of_columns and plain:
         plain = dict.fromkeys(frame.columns.difference(pd.Index(names.values())), "int64")

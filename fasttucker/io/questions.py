@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.data.observations import as_indices, check_range
-from fasttucker.io.entries import check_entry_format, read_entries, write_entries
+from fasttucker.io.entry_files import check_entry_format, read_entries, write_entries
 from fasttucker.io.files import ARRAYS, naming, read_arrays, read_table
 from fasttucker.io.form import Form
 from fasttucker.io.labels import queries

@@ -13,7 +13,8 @@ from fasttucker.checks import check_level
 from fasttucker.data.observations import Observations
 from fasttucker.io import files
 from fasttucker.io.arrays import ArraySource
-from fasttucker.io.entries import EntrySource, check_spread, read_entries
+from fasttucker.io.entries import EntrySource, check_spread
+from fasttucker.io.entry_files import read_entries
 from fasttucker.io.form import Form
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled

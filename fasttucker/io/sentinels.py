@@ -149,8 +149,8 @@ def _own_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
     needed = np.where(code | ((values <= -100) & (values % 100 == 0)), _CODE, _ANY)
     possible = (code & (often > 1)) | (sure & (values < 0))
     possible |= (often >= _OFTEN) & varied & ~np.isin(values, (0, 1, 100))
-    possible &= varied | sure
-    needed[often < 2] = _ANY
+    possible &= varied | sure | (code & (size > 2))
+    needed[(often < 2) | ~(varied | sure)] = _ANY
     if not possible.any():
         return []
     # Leave out the doubtful ends together, so that two codes do not hide each other.

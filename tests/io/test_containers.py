@@ -52,6 +52,7 @@ FORMS = {
     "zoned float32": lambda frame: frame.tz_localize("Asia/Tokyo").astype("float32"),
     "periods": lambda frame: frame.to_period("h"),
     "numbered": numbered,
+    "two rows of names": lambda frame: pd.concat({"level": frame}, axis=1, names=["what", None]),
     "long": long,
     "multi-index": lambda frame: long(frame).set_index(["site", "time"]),
     "text dates": lambda frame: long(frame).astype({"time": str, "site": "category"}),

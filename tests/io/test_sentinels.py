@@ -57,6 +57,10 @@ def test_real_values_are_kept(values):
     assert len(ft.read(values)) == len(values)
 
 
+def test_a_code_on_a_short_scale():
+    assert len(ft.read(np.resize([1, 2, 3, 4, 5, 99], 60))) == 50
+
+
 def test_integers_are_filled_with_integers():
     counts = np.arange(100, dtype=np.int16) % 30
     result = filled(np.where(counts == 4, np.int16(-9999), counts))

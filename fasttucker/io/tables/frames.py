@@ -43,7 +43,7 @@ class FrameSource(TableSource):
         form, original = super().form(), self._original
         details = {
             "index": [plain_name(name) for name in original.index.names[: self._levels]],
-            "columns_name": plain_name(original.columns.name),
+            "columns": [plain_name(name) for name in original.columns.names],
         }
         return replace(form, container="pandas", details=form.details | details)
 

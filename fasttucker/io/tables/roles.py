@@ -9,6 +9,7 @@ import pandas as pd
 from fasttucker.io.labels.calendar_columns import group_columns
 from fasttucker.io.options import Fitted, ReadOptions, as_list
 from fasttucker.io.tables.categories import is_declared
+from fasttucker.io.tables.contents import Contents
 from fasttucker.io.tables.guessing import Guess
 from fasttucker.io.text.cells import find_column, listing, require_column
 
@@ -62,7 +63,7 @@ def assign_roles(frame: pd.DataFrame, layout: ReadOptions) -> Roles:
     doubtful = [name for name in values if types[name].kind in "OSUb"]
     if doubtful and not guess.cache_info().currsize:
         # With all the roles named, the first rows spare a look at the whole table.
-        numbers = Guess(frame[doubtful][:_FIRST_ROWS], layout.missing).numeric
+        numbers = Contents(frame[doubtful][:_FIRST_ROWS], layout.missing).numeric
         doubtful = [n for n in doubtful if n not in numbers or is_declared(types[n])]
     found = [name for name in doubtful if guess().has_categories(name, name in named)]
     found += [name for name in values if name in coded]
@@ -80,7 +81,7 @@ def _fitted_values(
     rest = [n for n in frame.columns if n not in {*labels, *known, *(form.others or ())}]
     new = []
     if rest and (form.others is not None or last.kind != "text"):
-        new = Guess(frame[rest], layout.missing).numbers()
+        new = Contents(frame[rest], layout.missing).numbers()
     values = [name for name in frame.columns if name in known or name in new]
     if not values:
         raise ValueError(f"the table has none of the fitted columns {listing(last.labels)}")

@@ -24,8 +24,15 @@ _TEXT = "text"
 
 def plain_name(name: Any) -> Any:
     """A column's name as JSON holds it."""
+    if isinstance(name, tuple):
+        return [plain_name(part) for part in name]
     name = name.item() if isinstance(name, np.generic) and name.dtype.kind != "M" else name
     return name if name is None or isinstance(name, str | int | float) else str(name)
+
+
+def own_names(form: Form) -> dict[str, Any]:
+    """The columns' names as they came, by their text."""
+    return {text: tuple(x) if isinstance(x, list) else x for text, x in form.details["header"]}
 
 
 def with_template(table: Table, container: str) -> Form:
@@ -70,7 +77,7 @@ def blank_rows(form: Form, axes: Sequence[Axis], mode: int, labels: Labels) -> p
     """The table for the times `labels`, with its values empty and its columns' own names."""
     assert form.template is not None
     details, axis, template = form.details, axes[mode], unpacked(form.template)
-    count, header, types = details["series"], dict(details["header"]), dict(details["types"])
+    count, header, types = details["series"], own_names(form), dict(details["types"])
     repeats = 1 if axis.of_columns else len(labels)
     gaps.check_size(count * len(labels) * (1 if axis.of_columns else len(types)))
     series, steps = np.divmod(np.arange(count * repeats), repeats)
@@ -96,7 +103,7 @@ def blank_rows(form: Form, axes: Sequence[Axis], mode: int, labels: Labels) -> p
     frame = pd.DataFrame({name: columns[name] for name in header})
     if not axis.columns:
         frame.index = labels
-    return frame.set_axis(list(header.values()), axis=1)
+    return frame.set_axis(pd.Index(list(header.values()), tupleize_cols=False), axis=1)
 
 
 def _type_name(column: pd.Series) -> str:

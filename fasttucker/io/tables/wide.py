@@ -65,7 +65,7 @@ class WideSource(FrameSource):
 
     @cached_property
     def header(self) -> pd.Index:  # type: ignore[override]
-        return self._original.columns.insert(0, self.data.axes[0].name)
+        return self._original.columns.to_flat_index().insert(0, self.data.axes[0].name)
 
     def filled(self, fill: Fill) -> pd.DataFrame:
         lines = np.full(self.data.shape[0], -1)

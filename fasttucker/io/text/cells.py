@@ -194,7 +194,7 @@ def is_numbered(frame: pd.DataFrame) -> bool:
 
 def index_as_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, int]:
     """A frame indexed by position, and how many of its first columns were labels in the index."""
-    index = frame.index
+    index, frame = frame.index, frame.set_axis(frame.columns.to_flat_index(), axis=1)
     if is_numbered(frame) or any(
         name is not None and name in frame.columns for name in index.names
     ):

@@ -71,6 +71,9 @@ def read_delimited(path: Path, head: str, encoding: str) -> tuple[pd.DataFrame, 
     separator, lined_up = headers.find_separator(text)
     rows, lines = headers.leading_rows(headers.single_spaced(text) if lined_up else text, separator)
     width = headers.usual_width(rows)[0]
+    for row in rows:
+        if row[:1] == ["#"] and len(row) == width + 1 and headers.names_time(row):
+            row[:2] = ["#" + row[1]]
     top = headers.find_header(rows, width)
     header = [name.strip('"') if name[:1] == '"' else name for name in rows[top]]
     headers.check_header(rows, top, width)

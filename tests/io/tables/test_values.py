@@ -108,3 +108,16 @@ def test_a_station_without_values_is_filled_and_keeps_its_features():
     assert {mode: x.tolist() for mode, x in source.data.features.items()} == {
         1: [[10.5], [30], [20]]
     }
+
+
+def test_text_in_no_order_does_not_label_the_rows():
+    colours = np.random.default_rng(0).choice(["red", "blue"], (2, len(FRAME)))
+    table = gappy(FRAME.reset_index(drop=True).assign(roof=colours[0])).assign(door=colours[1])
+    assert list(ft.read(table).axes[1].labels) == ["s0", "s1", "roof"]
+    with pytest.raises(ValueError, match="many rows share their labels in 'door'"):
+        ft.read(table.sort_values("door"))
+
+
+def test_a_lone_station_s_place_is_copied_to_new_rows():
+    table = FRAME.assign(Latitude=51.5, RECORD=range(len(FRAME))).reset_index()
+    assert filled(table.drop(5), marks=False).iloc[5, 1:4].tolist() == [GUESS, GUESS, 51.5]
