@@ -3,40 +3,16 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fasttucker as ft
-from fasttucker.cli import main
 from fasttucker.data import synthetic
 from tests.io.forms import CLEAN, dense
 
 QUICK = "--model interpolate"
-
-
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds in.csv."""
-    monkeypatch.chdir(tmp_path)
-    Path("in.csv").write_text(CLEAN)
-
-    def run(command, fails=False):
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        result = Result(stop.value.code, *capsys.readouterr())
-        assert fails or (result.status, result.err) == (0, "")
-        return result
-
-    return run
 
 
 def test_impute_fills_the_file_and_says_what_it_did(run):
@@ -141,6 +117,28 @@ def test_evaluate_follows_the_protocol(run, gaps):
     assert {key: report["results"][0][key] for key in expected} == pytest.approx(expected)
 
 
+def test_evaluate_hides_gaps_like_the_file_s_own(run):
+    walk = np.random.default_rng(0).normal(size=(600, 3)).cumsum(axis=0)
+    walk[np.arange(600) % 100 // 20 == 2] = np.nan
+    pd.DataFrame(walk, pd.RangeIndex(600, name="step"), list("abc")).to_csv("walk.csv")
+    own, single = (
+        json.loads(run(f"evaluate walk.csv {QUICK} --json {gaps}").out)["results"][0]["rmse"]
+        for gaps in ("", "--gaps random")
+    )
+    assert own > 1.5 * single
+
+
+def test_notes_name_flags_and_python_gets_a_warning(run):
+    Path("a.csv").write_text("step,v\n" + "".join(f"{k},{k % 5 or -9999}\n" for k in range(20)))
+    assert "for missing; --no-sentinels keeps them" in run(f"impute a.csv -o out.csv {QUICK}").out
+    assert pd.read_csv("out.csv")["v"].min() >= 1
+    with pytest.warns(ft.ReadWarning, match="`sentinels=False`") as caught:
+        ft.complete(pd.read_csv("a.csv"), model="interpolate")
+    assert [warning.filename for warning in caught] == [__file__]
+    run("impute a.csv -o out.csv --no-sentinels")
+    assert pd.read_csv("out.csv")["v"].min() == -9999
+
+
 def test_evaluate_compares_models_and_repeats_itself(run):
     np.save("trips.npy", synthetic.traffic(zones=3, days=2))
     command = "evaluate trips.npy --model kabin --model neutucf --rank 3 --epochs 2 --set lr=0.1"
@@ -164,6 +162,7 @@ FILES = {
     "huge.tns": "1 1 1 1\n100000 100000 100000 2\n",
     "cube.tns": "1 1 1 1\n2 2 2 2\n1 2 1 3\n",
     "unseen.csv": 'station,date\n"we\nst\x1b[2J",2024-01-14\n',
+    "either.csv": "day,v\n01/02/2024,1\n01/03/2024,\n",
     "sheet.ods": "",
 }
 
@@ -186,6 +185,16 @@ FILES = {
         ("impute in.csv --model magic", "model must be one of"),
         ("impute in.csv --rank three", "--rank must be"),
         ("impute in.csv --bounds 3", "--bounds must be"),
+        ("impute in.csv --bounds 0, --bounds level=0,", "once for all the variables"),
+        ("impute in.csv --kinds level=colour", "colour"),
+        ("impute in.csv --features blank.csv", "which of 'station', 'date' the --features"),
+        ("impute in.csv --samples 0", "--samples must be from 1"),
+        ("impute in.csv --samples 2 --interval 0.9", "not both"),
+        ("impute in.csv --model-file in.csv --rank 3", "--rank is for fitting"),
+        ("impute either.csv", "give --day-first or --month-first"),
+        ("impute in.csv --max-gap soon", "--max-gap must be"),
+        ("update model inf.csv", "is infinite"),
+        ("forecast model --steps 0", "steps must be"),
         ("impute in.csv --interval 90", "between 0 and 1"),
         ("impute in.csv --transform log", "log"),
         ("impute in.csv --set colour=red", "no option 'colour'"),
@@ -200,7 +209,7 @@ FILES = {
 def test_a_fault_is_one_line_and_touches_no_output(run, command, message):
     for name, text in (FILES | {"out.csv": "old"}).items():
         Path(name).write_text(text)
-    if "predict model" in command:
+    if command.split()[1] == "model":
         run(f"fit in.csv -o model {QUICK}")
     before = set(Path().iterdir())
     status, out, err = run(command + " -o out.csv", fails=True)

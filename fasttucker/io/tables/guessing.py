@@ -68,9 +68,10 @@ class Guess(Contents):
         name, (count, width) = self._frame.columns[0], self._frame.shape
         if name in values or name not in self.numeric or count < _FEWEST_PLACES or width < 2:
             return []
-        steps = np.diff(
-            parse_numbers(self._frame[[name]], ReadOptions(missing=self._markers))[0][:, 0]
-        )
+        if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", self._frame.columns[1]):
+            return []  # One of several like series.
+        places = parse_numbers(self._frame[[name]], ReadOptions(missing=self._markers))[0]
+        steps = np.diff(places[:, 0])
         one_way = np.all(steps > 0) or np.all(steps < 0)
         return [name] if one_way and not np.allclose(steps, steps[0], rtol=1e-6, atol=0) else []
 
