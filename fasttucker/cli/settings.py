@@ -56,13 +56,9 @@ def open_for(
 ) -> Source:
     """Read a file as the completers need it, and give them the tables of its features."""
     first = completers[0]
-    kinds = first.options.kinds if isinstance(first.options.kinds, dict) else {}
-    layout = replace(layout, categories=[name for name in kinds if kinds[name] == "category"])
+    layout = first.read_options(**vars(layout))
     with summary.status("reading"):
-        if first.is_fitted:
-            source = first.open(path, **{k: x for k, x in vars(layout).items() if k != "fitted"})
-        else:
-            source = open_source(path, layout)
+        source = first.open(path, **vars(layout)) if first.is_fitted else open_source(path, layout)
         tables = dict(
             read_features(file, mode, source.data.axes, layout.encoding)
             for mode, file in feature_files(features)

@@ -49,6 +49,7 @@ def _parts(report: Report) -> Iterator[str | Table]:
     if "validation" in report:
         yield _what_was_chosen(report)
         yield _held_out_errors(report)
+        yield from _errors_by_gap(report["validation"].get("gaps", []))
         yield from _suspects(report)
     if "results" in report:
         split = f"{report['observed']:,} entries, tested on the other {report['test']:,}"
@@ -99,6 +100,15 @@ def _held_out_errors(report: Report) -> Table:
         [row["name"], f"{row['entries']:,}", *(_figure(row[k]) for k in keys)] for row in variables
     ]
     return [["Held-out error", "entries", "MAE", "RMSE", "interpolation's RMSE"], *_cut(rows)]
+
+
+def _errors_by_gap(kinds: list[Report]) -> Iterator[Table]:
+    if len(kinds) > 1:
+        rows = [
+            [gap["kind"], f"{gap['share']:.0%}", _figure(gap["mae"]), _figure(gap["rmse"])]
+            for gap in kinds
+        ]
+        yield [["By kind of gap", "share", "MAE", "RMSE"], *rows]
 
 
 def _suspects(report: Report) -> Iterator[str]:

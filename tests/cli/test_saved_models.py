@@ -55,7 +55,17 @@ def test_an_interrupted_update_leaves_the_model_whole(run, model, monkeypatch):
 
 
 def test_predict_takes_later_times_and_loads_no_torch(run, model):
-    command = ["-X", "importtime", "-m", "fasttucker", "predict", "model", "new.csv", "-o", "out.csv"]
+    command = [
+        "-X",
+        "importtime",
+        "-m",
+        "fasttucker",
+        "predict",
+        "model",
+        "new.csv",
+        "-o",
+        "out.csv",
+    ]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
     assert not imported & {"torch", "rich", "scipy.io", "pyarrow.parquet", "xarray"}
