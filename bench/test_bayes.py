@@ -15,7 +15,6 @@ from bench.workloads import TAXI, generated
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.options import Options
 from fasttucker.data import synthetic
-from fasttucker.data.splits import hide
 from fasttucker.training.gibbs import Sampler
 
 LAGS = (1, 2, 24, 168)
@@ -27,7 +26,7 @@ LABEL = "nyc_taxi 10%" if REAL else "generated traffic 10%"
 def observed():
     if REAL:
         return cases.split("nyc_taxi", 0.1)[0]
-    return hide(ft.read(synthetic.traffic(zones=30, days=61)), 0.1)[0]
+    return ft.read(synthetic.traffic(zones=30, days=61)).split(0.1, 0.9, seed=42)[0]
 
 
 def sorted_entries(data, first_rows):

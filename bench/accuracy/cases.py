@@ -12,7 +12,6 @@ import numpy as np
 
 from fasttucker.data.groups import Gaps
 from fasttucker.data.observations import Observations
-from fasttucker.data.splits import hide
 
 # The test entries are already shuffled, so their head is a fixed random sample.
 MAX_TEST_ENTRIES = 100_000
@@ -54,7 +53,9 @@ def load(name: str) -> Observations:
 
 
 def split(name: str, observed: float, gaps: Gaps = "random") -> tuple[Observations, Observations]:
-    train, test = hide(load(name), observed, gaps, mode=TENSORS[name].fibre)
+    train, test = load(name).split(
+        observed, 1 - observed, seed=42, gaps=gaps, mode=TENSORS[name].fibre
+    )
     return train, test.take(slice(MAX_TEST_ENTRIES))
 
 

@@ -128,6 +128,11 @@ def test_evaluate_hides_gaps_like_the_file_s_own(run):
     assert own > 1.5 * single
 
 
+@pytest.mark.parametrize(("share", "message"), [(1, "between 0 and 1"), (1e-6, "none to fit")])
+def test_evaluate_needs_entries_on_both_sides(run, share, message):
+    assert message in run(f"evaluate in.csv --gaps random --observed {share}", fails=True).err
+
+
 def test_notes_name_flags_and_python_gets_a_warning(run):
     Path("a.csv").write_text("step,v\n" + "".join(f"{k},{k % 5 or -9999}\n" for k in range(20)))
     assert "for missing; --no-sentinels keeps them" in run(f"impute a.csv -o out.csv {QUICK}").out

@@ -10,6 +10,10 @@ def entries(array):
     return Observations(np.argwhere(np.ones(array.shape)), array.ravel(), array.shape)
 
 
+def hide(data, observed, gaps="random", seed=42, **runs):
+    return data.split(observed, 1 - observed, seed=seed, gaps=gaps, **runs)
+
+
 def fitted(data, model="auto", **options):
     return ft.Completer(model, progress=False, **options).fit(data)
 

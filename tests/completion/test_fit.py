@@ -9,8 +9,7 @@ from fasttucker import Completer
 from fasttucker.completion.components import bayes
 from fasttucker.completion.options import NETWORKS
 from fasttucker.data.observations import Observations
-from fasttucker.data.splits import hide
-from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
+from tests.completion.planted import entries, fitted, hide, low_rank, rmse, seasonal, walks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 STATISTICAL = ("auto", "bayes", "interpolate")

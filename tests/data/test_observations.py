@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from fasttucker import Observations
-from fasttucker.data.splits import hide
 
 
 def grid(shape=(6, 7, 40)):
@@ -62,10 +61,10 @@ def test_memory_maps_are_not_copied(tmp_path):
     assert peak < 1e6
 
 
-def test_hide_follows_the_published_protocol():
+def test_split_follows_the_published_protocol():
     data = grid()
     order = np.random.default_rng(42).permutation(len(data))
-    observed, test = hide(data, 0.1)
+    observed, test = data.split(0.1, 0.9, seed=42)
     assert observed.values.tolist() == order[:168].tolist()
     assert test.values.tolist() == order[168:].tolist()
 
@@ -85,8 +84,6 @@ def test_parts_are_disjoint_and_keep_their_runs_whole(gaps, length):
     [
         (lambda data: data.split(0.5, 0.4), "add up to 1"),
         (lambda data: data.split(0.5, 0.5, gaps="rows"), "gaps must be"),
-        (lambda data: hide(data, 1), "between 0 and 1"),
-        (lambda data: hide(data, 1e-6), "none to fit"),
     ],
 )
 def test_bad_splits(call, message):

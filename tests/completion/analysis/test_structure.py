@@ -8,8 +8,7 @@ from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import survey
 from fasttucker.completion.options import Options
 from fasttucker.data import synthetic
-from fasttucker.data.splits import hide
-from tests.completion.planted import entries, fitted, low_rank, rmse, seasonal, walks
+from tests.completion.planted import entries, fitted, hide, low_rank, rmse, seasonal, walks
 
 
 def surveyed(data):
