@@ -5,8 +5,9 @@ prior that the other rows of its mode give. Gauss-Newton steps solve these side 
 fused ops give the slopes, from a table with one row for each entry.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from fasttucker.ops import cp_dot
 from fasttucker.training import checks
 from fasttucker.training.objective import batch_losses
 from fasttucker.training.prediction import in_mode
+from fasttucker.training.row_priors import Chain, Independent
 from fasttucker.training.row_solver import Linearised, solve_rows
 
 _ROUNDS = 4  # Over the modes, when an entry has rows to fit in several.
@@ -33,6 +35,7 @@ def fold_in(
     rows: Mapping[int, Any] | None = None,
     *,
     noise: float | None = None,
+    ordered: Collection[int] = (),
     like: TensorModel | None = None,
     loss: Loss = "mse",
     weights: Any = None,
@@ -47,6 +50,7 @@ def fold_in(
         rows: {mode: row numbers}. None grows the model to the data's shape, and fits the new rows.
         noise: the model's mean squared error on held-out entries. It tells how far to trust a
             few entries. Many entries show it themselves.
+        ordered: modes, such as time, in which a row stays near its neighbours instead.
         like: the model whose rows show how rows vary, if this one holds only a few of them.
         loss, weights, loss_scale, quantile: as for `fit`.
     """
@@ -60,6 +64,7 @@ def fold_in(
     checks.check_loss(settings)
     checks.check_data(model, data, "data", loss, may_grow=rows is None)
     entries = checks.with_weights(data, weights, "weights")
+    chained = {checks.mode_number("ordered", mode, len(model.shape)) for mode in ordered}
     if rows is None:
         sizes = enumerate(zip(model.shape, data.shape, strict=True))
         rows = {mode: model.grow(mode, new - old) for mode, (old, new) in sizes if new > old}
@@ -68,15 +73,16 @@ def fold_in(
     # The mode whose rows have the most entries each goes first, as it needs the others least.
     modes = sorted((m for m in uses if uses[m].any()), key=lambda m: len(named[m]) / uses[m].sum())
     with in_mode(model, training=False), torch.inference_mode(False):
-        problems = [
-            _Rows(
-                model, mode, named[mode], Entries(*(x[uses[mode]] for x in entries)), settings, like
-            )
-            for mode in modes
-        ]
+        problems = []
+        for mode in modes:
+            own = Entries(data.indices[uses[mode]], entries.values[uses[mode]])
+            # An ordered row without entries still links its neighbours.
+            numbers = np.unique(named[mode] if mode in chained else own.indices[:, mode])
+            prior = _prior(model, like, mode, numbers, named[mode], mode in chained)
+            problems.append((_Rows(model, mode, numbers, own, settings), prior))
         coupled = len(modes) > 1 and np.sum(list(uses.values()), axis=0).max() > 1
-        for problem in problems * (_ROUNDS if coupled else 1):
-            problem.solve(noise)
+        for problem, prior in problems * (_ROUNDS if coupled else 1):
+            problem.solve(prior, noise)
 
 
 def _checked_rows(rows: Mapping[int, Any], shape: tuple[int, ...]) -> dict[int, np.ndarray]:
@@ -87,60 +93,63 @@ def _checked_rows(rows: Mapping[int, Any], shape: tuple[int, ...]) -> dict[int, 
             raise TypeError(f"the rows of mode {mode} must be whole numbers, not {own.dtype}")
         if own.size and not 0 <= own.min() <= own.max() < shape[mode]:
             raise IndexError(f"mode {mode} has {shape[mode]} rows; `model.grow` adds more")
-        named[mode] = own
+        named[mode] = own.astype(np.int64)
     return named
+
+
+def _prior(
+    model: TensorModel,
+    like: TensorModel | None,
+    mode: int,
+    numbers: np.ndarray,
+    named: np.ndarray,
+    is_ordered: bool,
+) -> Independent | Chain:
+    tables = peers = [table.detach() for table in model.row_tables()[mode]]
+    if isinstance(model, TGL):
+        picks = torch.as_tensor(numbers, dtype=torch.int64, device=tables[0].device)
+        tables = peers = [model.unlink(mode, picks)]
+    elif like is not None:
+        peers, named = [table.detach() for table in like.row_tables()[mode]], named[:0]
+    spread, size = sample_rows(len(peers[0])), model.shape[mode]
+    others = spread[~np.isin(spread, named)]
+    later = others[(others > 0) & ~np.isin(others - 1, named)] if is_ordered else others[:0]
+    if len(later) > sum(table.shape[1] for table in tables):
+        before, after = (_gathered(tables, (numbers + step) % size) for step in (-1, 1))
+        pairs = np.hstack([_gathered(peers, later - 1), _gathered(peers, later)])
+        return Chain(numbers, size, before, after, pairs)
+    spread = others if len(others) > 1 else spread
+    return Independent(_gathered(tables, numbers), _gathered(peers, spread))
 
 
 class _Rows:
     """The rows to fit in one mode, each as one vector across the mode's tables."""
 
     def __init__(
-        self,
-        model: TensorModel,
-        mode: int,
-        named: Any,
-        entries: Entries,
-        settings: StepSettings,
-        like: TensorModel | None,
+        self, model: TensorModel, mode: int, numbers: Any, entries: Entries, settings: StepSettings
     ) -> None:
         self._model, self._mode, self._settings = model, mode, settings
         self._tables = [table.detach() for table in model.row_tables()[mode]]
         first, order = self._tables[0], np.argsort(entries.indices[:, mode], kind="stable")
         indices = entries.indices[order]
-        rows, self._counts = np.unique(indices[:, mode], return_counts=True)
+        self._counts = np.diff(np.searchsorted(indices[:, mode], numbers, "right"), prepend=0)
         indices[:, mode] = np.arange(len(indices))
-        self._rows = torch.as_tensor(rows, dtype=torch.int64, device=first.device)
+        self._rows = torch.as_tensor(numbers, dtype=torch.int64, device=first.device)
         self._indices = torch.as_tensor(indices, device=first.device)
         dtype = torch.promote_types(first.dtype, torch.float32)
         self._values = torch.as_tensor(entries.values[order], dtype=dtype, device=first.device)
 
-        source = [model.unlink(mode, self._rows)] if isinstance(model, TGL) else self._tables
-        peers = source
-        if like is not None and not isinstance(like, TGL):
-            peers, named = [table.detach() for table in like.row_tables()[mode]], ()
-        spread = sample_rows(len(peers[0]))
-        others = spread[~np.isin(spread, named)]
-        self._peers = _gathered(peers, others if len(others) > 1 else spread)
-        self._start = _gathered(source, self._rows)
-        self._store(self._start)
-
-    def solve(self, noise: float | None) -> None:
+    def solve(self, prior: Independent | Chain, noise: float | None) -> None:
         predict = _with_a_row_for_each_entry(self._model, self._mode, self._indices)
-        current = _gathered(self._tables, self._rows)
-        self._store(
-            solve_rows(
-                lambda rows: self._linearised(predict, rows),
-                current, self._counts, self._start, self._peers, noise,
-            )
-        )  # fmt: skip
-
-    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split([table.shape[1] for table in self._tables], dim=1)
-
-    def _store(self, rows: np.ndarray) -> None:
+        linearise = functools.partial(self._linearised, predict)
+        start = _gathered(self._tables, self._rows)
+        rows = solve_rows(linearise, start, self._counts, prior, noise)
         rows = np.abs(rows) if getattr(self._model, "nonnegative", False) else rows
         for table, part in zip(self._tables, self._split(torch.from_numpy(rows)), strict=True):
             table[self._rows] = part.to(table)
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split([table.shape[1] for table in self._tables], dim=1)
 
     @torch.enable_grad()
     def _linearised(self, predict: Callable[..., Tensor], rows: np.ndarray) -> Linearised:

@@ -8,6 +8,7 @@ import torch
 
 import fasttucker as ft
 from fasttucker.training.prediction import predict
+from fasttucker.training.row_priors import Chain
 
 OLD, NEW = (30, 12, 40), (33, 12, 44)
 CELLS = np.argwhere(np.ones(NEW))
@@ -101,6 +102,33 @@ def test_counts_and_yes_or_no(loss):
     start = error(grown(model), values, IS_NEW)
     ft.fold_in(model, ft.Observations(CELLS[IS_NEW], drawn[IS_NEW] * 1.0, NEW), loss=loss)
     assert error(model, values, IS_NEW) < 0.6 * start
+
+
+def test_ordered_rows_lean_on_their_neighbours():
+    """Each row of a smooth mode gets one entry or none, for three unknowns."""
+    model, rng = ft.CP((30, 12, 400), 3, seed=0), np.random.default_rng(0)
+    waves = 1 + np.sin(np.arange(400)[:, None] / [9, 14, 23]) / 2
+    model.factors[2].detach().copy_(torch.tensor(waves))
+    rows = np.r_[:20, 200:230, 380:400]
+    cells = np.c_[rng.integers(30, size=70), rng.integers(12, size=70), rows][rows % 5 > 0]
+    data, errors = ft.Observations(cells, predict(model, cells), model.shape), []
+    for ordered in ((), (2,)):
+        model.factors[2].detach()[rows] = 1
+        ft.fold_in(model, data, {2: rows}, noise=1e-4, ordered=ordered)
+        errors.append(np.abs(model.factors[2].detach().numpy() - waves)[rows].mean())
+    assert errors[1] < 0.3 * errors[0]
+
+
+def test_a_chains_step_reaches_the_least_cost():
+    rng, numbers = np.random.default_rng(0), np.array([0, 1, 2, 5, 8, 9])
+    walk = rng.normal(size=(50, 2)).cumsum(0)
+    pairs = np.hstack([walk[:-1], walk[1:]])
+    chain = Chain(numbers, 10, walk[numbers - 1], walk[numbers + 1], pairs)
+    rows = rng.normal(size=(6, 2))
+    rows -= chain.step(np.zeros((6, 2, 2)), chain.pull(rows))[0]
+    for nudge in np.eye(12).reshape(12, 6, 2):
+        up, down, least = (chain.cost(rows + sign * nudge).sum() for sign in (1, -1, 0))
+        assert least < up == pytest.approx(down)
 
 
 def test_a_grown_model_trains_on():

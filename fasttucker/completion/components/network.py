@@ -135,24 +135,18 @@ class Network:
 
     def folded_in(self, new: NewData, working: Observations) -> "Network":
         """A model of the rows of `new` alone, with the free ones fitted to `working`."""
-        starts = new.rows
-        sizes = zip(starts, self.module.shape, strict=True)
+        sizes = zip(new.rows, self.module.shape, strict=True)
         is_whole = all(np.count_nonzero(rows >= 0) == size for rows, size in sizes)
         source = self if is_whole else self._without_graphs
-        module = source.module.take(starts)
-        network = replace(
-            source, arguments=source.arguments | {"shape": module.shape}, module=module
-        )
-        if len(working):
-            free = {mode: np.flatnonzero(mask) for mode, mask in enumerate(new.free)}
-            data = _in_range(working, module)
-            fold_in(module, data, free, noise=self.noise, like=source.module, **self.loss)
+        module = source.module.take(new.rows)
+        free = {mode: np.flatnonzero(mask) for mode, mask in enumerate(new.free)}
         for mode in new.ordered:
-            if (starts[mode] < 0).any():
-                placed = starts[mode] >= 0
-                placed[working.indices[:, mode]] = True
-                _fill_rows(module, mode, placed, ordered=True)
-        return network
+            if not new.free[mode][working.indices[:, mode]].any():
+                _fill_rows(module, mode, new.rows[mode] >= 0, ordered=True)
+        if len(working):
+            settings = {"noise": self.noise, "ordered": new.ordered, **self.loss}
+            fold_in(module, _in_range(working, module), free, like=source.module, **settings)
+        return replace(source, arguments=source.arguments | {"shape": module.shape}, module=module)
 
     @cached_property
     def _without_graphs(self) -> "Network":

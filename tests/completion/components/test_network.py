@@ -104,7 +104,5 @@ def test_folding_in_gives_a_model_of_the_new_rows(name, times):
     found = folded.predict(cells)
     np.testing.assert_allclose(found[is_old], expected[is_old], rtol=1e-5)
     assert np.abs(found - expected)[is_last].mean() < 0.1 * expected[is_last].std()
-    table = folded.module.factors[2].detach()
-    np.testing.assert_allclose(table[-2], (table[-3] + table[-1]) / 2, rtol=1e-5, atol=1e-7)
     np.testing.assert_equal(network.state()["weights"], before)
     assert folded.name == ("cp" if name == "tgl" and len(times) < 40 else name)
