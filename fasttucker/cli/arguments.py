@@ -12,7 +12,8 @@ def option(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
-Text, Texts = str | None, list[str] | None
+Text = str | None
+Texts = list[str] | None
 
 Data = Annotated[
     Path,

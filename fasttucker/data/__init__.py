@@ -1,1 +1,1 @@
-"""Observed entries, and the files and arrays they come from."""
+"""Observed entries, and made-up ones."""

@@ -42,10 +42,23 @@ def read(data: Any, **layout: Any) -> Labelled:
 
 def open_like(data: Any, layout: ReadOptions, axes: Sequence[Axis], form: Form) -> Source:
     """Read more data the way that the data of these axes and this form was read."""
-    return open_source(data, replace(layout, fitted=Fitted(axes, form)))
+    missing = form.details.get("missing") if layout.missing is None else layout.missing
+    sentinels = layout.sentinels and form.details.get("sentinels", True)
+    fitted = Fitted(axes, form)
+    return _open(data, replace(layout, missing=missing, sentinels=sentinels, fitted=fitted))
 
 
 def open_source(data: Any, layout: ReadOptions) -> Source:
+    source = _open(data, layout)
+    if layout.missing is not None or not layout.sentinels:
+        # What marks a gap in this data marks one in all that a model of it is given.
+        marks = {"missing": list(map(str, as_list(layout.missing))), "sentinels": layout.sentinels}
+        form = source.data.form
+        source.data.form = replace(form, details=form.details | marks)
+    return source
+
+
+def _open(data: Any, layout: ReadOptions) -> Source:
     if isinstance(data, pd.DataFrame):
         return WideSource.of(data, layout) or frames.FrameSource(data, layout)
     if isinstance(data, TableSource | ArraySource | EntrySource | Converted):
@@ -58,7 +71,7 @@ def open_source(data: Any, layout: ReadOptions) -> Source:
         return _open_series(data, layout)
     if frames.is_table(data):
         frame, restore, container = frames.as_frame(data)
-        return Converted(open_source(frame, layout), restore, container)
+        return Converted(_open(frame, layout), restore, container)
     if is_xarray(data):
         return XarraySource(data, layout)
     if layout.value is not None:
@@ -98,7 +111,7 @@ def _open_series(series: pd.Series, layout: ReadOptions) -> Source:
     name: Any = "value" if series.name is None or series.name in series.index.names else series.name
     if (fitted := layout.fitted) and (len(fitted.axes[-1]) == 1 or not fitted.axes[-1].of_columns):
         name = fitted.form.value
-    source = open_source(series.to_frame(name), replace(layout, value=[name]))
+    source = _open(series.to_frame(name), replace(layout, value=[name]))
 
     def restore(frame: Any) -> Any:
         return frame if frame.shape[1] > 1 else frame.iloc[:, 0].rename(series.name)

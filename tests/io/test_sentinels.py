@@ -73,6 +73,13 @@ def test_new_data_has_the_fitted_codes_even_in_one_row():
     assert open_like(row, ReadOptions(), fitted.axes, fitted.form).data.values.tolist() == [3.5]
 
 
+@pytest.mark.parametrize(("setting", "count"), [({"missing": 0}, 1), ({"sentinels": False}, 3)])
+def test_new_data_has_the_fit_s_own_settings(setting, count):
+    fitted = ft.read(GAPPY["s0"].to_numpy(), **setting)
+    new = open_like(np.array([0, 1.5, -9999]), ReadOptions(), fitted.axes, fitted.form)
+    assert len(new.data) == count
+
+
 def test_a_rare_code_is_found_in_a_large_array():
     values = RNG.normal(size=(100_000, 3))
     values[[7, 11], 1] = 9999

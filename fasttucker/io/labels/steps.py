@@ -93,7 +93,7 @@ class Step:
         start = labels[rows]
         if self.unit == "number":
             ticks = np.round(start.to_numpy(np.float64) * 10**self.places) + ahead
-            return pd.Index(ticks / 10**self.places).astype(labels.dtype)
+            return pd.Index(ticks / 10**self.places).astype(float if self.places else labels.dtype)
         if self.unit == "microsecond" and not self.closed:
             return start + ahead.astype("m8[us]")
         own_clock = start.tz_localize(None)
@@ -128,12 +128,13 @@ def longest_gap(count: int) -> int:
 def without_strays(labels: pd.Index) -> slice:
     """The sorted labels less any few at an end that lie far from the rest, as a mistyped year."""
     count = len(labels)
-    if count < 8:
+    if count < 4:
         return slice(0, count)
     gaps = np.diff(as_numbers(labels))
     few = int(np.clip(count // 50, 1 + (count > 20), _MOST_STRAYS))
-    inner = gaps[few:-few]
-    far = np.maximum(np.minimum(100 * np.arange(1, few + 1), count // 2), 10) * np.median(inner)
+    # A handful of labels hardly shows what a usual gap is.
+    inner, least = gaps[few:-few], 10 if count > 8 else 50
+    far = np.maximum(np.minimum(100 * np.arange(1, few + 1), count // 2), least) * np.median(inner)
     far = np.maximum(far, 5 * inner.max())
     first, last = (np.flatnonzero(end[:few] > far).max(initial=-1) for end in (gaps, gaps[::-1]))
     return slice(int(first) + 1, count - int(last) - 1)

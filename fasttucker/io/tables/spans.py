@@ -31,8 +31,7 @@ def plausible_rows(table: Table, added: np.ndarray, time: list[int]) -> np.ndarr
         if total > 1 and axis.step.unit in ("microsecond", "day"):
             clock = as_numbers(axis.labels.tz_localize(None))[steps]
             wanted &= ~_closed(clock, series, count, round(axis.step.length))
-    if len(time) == 1:
-        wanted &= (axis.body.start <= steps) & (steps < axis.body.stop)
+    wanted &= (axis.body.start <= both[:, time[0]]) & (both[:, time[0]] < axis.body.stop)
     wanted[:count] = True
     outside = wanted & _beyond_span(series, steps, wanted, count)
     if outside.any():

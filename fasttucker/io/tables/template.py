@@ -96,7 +96,7 @@ def blank_rows(form: Form, axes: Sequence[Axis], mode: int, labels: Labels) -> p
         for name, cells in spelled.items():
             columns[name] = added_rows.taken(added_rows.extended(template[name][:0], cells), steps)
     if axes[-1].of_columns and not axis.of_columns:
-        for name in axes[-1].labels.difference(pd.Index(list(header)), sort=False):
+        for name in axes[-1].labels.difference(list(header), sort=False):
             header[name], types[name] = name, "float64" if usual != _TEXT else usual
     for name in (name for name in types if name not in form.categories):
         columns[name] = _empty_column(types[name], len(series))

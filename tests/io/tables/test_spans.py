@@ -53,6 +53,11 @@ def test_a_stray_date_is_named_and_gets_no_rows_towards_it(tmp_path, year):
     assert len(rewritten(tmp_path, text).splitlines()) == len(FRAME) + 2
 
 
+def test_a_stray_year_beside_weeks_gets_no_rows():
+    rows = [(year, week) for year in (2017, 2018, 2019) for week in range(1, 53)] + [(2091, 5)]
+    assert len(filled(pd.DataFrame(rows, columns=["year", "week"]).assign(v=1.5))) == len(rows)
+
+
 def test_a_year_of_360_days(tmp_path):
     days = [(month, day) for month in (1, 2, 3) for day in range(1, 31)]
     for header, form in (("date", "2001-{:02}-{:02}"), ("year,month,day", "2001,{},{}")):
