@@ -125,6 +125,7 @@ def _xarray(form: Form, axes: list[Axis]) -> Any:
     dims = [axis for axis in axes if not axis.of_columns]
     names = list(axes[-1].labels) if axes[-1].of_columns else list(variables)
     coords = {a.name: _as_given(a) for a in dims if a.kind != "index"}
+    coords |= {name: coords[name].astype(dtype) for name, dtype in form.details["types"].items()}
     shape = [len(coords.get(axis.name, axis)) for axis in dims]
     arrays = {}
     for name in names:
@@ -147,4 +148,6 @@ def _frame(form: Form, axes: list[Axis]) -> pd.DataFrame:
     if len(spelled) > 1:
         return frame.reset_index()
     rows = index.get_level_values(0)
-    return frame.set_axis(rows if spelled[0].columns else rows.rename(None))
+    return frame.set_axis(
+        rows if spelled[0].columns and rows.name != "index" else rows.rename(None)
+    )

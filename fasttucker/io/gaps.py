@@ -14,6 +14,7 @@ from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.labels.steps import as_numbers
 from fasttucker.io.text.cells import first_rows
 
+_DURATIONS = (timedelta, np.timedelta64, pd.offsets.Tick)
 MAX_FILLED_CELLS = 100_000_000
 # Unasked, a table grows by at most this factor, or to this many rows.
 MOST_GROWTH, ALWAYS_SMALL = 20, 100_000
@@ -109,11 +110,7 @@ def _durations(axes: list[Axis], max_gap: Any) -> tuple[np.ndarray, float, float
     wrong = f"`max_gap` must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
     axis, spelled = axes[0], isinstance(max_gap, str) and max_gap[-1:].isalpha()
     timed = axis.kind in ("date", "duration") or axis.calendar
-    if (
-        len(axes) > 1
-        or not timed
-        or not (spelled or isinstance(max_gap, timedelta | np.timedelta64))
-    ):
+    if len(axes) > 1 or not timed or not (spelled or isinstance(max_gap, _DURATIONS)):
         raise ValueError(wrong)
     try:
         limit = pd.Timedelta(

@@ -76,7 +76,9 @@ class XarraySource(ArraySource):
             for name in self._names
         }
         name = None if self._is_dataset or self._original.name is None else str(self._original.name)
-        details = self.data.form.details | {"variables": variables, "name": name}
+        coords = {str(dim): x.dtype for dim, x in self._dataset.coords.items() if dim in self._dims}
+        types = {dim: dtype.name for dim, dtype in coords.items() if dtype.kind in "iufMm"}
+        details = self.data.form.details | {"variables": variables, "name": name, "types": types}
         container = "dataset" if self._is_dataset else "dataarray"
         return replace(self.data.form, container=container, details=details)
 

@@ -100,6 +100,17 @@ def test_columns_lined_up_with_blanks(tmp_path):
     np.testing.assert_array_equal(dense(ft.read(saved(tmp_path, text))), GAPPY)
 
 
+def test_a_station_s_report_with_units_and_remarks_in_the_margin(tmp_path):
+    rows = [f"   2001  {month:2}   {month}.5    ---" for month in range(1, 13)]
+    rows[0], rows[-1] = rows[0].replace("---", "2.5*"), rows[-1] + "  Provisional"
+    top = ["Hilltop", "Height 25 m", "   yyyy  mm   tmax   rain", "              degC     mm"]
+    text = "\n".join(top + rows)
+    assert dense(ft.read(saved(tmp_path, text)))[0].tolist() == [1.5, 2.5]
+    output = rewritten(tmp_path, text, marks=False)
+    assert output.endswith("2001 11 11.5 7.3 \n2001 12 12.5 7.3 Provisional\n")
+    assert len(ft.read(saved(tmp_path, output))) == 24
+
+
 @pytest.mark.parametrize("ending", ["End\n", "End,,\n", "\nSource: us\nRevised, see, the, list\n"])
 def test_closing_rows_are_kept_and_not_read(tmp_path, ending):
     text = GAPPY.to_csv() + ending

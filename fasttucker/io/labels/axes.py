@@ -11,7 +11,14 @@ import pyarrow as pa
 
 from fasttucker.checks import MAX_MODE_SIZE, check_whole
 from fasttucker.io.labels import calendar_columns, calendars, parsing
-from fasttucker.io.labels.steps import RECENT, Step, Unit, as_numbers, find_step, without_strays
+from fasttucker.io.labels.steps import (
+    Step,
+    Unit,
+    as_numbers,
+    find_step,
+    following_irregular,
+    without_strays,
+)
 from fasttucker.io.text.cells import distinct, is_text
 from fasttucker.io.text.dates import Complaint, spell_dates
 from fasttucker.io.text.numbers import decimal_places, spell_numbers
@@ -85,10 +92,7 @@ class Axis:
             return Labels(self.step.following(labels, steps))
         if self.kind == "text" or len(labels) < 2:
             raise ValueError(f"cannot tell which {self.name!r} comes after {labels[-1]!s}")
-        gaps = np.sort(np.diff(as_numbers(labels[-RECENT:])))
-        ahead = gaps[len(gaps) // 2] * np.arange(1, steps + 1)
-        ahead = ahead if self.kind == "number" else ahead.astype("m8[us]")
-        return Labels(labels[[-1] * steps] + ahead)
+        return Labels(following_irregular(labels, steps, in_seconds=bool(self.calendar)))
 
     def rows_of(self, labels: Labels) -> Rows:
         """The row of each of some labels of this axis's kind, or -1."""

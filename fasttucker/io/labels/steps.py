@@ -140,6 +140,21 @@ def without_strays(labels: pd.Index) -> slice:
     return slice(int(first) + 1, count - int(last) - 1)
 
 
+def following_irregular(labels: Any, count: int, in_seconds: bool) -> pd.Index:
+    """Later labels at the usual distance. Months that are dated by their middles repeat yearly."""
+    gaps, later = np.diff(as_numbers(labels[-RECENT:])), np.arange(count)
+    is_date = labels.dtype.kind == "M"
+    days = gaps[-12:] * (10**6 if in_seconds else is_date) / DAY
+    if len(days) == 12 and np.all((days > 27) & (days < 32)):
+        last, years = labels[-12:][later % 12], later // 12 + 1
+        if not is_date:
+            return last + years * gaps[-12:].sum()
+        moved = [x + pd.DateOffset(years=int(k)) for x, k in zip(last, years, strict=True)]
+        return pd.DatetimeIndex(moved).as_unit("us")
+    ahead = np.sort(gaps)[len(gaps) // 2] * (later + 1)
+    return labels[[-1] * count] + (ahead.astype("m8[us]") if labels.dtype.kind in "Mm" else ahead)
+
+
 def find_step(labels: pd.Index, wall: Wall | None = None) -> Step | None:
     """The step of sorted, distinct labels, or None if they are irregular."""
     if len(labels) < 2:

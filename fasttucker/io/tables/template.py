@@ -50,6 +50,8 @@ def with_template(table: Table, container: str) -> Form:
     rows = table.rows[np.r_[first_rows(groups, total), examples]]
     offsets = added_rows.time_offsets(table)
     kept = {name for axis in data.axes[:width] for name in axis.columns} | set(offsets)
+    if (axis := data.axes[mode]).calendar and not isinstance(frame[axis.name].iloc[0], str):
+        kept.remove(axis.name)  # Arrow cannot hold cftime's objects, and they need no example.
     for name in form.others or ():
         if total < count or mode == width or table.fitted:
             cells = added_rows.cell_codes(frame[name].iloc[table.rows])

@@ -84,7 +84,10 @@ def read_delimited(path: Path, head: str, encoding: str) -> tuple[pd.DataFrame, 
             whole = pa.input_stream(content).read().decode(encoding)
         except UnicodeError:
             raise not_text(encoding) from None
-        content = pa.py_buffer((headers.single_spaced(whole) if lined_up else whole).encode())
+        if lined_up:
+            whole, width = headers.squared(headers.single_spaced(whole), lines[top], width)
+            header += ["remark"]
+        content = pa.py_buffer(whole.encode())
     try:
         frame, closing = _read_rows(content, separator, lines[top], width)
     except pa.ArrowInvalid as error:

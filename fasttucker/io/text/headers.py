@@ -20,6 +20,7 @@ _NAMES_CHECKED = 6
 # Commas, and then spaces, come last because they also stand inside cells.
 _SEPARATORS = "\t;|,"
 _AGREED = 0.8
+_TITLES = 10
 _ENOUGH_ROWS, _ENOUGH_CELLS = 30, 30_000
 _RUNS_OF_BLANKS = re.compile(r'("[^"\r\n]*")|(?:^[ \t]+|[ \t]+(?=[ \t]|\r|$))', re.MULTILINE)
 
@@ -27,6 +28,22 @@ _RUNS_OF_BLANKS = re.compile(r'("[^"\r\n]*")|(?:^[ \t]+|[ \t]+(?=[ \t]|\r|$))', 
 def single_spaced(text: str) -> str:
     """Columns that are lined up with blanks, with one space between them."""
     return _RUNS_OF_BLANKS.sub(r"\1", text).replace("\t", " ")
+
+
+def squared(text: str, skip: int, width: int) -> tuple[str, int]:
+    """Single-spaced lines, and their width, with room for what blanks alone cannot show.
+
+    Units may stand under the last columns only, and some rows may end in a word.
+    """
+    lines = text.splitlines()
+    counts = [line.count(" ") + 1 for line in lines]
+    if lines[skip:] and lines[skip] and counts[skip] < width and not lines[skip][0].isdecimal():
+        lines[skip], counts[skip] = " " * (width - counts[skip]) + lines[skip], width
+    rows = [k for k in range(skip, len(lines)) if counts[k] == width + 1 and '"' not in lines[k]]
+    if not rows or not all(lines[k].rpartition(" ")[2].isalpha() for k in rows):
+        return "\n".join(lines), width
+    ends = (" " * (k >= skip and count == width) for k, count in enumerate(counts))
+    return "\n".join(map(str.__add__, lines, ends)), width + 1
 
 
 def find_separator(text: str) -> tuple[str, bool]:
@@ -85,9 +102,9 @@ def find_header(rows: list[list[str]], width: int) -> int:
         if row[0].startswith("#") and len(row) != width:
             continue
         if _numbers(row).any():
-            # A logger describes itself, serial number and all, on the line above its header.
-            below = rows[number + 1] if number + 1 < len(rows) else []
-            if best is None and not names_time(row) and names_time(below[:1]):
+            # A logger or a station describes itself, numbers and all, above the header.
+            below = [x for x in rows[number + 1 : number + _TITLES] if len(x) == width]
+            if not (most[0] or names_time(row)) and any(map(_is_time_header, below)):
                 continue
             # A header can hold numbers (years, sensors) only if nothing above it will do.
             return number if best is None or most[1] < used - 1 else best
@@ -112,6 +129,10 @@ def check_header(rows: list[list[str]], top: int, width: int) -> None:
         cells = [row[column] for row in below[:3]]
         if name.strip() and all(looks_like_dates(pd.Series(part)) for part in ([name], cells)):
             raise ValueError(f"the first row holds the date {name!r}; add a row of column names")
+
+
+def _is_time_header(row: list[str]) -> bool:
+    return names_time(row[:_NAMES_CHECKED]) and not _numbers(row).any()
 
 
 def _numbers(row: list[str]) -> np.ndarray:

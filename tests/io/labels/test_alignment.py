@@ -55,6 +55,14 @@ def test_time_goes_on_by_its_steps(times):
     assert alignment.coordinates(data.indices).tolist() == [[len(times) - 1, k] for k in (0, 1)]
 
 
+@pytest.mark.parametrize("calendar", ["noleap", "standard"])
+def test_months_that_are_dated_by_their_middles_go_on_alike(calendar):
+    starts = xr.date_range("2001", periods=28, freq="MS", calendar=calendar)
+    months = xr.DataArray(np.arange(27.0), {"time": starts[:-1] + (starts[1:] - starts[:-1]) / 2})
+    whole = ft.read(months).axes[0].labels
+    assert list(ft.read(months[:13]).axes[0].extended(14)) == list(whole[13:])
+
+
 def test_a_version_1_axis_finds_its_step():
     state = ft.read(wide(TIMES["working days"][:-5])).axes[0].state()
     del state["step"], state["zone"]
