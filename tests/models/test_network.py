@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from numba.core import event
 from torch import nn
 from torch.func import functional_call
 
@@ -145,3 +146,11 @@ def test_a_checkpoint_of_the_autograd_trainer_resumes_on_the_kernel(name, sparse
     history = ft.fit(second, data, epochs=4, checkpoint=tmp_path / "state", **options)
     np.testing.assert_allclose(history.train_loss, expected.train_loss)
     torch.testing.assert_close(second.state_dict(), whole.state_dict())
+
+
+def test_other_ranks_and_models_compile_nothing():
+    ft.fit(ft.NCF(SHAPE, 3), unit_data(), epochs=1)
+    with event.install_recorder("numba:compile") as recorder:
+        for kind, rank in ((ft.NCF, 40), (ft.NeuMF, 9), (ft.CoSTCo, 17)):
+            ft.fit(kind(SHAPE, rank), unit_data(), epochs=1)
+    assert not recorder.buffer

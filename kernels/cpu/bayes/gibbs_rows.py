@@ -26,7 +26,7 @@ from fasttucker.kernels.cpu.bayes.gibbs_entries import AT_EDGE, DEPTH, GROUP_SIZ
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.memory import span, spans
-from fasttucker.kernels.cpu.runtime.simd.lanes import pick, pick_rows, sum_neighbours, uniform
+from fasttucker.kernels.cpu.runtime.simd.lanes import pick, sum_neighbours, uniform
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task
 
 _BLOCK = 16  # Entries of each lane that enter the Gram matrices at a time.
@@ -47,6 +47,11 @@ def scratch_bytes(rank: int) -> int:
     return 4 * (3 * matrix + (_VECTORS + _BLOCK + 1) * vector)
 
 
+@helper
+def _rows(table: Any, numbers: Any, width: int, at: int) -> Any:
+    return simd.gather_rows(table, simd.row_starts(numbers, 0, 1, width, LANES), at, LANES, LANES)
+
+
 @subroutine
 def _gather(source: Any, first: int, count: int, block: Any) -> None:
     """Fill `block` with `count` vectors of weighted values, and below them the rows' products."""
@@ -63,9 +68,9 @@ def _gather(source: Any, first: int, count: int, block: Any) -> None:
         weight = simd.if_less(value, math.inf, simd.load(block, place, LANES), 0)
         simd.store(block, place, simd.if_less(value, math.inf, value * weight, 0))
         for top in range(0, width, LANES):
-            product = pick_rows(table[top:], others[at:], width)
+            product = _rows(table, others[at:], width, top)
             for mode in range(1, order):
-                product *= pick_rows(table[top:], others[mode * values.size + at :], width)
+                product *= _rows(table, others[mode * values.size + at :], width, top)
             below = (top + 1) * _BLOCK_STRIDE + place
             simd.store_rows(block, below, _BLOCK_STRIDE, simd.transpose(product) * weight)
 

@@ -24,7 +24,7 @@ _ROW_COST = 8  # In edges.
 
 
 def scratch_bytes(plan: Plan, width: int, out_width: int, has_weight: bool) -> int:
-    size = (_BLOCK + 2) * (width + out_width + 2 * plan.panel) + has_weight * width * out_width
+    size = (_BLOCK + 1) * (width + out_width + 2 * plan.lanes) + has_weight * width * out_width
     return int(size * plan.itemsize + 4 * CACHE_LINE)
 
 

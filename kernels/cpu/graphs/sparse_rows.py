@@ -18,16 +18,18 @@ _CACHED_BYTES = 2**19
 
 
 @functools.cache
-def _plan(work: Any, vectors: int, is_ragged: bool, scales: bool, real: Any) -> Plan:
+def _plan(work: Any, panel: int, is_ragged: bool, scales: bool, real: Any) -> Plan:
     lanes, itemsize = simd.lanes_of(real), real.bitwidth // 8
-    shape = {"lanes": lanes, "panel": vectors * lanes, "is_ragged": is_ragged}
+    shape = {"lanes": lanes, "panel": panel, "is_ragged": is_ragged}
     return Plan(work=work, real=real, itemsize=itemsize, scales=scales, **shape)
 
 
 def row_plan(work: Any, width: int, real: Any, scales: bool = False) -> Plan:
     """Rows are taken in panels of a few vectors, which stay in registers."""
-    vectors = min(simd.registers_for(real, width), simd.REGISTERS // 8)
-    return _plan(work, vectors, width % (vectors * simd.lanes_of(real)) > 0, scales, real)
+    lanes = simd.lanes_of(real)
+    step = lanes // 2 if simd.VECTOR_BYTES > 32 else lanes  # A wider one meets more cache lines.
+    panel = min(-(-width // step) * step, simd.REGISTERS // 8 * lanes)
+    return _plan(work, panel, width % panel > 0 or panel % lanes > 0, scales, real)
 
 
 @helper

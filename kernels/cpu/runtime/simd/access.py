@@ -22,13 +22,21 @@ from fasttucker.kernels.cpu.runtime.simd.tile import (
 _INT = types.int64
 
 
+def _resized(builder: Any, value: Any, lanes: int) -> Any:
+    """Cut short, or filled up with zeros."""
+    picks = (min(lane, value.type.count) for lane in range(lanes))
+    return value if lanes == value.type.count else shuffle(builder, value, value.type(None), picks)
+
+
 def _masked_load(builder: Any, tile: Tile, pointer: Any, mask: Any) -> Any:
-    vector = tile.register
+    vector = ir.VectorType(tile.scalar, mask.type.count)
     arguments = builder.bitcast(pointer, vector.as_pointer()), INT32(4), mask, vector(None)
-    return call_llvm(builder, "llvm.masked.load.{}.p0", vector, vector, *arguments)
+    value = call_llvm(builder, "llvm.masked.load.{}.p0", vector, vector, *arguments)
+    return _resized(builder, value, tile.lanes)
 
 
 def _masked_store(builder: Any, pointer: Any, value: Any, mask: Any) -> None:
+    value = _resized(builder, value, mask.type.count)
     arguments = value, builder.bitcast(pointer, value.type.as_pointer()), INT32(4), mask
     call_llvm(builder, "llvm.masked.store.{}.p0", value.type, ir.VoidType(), *arguments)
 
@@ -43,7 +51,7 @@ def _load_part(builder: Any, tile: Tile, row: Any, part: int) -> Any:
         return _masked_load(builder, tile, pointer, first_lanes(tile.lanes, used))
     narrow = ir.VectorType(tile.scalar, used)
     value = builder.load(builder.bitcast(pointer, narrow.as_pointer()), align=4)
-    return shuffle(builder, value, narrow(None), (min(lane, used) for lane in range(tile.lanes)))
+    return _resized(builder, value, tile.lanes)
 
 
 def _store_part(builder: Any, tile: Tile, row: Any, part: int, value: Any) -> None:
@@ -180,7 +188,9 @@ class PartialRows:
         self._masks = {at: self._mask(at) for at in range(0, tile.width, tile.lanes)}
 
     def _mask(self, start: int) -> Any:
-        builder, lanes, word = self._builder, self._tile.lanes, self.count.type
+        """Narrow for a short last part, since even masked lanes fetch their cache lines."""
+        builder, tile, word = self._builder, self._tile, self.count.type
+        lanes = Tile(tile.dtype, 1, tile.width - start).lanes
         if not HAS_MASKS:
             limit = splat(builder, builder.trunc(self.count, INT32), lanes)
             return builder.icmp_signed("<", limit.type(list(range(start, start + lanes))), limit)

@@ -68,21 +68,3 @@ def pick(_: Any, source: Any, indices: Any) -> Any:
         return _VECTOR.pack(builder, [[vector]])
 
     return _VECTOR(source, indices), emit
-
-
-@intrinsic
-def pick_rows(_: Any, source: Any, indices: Any, stride: Any) -> Any:
-    """A square tile: a vector from each of the rows at a register's worth of indices."""
-    tile = Tile(types.float32, _LANES, _LANES)
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        rows, word = [], ir.IntType(64)
-        for lane in range(_LANES):
-            at = builder.load(element_pointer(context, builder, indices, arguments[1], word(lane)))
-            start = builder.mul(builder.zext(at, word), arguments[2])
-            pointer = element_pointer(context, builder, source, arguments[0], start, _LANES)
-            pointer = builder.bitcast(pointer, tile.register.as_pointer())
-            rows.append([builder.load(pointer, align=4)])
-        return tile.pack(builder, rows)
-
-    return tile(source, indices, types.int64), emit
