@@ -11,7 +11,7 @@ from fasttucker.completion.analysis.kinds import Meanings, find_meanings
 from fasttucker.completion.analysis.outline import Outline
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import Structure, survey
-from fasttucker.completion.analysis.transforms import check_domain, extremes
+from fasttucker.completion.analysis.transforms import check_domain, extremes, fit_transform
 from fasttucker.completion.blend import Blend
 from fasttucker.completion.components import JUDGE, component_class, components_of
 from fasttucker.completion.components.protocol import Search
@@ -111,18 +111,15 @@ def _best_structure(data: Observations, options: Options) -> Structure:
         [],
     )
     for structure in structures:
-        judged = component_class(JUDGE).fit(
-            Search(data, replace(shared, structure=structure), plain, False)
-        )
+        search = Search(data, replace(shared, structure=structure), plain, False)
+        # Scales that had seen the hidden entries would flatter a structure with many variables.
+        search.transforms = [fit_transform("none", shared.folds[0].known.data, structure.units)]
+        judged = component_class(JUDGE).fit(search)
         assert judged is not None
         errors.append(np.abs(judged.predicted - shared.truth.values))
     # Each entry's errors are compared with each other, since units are what is in doubt.
-    return structures[
-        int(
-            np.average((errors[0] - errors[1]) / (sum(errors) + 1e-300), weights=shared.importance)
-            > 0
-        )
-    ]
+    gains = (errors[0] - errors[1]) / (errors[0] + errors[1] + 1e-300)
+    return structures[int(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))]
 
 
 def _validation(

@@ -197,6 +197,9 @@ class _Chains:
         return _Chain(sampler, transform, posterior, loss)
 
     def _working(self, data: Observations, transform: Transform) -> Observations:
+        """A constant variable is left out, as its lack of noise would unsettle the sampler."""
+        varies = transform.variables.spread(transform.high > transform.low, data.indices)
+        data = data.take(varies) if np.any(varies) and not np.all(varies) else data
         return self._rows.renumber(transform.forward(data))
 
     def _posterior(self, samples: list[_Sample], beliefs: Beliefs | None = None) -> Posterior:

@@ -237,7 +237,9 @@ def _with_mirror_image(features: np.ndarray, signs: np.ndarray) -> np.ndarray:
 
 
 def _correction(networks: Sequence[Perceptron], both: np.ndarray) -> np.ndarray:
-    return np.mean([x.predict(both[0]) - x.predict(both[1]) for x in networks], axis=0) / 2
+    rows = both.reshape(-1, both.shape[2])
+    plain, mirrored = np.mean([x.predict(rows) for x in networks], axis=0).reshape(2, -1)
+    return (plain - mirrored) / 2
 
 
 def _train(

@@ -1,5 +1,6 @@
 """The held-out entries on which components are tuned and weighed."""
 
+from fasttucker.completion.analysis.transforms import extremes
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -149,6 +150,12 @@ class Validation:
         return weights / unit**2
 
     @cached_property
+    def _varies(self) -> np.ndarray:
+        """Errors say nothing of a model in a variable whose held-out values are all the same."""
+        least, greatest = extremes(self.folds[0].valid, self.structure.variables)
+        return (greatest > least) + 1e-9
+
+    @cached_property
     def _strata(self) -> np.ndarray:
         return np.concatenate([_strata(fold.queries) for fold in self.folds])
 
@@ -172,6 +179,7 @@ class Validation:
         groups += self.long[part]
         # The entries of one run tell less than as many single ones.
         weights = self.importance[part] / np.bincount(self.runs)[self.runs[part]] ** 0.25
+        weights *= self._varies[groups // 2]
         counts, errors = np.bincount(groups, weights), np.abs(predicted - self.truth.values[part])
         real = weights * (self.relevance[part] / self.importance[part] + 1e-9)
         absolute, squared = (
