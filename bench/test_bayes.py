@@ -12,8 +12,6 @@ from bench.accuracy import cases
 from bench.contest import OURS, Case, Entry, contest
 from bench.jobs import short, training_step
 from bench.workloads import TAXI, generated
-from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.options import Options
 from fasttucker.data import synthetic
 from fasttucker.training.gibbs import Sampler
 
@@ -70,16 +68,14 @@ def sweep(source, rank, lags, contender):
 @functools.cache
 def kabin_epochs():
     """The fused `fit` follows the naive model, so it says how long that would need."""
-    return len(
-        fit_predictor(observed(), Options("kabin", seed=42, patience=20), False).history.train_loss
-    )
+    return len(ft.Completer("kabin", seed=42, patience=20).fit(observed()).history.train_loss)
 
 
 def whole_fit(contender):
     """Naive KaBiN is timed over one epoch, without validation, and counted for all its epochs."""
     data = observed()
     if contender == OURS:
-        return Entry(lambda: fit_predictor(data, Options(), False), len(data))
+        return Entry(lambda: ft.Completer().fit(data), len(data))
     train, _ = data.split(0.9, 0.1)
     targets = torch.tensor(np.log1p(train.values) / np.log1p(train.values.max())).float()
     batches = list(zip(torch.tensor(train.indices).split(1024), targets.split(1024), strict=True))
@@ -89,7 +85,7 @@ def whole_fit(contender):
 
 def scaling(contender):
     data = generated(TAXI, 1_000_000 if contender == OURS else 100_000)
-    return Entry(lambda: fit_predictor(data, Options("bayes", rank=16), False), len(data))
+    return Entry(lambda: ft.Completer("bayes", rank=16).fit(data), len(data))
 
 
 test_speed = contest(

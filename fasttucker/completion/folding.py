@@ -74,9 +74,8 @@ def conditioned(
         if not (unrelated and len(data))
         else data.take(slice(0))
     )
-    match = _matches(old, data.indices)
-    differs = (match >= 0) & ~np.isclose(np.append(old.values, 0)[match], data.values, _SAME, 0)
-    unrelated |= bool(differs.sum() > (match >= 0).sum() / 2) or _is_foreign(fitted, arrival)
+    match, differs, is_other = _compared(fitted, arrival, old, data)
+    unrelated |= is_other
     if unrelated and len(data):
         old, changed, window = old.take(slice(0)), data, (first, stop)
     else:
@@ -91,6 +90,22 @@ def conditioned(
         origin += _phase(fitted, data)
     local = _carried(fitted, arrival, old, changed, window, origin, unrelated and len(data) > 0)
     return local, _shifted(cells, records, window[0])
+
+
+def holds_other_records(fitted: Predictor, arrival: Arrival) -> bool:
+    """Whether the entries contradict the fitted ones at the same coordinates throughout."""
+    stop = int(arrival.data.indices[:, fitted.outline.records].max(initial=0)) + 1
+    return _compared(fitted, arrival, _old_entries(fitted, arrival, 0, stop), arrival.data)[2]
+
+
+def _compared(
+    fitted: Predictor, arrival: Arrival, old: Observations, data: Observations
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each entry's old one or −1, whether its value has changed, and whether most have."""
+    match = _matches(old, data.indices)
+    differs = (match >= 0) & ~np.isclose(np.append(old.values, 0)[match], data.values, _SAME, 0)
+    agrees = (match >= 0) & ~differs & (data.values != 0)  # Any two dry days agree.
+    return match, differs, bool(differs.sum() > agrees.sum()) or _is_foreign(fitted, arrival)
 
 
 def updated(fitted: Predictor, arrival: Arrival) -> Predictor:

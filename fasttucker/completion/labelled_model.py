@@ -60,6 +60,16 @@ class LabelledModel:
 
     def updated(self, source: Source, options: Options) -> "LabelledModel":
         alignment, arrival = self._aligned(source.data, options)
+        # A few unlabelled rows that are not the first rows over again are the next ones.
+        mode = self.predictor.outline.records
+        is_short = len(alignment.rows[mode]) < self.predictor.shape[mode]
+        if (
+            is_short
+            and arrival.by_position
+            and source.data.is_laid_out
+            and folding.holds_other_records(self.predictor, arrival)
+        ):
+            alignment, arrival = self._aligned(source.data, options, following=(mode,))
         predictor, record = folding.updated(self.predictor, arrival), self.record
         if any(moved is not None for moved in arrival.moved):
             record = record.with_rows_moved(arrival.moved)
@@ -124,9 +134,11 @@ class LabelledModel:
             except _DAMAGE as error:
                 raise ValueError(f"the saved model is damaged: {error!r}") from error
 
-    def _aligned(self, data: Labelled, options: Options) -> tuple[Alignment, folding.Arrival]:
+    def _aligned(
+        self, data: Labelled, options: Options, following: tuple[int, ...] = ()
+    ) -> tuple[Alignment, folding.Arrival]:
         outline, known = self.predictor.outline, self.predictor.known
-        alignment = align(self.axes, data, ordered=outline.ordered)
+        alignment = align(self.axes, data, following, outline.ordered)
         axes, positions = alignment.axes, {}
         for mode in outline.ordered:
             if not axes[mode].even:

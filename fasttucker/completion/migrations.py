@@ -98,7 +98,7 @@ def _member(member: State) -> State:
         | stage["smoother"]
         for stage in member["stages"]
     ]
-    base = member["base"] | {"beliefs": None}
+    base = member["base"] | {"beliefs": None, "loss": {}, "noise": None, "shifts": []}
     return member | {"stages": stages, "base": _effects(base) if "effects" in base else base}
 
 

@@ -12,7 +12,7 @@ from fasttucker.checks import check_level
 from fasttucker.completion.analysis.gaps import Gaps, Queries
 from fasttucker.completion.analysis.kinds import Meanings
 from fasttucker.completion.analysis.outline import Outline
-from fasttucker.completion.analysis.series import SeriesIndex, at_steps, steps_along
+from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
 from fasttucker.completion.beyond.borrowing import Borrowing
 from fasttucker.completion.beyond.forecast import Forecast
 from fasttucker.completion.beyond.history import MAX_CELLS
@@ -52,6 +52,9 @@ class Predictor:
     def predict(self, indices: Any, ahead: bool = False) -> np.ndarray:
         """float64 (n,) predictions for (n, order) coordinates. With `ahead`, time may pass the
         fitted rows."""
+        indices = as_indices(indices, len(self.shape))
+        if self._bare and not ahead and indices.dtype in (np.int32, np.int64):
+            return self._bare.predict_alone(indices)
         return self.estimate(indices, np.zeros((0, 1)), ahead)[0]
 
     def interval(self, indices: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -211,6 +214,18 @@ class Predictor:
         cells = at_steps(np.repeat(heads, length, axis=0), self.shape, axis, steps)
         values = self.blends[channel].predict(Queries(cells, None, self.gaps))
         return SeriesIndex(Observations(cells, values, self.shape, assume_unique=True), {})
+
+    @cached_property
+    def _bare(self) -> Any:
+        """A paper's model whose own output needs no more than mapping back, which saves passes."""
+        (component, *others), meanings = self.blends[0].components.values(), self.meanings
+        steps = axis_length(self.shape, self.gaps.axis)
+        is_plain = not (others or self.known or meanings.is_coded) and self.outline.span == (
+            0,
+            steps - 1,
+        )
+        is_bounded = getattr(component, "keeps_within", lambda *_: False)
+        return component if is_plain and is_bounded(meanings.low, meanings.high) else None
 
     @cached_property
     def _borrowings(self) -> list[list[Borrowing]]:

@@ -59,12 +59,23 @@ class Transform:
         values /= scale
         return values
 
-    def inverse(self, indices: np.ndarray, working: np.ndarray) -> np.ndarray:
-        centre, scale, low, high = self._spread(indices, self.centre, self.scale, *self._range)
-        values = np.multiply(working, scale, dtype=np.float64)
+    def inverse(self, indices: np.ndarray, working: np.ndarray, library: Any = np) -> np.ndarray:
+        """`library` is NumPy or torch, whose functions here have the same names."""
+        tables = self._spread(indices, self.centre, self.scale, *self._range)
+        centre, scale, low, high = (library.asarray(x) if x.ndim else float(x) for x in tables)
+        # NumPy asks for huge pages, which are much faster to touch for the first time.
+        result = np.empty(len(working))
+        values = library.asarray(result)
+        values[:] = library.asarray(working)
+        values *= scale
         values += centre
-        np.clip(values, low, high, out=values)
-        return _FUNCTIONS[self.name].invert(values, out=values, where=self._where_bent(indices))
+        library.clip(values, low, high, out=values)
+        invert = _FUNCTIONS[self.name].invert
+        if self.bent.all():
+            getattr(library, invert.__name__)(values, out=values)
+        elif self.bent.any():
+            invert(result, out=result, where=self._where_bent(indices))
+        return result
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""

@@ -26,8 +26,6 @@ _PILOT_ENTRIES = 200_000
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
 _KEPT_SAMPLES, _KEPT_DRAWS, _KEPT_BYTES = 10, 4, 64 << 20
 _MIN_GAIN = 0.01
-# The local correction, which a trial goes without, may still lower its error by a third.
-_RIVAL_MARGIN = 0.8
 # A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
 # and risks large errors later, so they must lower its error by about 6% and 4%.
 _LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
@@ -140,6 +138,8 @@ class _Chains:
         rival_loss = min(
             (self._validation.loss(x.predicted[first]) for x in rivals), default=np.inf
         )
+        if np.average(self._validation.long, weights=self._validation.relevance) > 0.2:
+            rival_loss = np.inf  # A local model's lead in short gaps says little about long ones.
         best = self._choose_rank(best, ranks, rival_loss)
         for _ in range(budget.settling):
             last, best = best, self._advance(best.sampler, best.transform)
@@ -175,7 +175,7 @@ class _Chains:
             if gain < _MIN_GAIN and self._options.rank is None:
                 break
             best = larger
-            if best.loss - 2 * gain > rival_loss + _RIVAL_MARGIN:
+            if best.loss - 2 * gain > rival_loss:
                 break
         if best is pilot and self._options.budget.searches and ranks[0] < best.sampler.rank:
             small = self._start(self._train, best.transform, ranks[0], best.sampler.noise_modes)
@@ -192,8 +192,15 @@ class _Chains:
 
     def _advance(self, sampler: Sampler, transform: Transform) -> _Chain:
         asked, half = self._validation.folds[0].valid.indices, self._trial // 2
-        posterior = self._posterior(self._sample(sampler, half, half, 2))
-        loss = self._validation.loss(transform.inverse(asked, posterior.predict(asked)))
+        samples = self._sample(sampler, half, half, 2)
+        halves = [self._posterior([sample]).predict(asked) for sample in samples]
+        whole, *parts = (
+            self._validation.loss(transform.inverse(asked, x))
+            for x in (np.mean(halves, axis=0), *halves)
+        )
+        # So few sweeps leave noise, and more at a higher rank. The final run has next to none, and
+        # each half of these has twice as much as both.
+        posterior, loss = self._posterior(samples), whole - 0.8 * (float(np.mean(parts)) - whole)
         return _Chain(sampler, transform, posterior, loss)
 
     def _working(self, data: Observations, transform: Transform) -> Observations:

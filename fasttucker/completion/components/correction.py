@@ -125,7 +125,8 @@ def _attempt(
         outputs.append(smoothed(fold.queries))
         left.append(passed)
     long, output, weights = validation.long, np.concatenate(outputs), validation.balanced(errors)
-    gains = [_gain(output * (long == x), errors, weights, validation.runs) for x in (0, 1)]
+    after = validation.balanced(errors - output)
+    gains = [_gain(output * (long == x), errors, after, validation.runs) for x in (0, 1)]
     stage = Stage(smoother, np.array(gains))
     remaining = errors - stage.gains[long] * output
     share = (weights * remaining**2).sum() / ((weights * errors**2).sum() + 1e-200)

@@ -29,6 +29,8 @@ _BATCH_SIZE, _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 1024, 32, 8
 _PATIENCE, _MIN_PATIENT_STEPS = 20, 5000
 _MIN_COLLAPSE_ENTRIES, _COLLAPSE_SAMPLE = 50, 10_000
 
+_SHIFT_PASSES, _MARGIN = 4, 0.2
+
 
 class _Recipe(NamedTuple):
     build: Any
@@ -55,6 +57,7 @@ class Network:
     """A torch model, and the arguments that build it again.
 
     New rows are fitted with its `loss` settings and `noise`, its held-out mean squared error.
+    Where their values lie beyond what it can output, `shifts[mode]` carries the excess.
     """
 
     name: str
@@ -62,6 +65,7 @@ class Network:
     module: Any
     loss: dict[str, Any] = field(default_factory=dict)
     noise: float | None = None
+    shifts: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def untrained(cls, shape: tuple[int, ...], options: Options) -> "Network":
@@ -84,15 +88,19 @@ class Network:
             key: torch.tensor(array, device=device or "cpu") for key, array in weights.items()
         }
         module.load_state_dict(tensors, assign=True)
-        return cls(name, arguments, module, state.get("loss", {}), state.get("noise"))
+        return cls(name, arguments, module, state["loss"], state["noise"], dict(state["shifts"]))
 
     def state(self) -> State:
         weights = {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
         settings = {"arguments": self.arguments, "loss": self.loss, "noise": self.noise}
-        return {"name": self.name, "weights": weights, **settings}
+        return {
+            "name": self.name,
+            "weights": weights,
+            "shifts": list(self.shifts.items()),
+        } | settings
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
-        return predict(self.module, indices).cpu().numpy()
+        return self._shifted(indices, predict(self.module, indices).cpu().numpy(), 1)
 
     @staticmethod
     def batch_size(entries: int, options: Options) -> int:
@@ -140,13 +148,38 @@ class Network:
         source = self if is_whole else self._without_graphs
         module = source.module.take(new.rows)
         free = {mode: np.flatnonzero(mask) for mode, mask in enumerate(new.free)}
+        shifts = {
+            mode: new.take(mode, x, new=0) * ~new.free[mode] for mode, x in self.shifts.items()
+        }
+        arguments = source.arguments | {"shape": module.shape}
+        network = replace(source, arguments=arguments, module=module, shifts=shifts)
         for mode in new.ordered:
             if not new.free[mode][working.indices[:, mode]].any():
                 _fill_rows(module, mode, new.rows[mode] >= 0, ordered=True)
         if len(working):
             settings = {"noise": self.noise, "ordered": new.ordered, **self.loss}
-            fold_in(module, _in_range(working, module), free, like=source.module, **settings)
-        return replace(source, arguments=source.arguments | {"shape": module.shape}, module=module)
+            data = network._within_range(working, max(free, key=lambda mode: len(free[mode])), new)
+            fold_in(module, data, free, like=source.module, **settings)
+        return network
+
+    def _shifted(self, indices: np.ndarray, values: np.ndarray, sign: int) -> np.ndarray:
+        for mode, shifts in self.shifts.items():
+            values = values + sign * shifts[indices[:, mode]]
+        return values
+
+    def _within_range(self, working: Observations, mode: int, new: NewData) -> Observations:
+        """What is left for the module, once the mode's free rows are shifted into its range."""
+        rows, size = working.indices[:, mode], working.shape[mode]
+        for _ in range(_SHIFT_PASSES):
+            left = self._shifted(working.indices, working.values, -1)
+            if not (beyond := left.clip(0, 1 if self.module.sigmoid_output else None) - left).any():
+                break
+            # A sigmoid only nears its ends, so a shift goes somewhat further.
+            needed = np.bincount(rows, beyond + _MARGIN * np.sign(beyond), size)
+            step = needed / np.bincount(rows, minlength=size).clip(1) * new.free[mode]
+            self.shifts[mode] = self.shifts.get(mode, 0) - step
+        left = self._shifted(working.indices, working.values, -1)
+        return _in_range(working.with_values(left), self.module)
 
     @cached_property
     def _without_graphs(self) -> "Network":

@@ -58,6 +58,16 @@ class PaperModel(Corrected):
     def read_base(state: State, device: Any) -> Network:
         return Network.from_state(state, device)
 
+    def keeps_within(self, low: np.ndarray, high: np.ndarray) -> bool:
+        """Whether `predict_alone` gives all that `predict` would within these bounds."""
+        within = low.max() <= self.transform.low.min() and high.min() >= self.transform.high.max()
+        return bool(within) and not self.variance.any() and next(self.module.parameters()).is_cpu
+
+    def predict_alone(self, indices: np.ndarray) -> np.ndarray:
+        """On torch's threads, as mapping back takes half as long as the model, which checks the
+        indices itself."""
+        return self.transform.inverse(indices, self.base.predict(indices), torch)
+
     @property
     def module(self) -> torch.nn.Module:
         return self.base.module

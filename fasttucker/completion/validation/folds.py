@@ -1,6 +1,5 @@
 """The held-out entries on which components are tuned and weighed."""
 
-from fasttucker.completion.analysis.transforms import extremes
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 from fasttucker.completion.analysis.gaps import EMPTY, KINDS, LONG, Queries
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps
 from fasttucker.completion.analysis.structure import Structure
+from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.options import Options
 from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.data.observations import Observations

@@ -63,8 +63,12 @@ def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | 
     largest = np.zeros(variables.count)
     np.maximum.at(largest, rows, np.abs(errors).max(axis=1))
     errors /= largest[rows, None] + 1e-300
-    losses = np.array([variables.means(indices, validation.relevance * x**2) for x in errors.T]) + 1e-24
-    balance = validation.balanced(np.abs(errors[np.arange(len(rows)), losses.argmin(axis=0)[rows]]) + 1e-12)
+    losses = (
+        np.array([variables.means(indices, validation.relevance * x**2) for x in errors.T]) + 1e-24
+    )
+    balance = validation.balanced(
+        np.abs(errors[np.arange(len(rows)), losses.argmin(axis=0)[rows]]) + 1e-12
+    )
     # A variable that one member happens to get exactly right must not outweigh all the others.
     balance *= (losses.min(axis=0) / losses.mean(axis=0))[rows]
     weights = _least_squares(validation, errors * np.sqrt(balance)[:, None])
