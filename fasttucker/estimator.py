@@ -49,13 +49,16 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             if isinstance(options.get(key), dict):
                 options[key] = {numbers.get(name, name): x for name, x in options[key].items()}
         self.completer_ = Completer(**options).fit(_entries(table))
+        self._usual_row = np.ma.median(np.ma.masked_invalid(table), axis=0).filled(np.nan)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         table = self._checked(X, reset=False)
         if len(cells := np.argwhere(np.isnan(table))):
-            fill = self.completer_.fill(_entries(table), cells, unrelated=not self.time)
+            # Rows with no value at all are still new rows, so give them some company.
+            given = np.vstack([table, self._usual_row]) if len(cells) == table.size else table
+            fill = self.completer_.fill(_entries(given), cells, unrelated=not self.time)
             table[*cells.T] = fill.values
         return table
 

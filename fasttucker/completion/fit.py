@@ -23,6 +23,7 @@ from fasttucker.completion.validation.dependence import Dependence
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.completion.validation.mixture import Mixture
+from fasttucker.completion.validation.scores import MIDDLE
 from fasttucker.data.observations import Observations
 from fasttucker.training.progress import Report, reporter
 
@@ -88,6 +89,10 @@ def _fit(
     least, greatest = extremes(known.data, structure.variables)
     spans = np.where(greatest > least, greatest - least, np.abs(greatest) + (greatest == 0))
     calibration, ratios = calibrate(validation, asked, predicted, errors, spans)
+    if options.metric == "mae":
+        by_fold = zip(asked, validation.split(predicted), strict=True)
+        shifts = np.hstack([calibration.offsets(x, own, MIDDLE + 0 * own) for x, own in by_fold])
+        predicted = meanings.medians(truth.indices, predicted, predicted + shifts.mean(axis=0))
     lag = max((x for lags in channels[0].search.choices["lags"].values() for x in lags), default=0)
     predictor = Predictor(
         data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,

@@ -21,6 +21,7 @@ from fasttucker.completion.intervals import Calibration
 from fasttucker.completion.state import State
 from fasttucker.completion.totals import rising
 from fasttucker.completion.validation.dependence import Dependence
+from fasttucker.completion.validation.scores import MIDDLE
 from fasttucker.data.observations import Observations, as_indices, check_range
 
 # Queries are taken in chunks, so that temporaries stay small and Ctrl-C gets through.
@@ -31,7 +32,7 @@ _CODED = ("angle", "category")
 @dataclass(frozen=True)
 class Predictor:
     """There is a blend for each channel of the `meanings`. `known` is None when no prediction
-    looks at the observed entries. With `median`, forecasts aim at it and not at the mean."""
+    looks at the observed entries. With `median`, fills aim at it and not at the mean."""
 
     shape: tuple[int, ...]
     blends: tuple[Blend, ...]
@@ -126,6 +127,16 @@ class Predictor:
         """Refuse a model whose parts do not belong together."""
         if tuple(map(len, self.calibration.row_counts)) != self.shape:
             raise ValueError("its parts disagree about their shapes")
+        outline = self.outline
+        modes = {
+            *self.gaps.axis,
+            outline.records,
+            *outline.ordered,
+            *outline.lending,
+            *outline.features,
+        }
+        if not all(isinstance(mode, int) and 0 <= mode < len(self.shape) for mode in modes):
+            raise ValueError("it names a mode that it does not have")
         # The first and last rows reach both ends of every table.
         corners = np.array([np.zeros(len(self.shape)), np.subtract(self.shape, 1)], np.int32)
         with np.errstate(all="ignore"):
@@ -135,31 +146,46 @@ class Predictor:
                 raise ValueError("its predictions are not finite")
 
     def _estimate(
-        self, indices: np.ndarray, levels: np.ndarray, ahead: bool, totals: bool = True
+        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        (predicted, ends), at = (
+            self._cell_by_cell(indices, levels, ahead),
+            self.meanings.of_kind(indices, "cumulative"),
+        )
+        if self.known and len(at):
+            at = at[self.known.along(self.gaps.axis).find(indices[at]) >= 0]
+
+            def plain(cells: np.ndarray) -> np.ndarray:
+                return self._cell_by_cell(cells, np.zeros((0, len(cells))), True)[0]
+
+            fills, least, greatest = rising(self.known, self.gaps.axis, indices[at], plain)
+            ends[:, at] = np.clip(ends[:, at] + fills - predicted[at], least, greatest)
+            predicted[at] = fills
+        for row in ends:
+            self.meanings.allowed(indices, row, wrap=False)
+        return predicted, ends
+
+    def _cell_by_cell(
+        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         queries = Queries(self._within(indices) if ahead else indices, self.known, self.gaps)
+        if self.median:
+            levels = np.vstack([levels, np.broadcast_to(MIDDLE, (2, len(indices)))])
         # The first channel comes last, as the intervals read its components' answers.
         found = [
             self._channel(x, queries, indices, levels) for x in reversed(range(len(self.blends)))
         ]
         predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
-        limits = None
-        if totals and self.known and len(at := self.meanings.of_kind(indices, "cumulative")):
-            at = at[self.known.along(self.gaps.axis).find(indices[at]) >= 0]
-            plain = lambda cells: self._estimate(cells, np.zeros((0, len(cells))), True, False)[0]  # noqa: E731
-            predicted[at], *limits = rising(self.known, self.gaps.axis, indices[at], plain)
         if not len(levels):
-            return predicted, levels
+            return predicted, np.zeros(levels.shape)
         offsets, own = self.calibration.offsets(queries, predicted, levels), found[-1][1]
         own[:, self.meanings.of_kind(indices, *_CODED)] = np.nan
-        if (
-            self.known is None
-        ):  # The forecast only knows how well it extends the model's own curves.
+        if self.known is None:  # A forecast only knows how well it extends the model's curves.
             own = np.copysign(np.hypot(own, offsets), levels)
         ends = predicted + np.where(np.isnan(own), offsets, own)
-        if limits:
-            ends[:, at] = ends[:, at].clip(*limits)
-        return predicted, np.array([self.meanings.allowed(indices, x, wrap=False) for x in ends])
+        if self.median:
+            return self.meanings.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
+        return predicted, ends
 
     def _channel(
         self,
@@ -220,7 +246,9 @@ class Predictor:
         """A paper's model whose own output needs no more than mapping back, which saves passes."""
         (component, *others), meanings = self.blends[0].components.values(), self.meanings
         steps = axis_length(self.shape, self.gaps.axis)
-        is_plain = not (others or self.known or meanings.is_coded) and self.outline.span == (
+        is_plain = not (
+            others or self.known or meanings.is_coded or self.median
+        ) and self.outline.span == (
             0,
             steps - 1,
         )

@@ -74,14 +74,16 @@ def describe(
     shares = {
         name: np.average(x[at], weights=validation.relevance) for name, x in mixture.weights.items()
     }
-    kept = [name for name in predictor.blends[0].components if search.candidates[name].choices]
+    leaders = sorted(predictor.blends[0].components, key=lambda name: shares.get(name, 0))
     kind, mode = validation.holdouts.pattern
     worst = np.argsort(-np.abs(wild.values - expected), kind="stable")[:_MAX_LISTED]
     report = {
         "model": search.options.model,
         **search.choices,
         "blend": {name: round(float(share), 3) for name, share in shares.items()},
-        **search.candidates[max(kept, key=lambda name: shares.get(name, 0))].choices,
+        **{"transform": "none", "correction": []},
+        # Those of the heaviest component that made any.
+        **{key: x for name in leaders for key, x in search.candidates[name].choices.items()},
         "ordered_modes": list(structure.ordered),
         "interpolation_axis": list((*structure.axes, ())[0]),
         "time_axis": list(structure.axis),

@@ -1,6 +1,8 @@
 """Made-up tensors with known structure, and shorthands for fitting them."""
 
 import numpy as np
+import pandas as pd
+from scipy import signal
 
 import fasttucker as ft
 from fasttucker.data.observations import Observations
@@ -42,3 +44,24 @@ def seasonal(shape=(6, 5, 96), period=12, noise=0.2, seed=0):
     wave = 3 + np.sin(2 * np.pi * np.arange(shape[2]) / period + phase)
     sizes = rng.uniform(2, 3, (shape[0], 1, 1)) * rng.uniform(1, 2, (shape[1], 1))
     return sizes * wave + rng.normal(0, noise, shape)
+
+
+def weather(days=30, stations=4, seed=0):
+    """Hourly temperatures: a daily cycle, slow swings that the stations share, and noise of 0.3."""
+    rng = np.random.default_rng(seed)
+    hours = np.arange(24 * days)
+    swings = signal.lfilter([0.7], [1, -0.97], rng.normal(size=len(hours) + 100))[100:]
+    shared = 15 + 6 * np.sin(2 * np.pi * hours / 24) + swings
+    values = (
+        shared[:, None] + rng.normal(0, 0.5, stations) + rng.normal(0, 0.3, (len(hours), stations))
+    )
+    times = pd.date_range("2024-03-01", periods=len(hours), freq="h", name="time")
+    return pd.DataFrame(values, times, [chr(ord("a") + at) for at in range(stations)])
+
+
+def holed(frame, share=0.1, seed=1):
+    return frame.mask(np.random.default_rng(seed).random(frame.shape) < share)
+
+
+def rms(errors):
+    return float(np.sqrt(np.nanmean(np.square(np.asarray(errors, float)))))

@@ -96,6 +96,12 @@ class Meanings:
             values[at] = seen[_nearest(seen, values[at])]
         return values
 
+    def medians(self, indices: np.ndarray, fills: np.ndarray, middles: np.ndarray) -> np.ndarray:
+        """The `middles` of the fills' distributions, except that a dry fill or a code stays."""
+        stays = (fills == 0) & (self.variables.spread(self.dry, indices) > 0)
+        stays[self.of_kind(indices, "angle", "category")] = True
+        return self.allowed(indices, np.where(stays, fills, middles))
+
     def errors(self, truth: Observations, predicted: np.ndarray) -> np.ndarray:
         """Truth less prediction, the short way round for an angle."""
         errors, at = truth.values - predicted, self.of_kind(truth.indices, "angle")

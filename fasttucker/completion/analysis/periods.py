@@ -34,21 +34,35 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     # The strongest line places the period most exactly.
     near = np.abs(periods / periods[scores.argmax()] - 1) < 0.1
     best = int(periods[(np.exp(lines).sum(axis=0) * near).argmax()])
-    # That may be the week or the year, and then a shorter cycle matters too.
-    is_weekly = (periods * 7 == best) | ((periods == 7) & (best > 100))
-    shorter = (
-        scores
-        * np.where(is_weekly, 4, 1.5 * (best % periods == 0) * (periods * 7 < best))
-        * (periods > 6)
-    )
-    if shorter.max() > scores.max():
-        period = int(periods[shorter.argmax()])
-        return period, round(best / period) * period
+    # That may be the week, or only the rhythm of the gaps, and a part of it may explain as much.
+    parts = [x for x in periods[: best // 2].tolist() if best % x == 0]
+    shares = np.array([_explained(series, x) for x in parts]) / max(_explained(series, best), 1e-9)
+    if (shares > 0.97).any():
+        best = parts[int(np.argmax(shares > 0.97))]
+    elif strong := [
+        x for x, share in zip(parts, shares, strict=True) if share > 0.4 and 4 * x <= best
+    ]:
+        return next(
+            x for x in strong if shares[parts.index(x)] > 0.9 * shares[parts.index(strong[-1])]
+        ), best
+    if best > 100 and scores[periods == 7] > scores.max() / 4:  # Weeks within a year.
+        return 7, round(best / 7) * 7
     times = _repeats_after(series, best)
     if 1 < times <= 3:  # What was found is a harmonic.
         best *= times
         times = _repeats_after(series, best)
     return (best, best * times) if times > 1 else (best,)
+
+
+def _explained(series: np.ndarray, period: int) -> float:
+    """The share of the variance that a profile of this period explains, beyond chance."""
+    padded = np.pad(series, [(0, 0), (0, 0), (0, -series.shape[2] % period)])
+    sums, counts = padded.reshape(2, len(series[0]), -1, period).sum(axis=2)
+    fitted, used = (
+        (sums**2 / counts.clip(1)).sum() / counts.sum(),
+        np.count_nonzero(counts) / counts.sum(),
+    )
+    return float((fitted - used) / max(1 - used, 0.1))
 
 
 def _repeats_after(series: np.ndarray, period: int) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial import distance
 
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.variables import Variables
@@ -113,7 +112,8 @@ class Borrowing:
             ) -> np.ndarray:
                 """`start`, plus the likeliest mix of departures, a shift and a change of swing."""
                 (noise, trust), swing = settings, start - level * (sample @ start).mean()
-                basis = np.vstack([rest * trust / np.sqrt(len(rest)), level * size, swing / 2])
+                shift = np.hypot(size, (values - lent @ start).mean())
+                basis = np.vstack([rest * trust / np.sqrt(len(rest)), level * shift, swing / 3])
                 seen = lent @ basis.T
                 gram = seen @ seen.T + noise * size**2 * np.eye(len(seen))
                 return start + basis.T @ seen.T @ np.linalg.solve(gram, values - lent @ start)
@@ -194,10 +194,14 @@ def _covariances(points: np.ndarray) -> Iterator[Callable[[np.ndarray], np.ndarr
             x: np.ndarray, settings: tuple = (scale, smooth, trend, nugget)
         ) -> np.ndarray:
             scale, smooth, trend, nugget = settings
-            apart, linear = distance.cdist(x * scale, x * scale), (x * unit) @ (x * unit).T
+            apart, linear = _distances(x * scale), (x * unit) @ (x * unit).T
             return (1 + smooth * apart) * np.exp(-apart) + trend * linear + nugget * np.eye(len(x))
 
         yield covariance
+
+
+def _distances(points: np.ndarray) -> np.ndarray:
+    return np.sqrt(sum(np.subtract.outer(column, column) ** 2 for column in points.T))
 
 
 def _solved(covariance: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Holding out observed entries in gaps like those that the data has."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -107,6 +107,13 @@ class Holdouts:
         for name, part in shares.items():
             if name != "cells" and part:
                 entries, numbers = self._cut(name, part * share * count, rng)
+                # Gaps that recur every cycle would only ever be moved onto each other.
+                if (
+                    self.period > 1
+                    and name in ("runs", "outages")
+                    and len(entries) < part * share * count / 8
+                ):
+                    entries, numbers = replace(self, period=1)._cut(name, part * share * count, rng)
                 # Whatever is drawn, most of the data must remain.
                 if np.count_nonzero(runs >= 0) + len(entries) < max(0.4, 1.5 * share) * count:
                     runs[entries] = numbers + runs.max() + 1

@@ -7,6 +7,7 @@ from scipy import special
 
 from fasttucker.completion.state import State
 
+MIDDLE = np.array([[-1e-9], [1e-9]])  # The levels on either side of the median.
 _KEPT = 999
 # With this many independent errors, the two sides are told apart as much as they are pooled.
 _SIDE_EVIDENCE = 60
@@ -37,7 +38,10 @@ class Scores:
         count, kept = independent(runs), min(len(errors), _KEPT)
         levels = np.arange(1, kept + 1) / (kept + 1)
         own = count / (count + _SIDE_EVIDENCE)
-        both, weights = np.append(errors, -errors), np.append(own * weights, (1 - own) * weights)
+        both, weights = (
+            np.append(errors, -errors),
+            np.append((1 + own) * weights, (1 - own) * weights),
+        )
         order = np.argsort(both)
         shares = np.cumsum(weights[order]) / weights.sum()
         low, high = (

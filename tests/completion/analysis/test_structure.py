@@ -1,14 +1,16 @@
 """What `auto` finds in the entries, and that the user can override it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import fasttucker as ft
 from fasttucker.completion.analysis.lags import choose_lags
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import survey
 from fasttucker.completion.options import Options
 from fasttucker.data import synthetic
-from tests.completion.planted import entries, fitted, hide, low_rank, rmse, seasonal, walks
+from tests.completion.planted import entries, fitted, hide, low_rank, rmse, seasonal, walks, weather
 
 
 def surveyed(data):
@@ -94,3 +96,31 @@ def test_every_choice_can_be_overridden():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fitted(entries(np.arange(12.0).reshape(3, 4)), **options)
+
+
+def test_an_array_its_transpose_and_its_frame_agree_when_the_level_jumps():
+    """A 20-fold fall between two hours looks like a change of units."""
+    rng = np.random.default_rng(0)
+    level = np.arange(1200) % 150 / 45 + walks(1200) / 30
+    truth = 20 * np.exp(
+        level[:, None] + walks((12, 1200), 1).T / 40 + rng.normal(0, 0.05, (1200, 12))
+    )
+    hidden = (rng.random(truth.shape) < 0.1) | (rng.random((1200, 1)) < 0.05)
+    given = np.where(hidden, np.nan, truth)
+    assert len(survey(ft.read(given), Options())) == 2
+    frame = pd.DataFrame(given, pd.date_range("2024", periods=1200, freq="h"))
+    fills = (ft.complete(x, model="interpolate") for x in (given, given.T, frame))
+    errors = [np.abs(np.asarray(x if len(x) > 12 else x.T) - truth)[hidden].mean() for x in fills]
+    assert max(errors) < 1.05 * min(errors)
+
+
+@pytest.mark.parametrize(
+    ("array", "periods"),
+    [
+        (synthetic.traffic(zones=6, days=28), (24, 168)),
+        (weather(days=40).to_numpy().T, (24,)),
+        (walks((5, 600)), ()),
+    ],
+)
+def test_cycles_are_found_and_none_is_made_up(array, periods):
+    assert surveyed(hide(entries(array), 0.7)[0]).periods == periods

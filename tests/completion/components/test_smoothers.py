@@ -47,6 +47,20 @@ def test_series_are_kriged_exactly(axis):
     )
 
 
+def test_nearly_whole_fibres_are_kriged_exactly():
+    rng = np.random.default_rng(0)
+    everything, root = entries(rng.normal(size=(12, 9))), rng.normal(size=(9, 20))
+    data = everything.take(rng.random(108) < 0.85)
+
+    def covariance(a, b):
+        return (a[:, :1] == b[:, 0]) * (root @ root.T)[np.ix_(a[:, 1], b[:, 1])]
+
+    smoother, known = AcrossFibres(1, root @ root.T), SeriesIndex(data, {})
+    check_against_dense_kriging(
+        smoother, known, everything.indices, covariance, np.zeros(len(data))
+    )
+
+
 def test_fibres_are_kriged_exactly_and_opposite_rows_are_found():
     rng = np.random.default_rng(0)
     everything = entries(rng.normal(size=(150, 1)) * [1, -1, 2, 0] + rng.normal(0, 0.3, (150, 4)))

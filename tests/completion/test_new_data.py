@@ -1,0 +1,145 @@
+"""A fitted model on other data: filling it, taking it in, and drawing samples."""
+
+import functools
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fasttucker as ft
+from tests.completion.model_files.make import FOLDER, table
+from tests.completion.planted import holed, low_rank, rms, weather
+
+TRUTH = weather(days=60, stations=5)
+GIVEN = holed(TRUTH, 0.15)
+MODELS = {"auto": {}, "bayes": {"effort": "fast"}, "cp": {"rank": 3, "lr": 0.03, "epochs": 80}}
+each_model = pytest.mark.parametrize("model", MODELS)
+
+
+@functools.cache
+def _pickled(model):
+    return pickle.dumps(ft.Completer(model, **MODELS[model]).fit(GIVEN[:1080]))
+
+
+def fitted(model="auto"):
+    return pickle.loads(_pickled(model))
+
+
+def error(filled, rows, truth=TRUTH):
+    return rms((np.asarray(filled) - truth[rows])[GIVEN[rows].isna()])
+
+
+@each_model
+def test_new_rows_are_filled_from_their_own_values_and_the_model_stays(model):
+    completer, later = fitted(model), slice(1080, None)
+    before = completer.complete(GIVEN[:1080])
+    usual = error(before, slice(1080))
+    assert error(completer.complete(GIVEN[later]), later) < 1.15 * usual
+    # The same coordinates now hold other values, starting at another hour.
+    later = slice(1085, None)
+    assert error(completer.complete(GIVEN[later].to_numpy()), later) < 1.15 * usual
+    row = TRUTH[1080:1081]
+    assert completer.complete(row.assign(c=np.nan)).c.item() == pytest.approx(row.c.item(), abs=1.5)
+    pd.testing.assert_frame_equal(completer.complete(GIVEN[:1080]), before)
+
+
+@each_model
+def test_a_new_station_and_earlier_times(model):
+    earlier = GIVEN[1080:].shift(-60, "D")
+    assert error(fitted(model).complete(earlier), slice(1080, None)) < 0.7
+    extra = TRUTH.a[1080:] + 3
+    given = GIVEN[1080:].assign(f=holed(extra, 0.3, seed=5))
+    assert rms((fitted(model).complete(given).f - extra)[given.f.isna()]) < 1
+
+
+@pytest.mark.parametrize("model", [*MODELS, "kabin"])
+def test_updates_follow_a_shift_in_level_and_survive_saving(model, tmp_path):
+    completer = (
+        fitted(model) if model in MODELS else ft.Completer(model, **MODELS["cp"]).fit(GIVEN[:1080])
+    )
+    for start in range(1080, 1416, 24):
+        assert completer.update(GIVEN[start : start + 24] + 25) is completer
+    completer.save(tmp_path / "model")
+    completer, last = ft.Completer.load(tmp_path / "model"), slice(1416, None)
+    assert completer.axes[0].labels.equals(TRUTH.index[:1416].as_unit("us"))
+    assert error(completer.complete(GIVEN[last] + 25), last, TRUTH + 25) < 0.9
+    assert rms(completer.forecast(3) - TRUTH[1416:1419] - 25) < 4
+
+
+def test_a_repeated_coordinate_replaces_the_old_value_and_a_short_array_is_appended():
+    completer, hour = fitted(), TRUTH[500:501]
+    entries = completer.report["data"]["entries"] + int(GIVEN[500:501].isna().sum(axis=None))
+    completer.update(hour + 5)
+    assert completer.report["data"]["entries"] == entries
+    assert completer.predict([[500, 2]]) == pytest.approx(hour.c.item() + 5, abs=1.5)
+    assert len(completer.update(GIVEN[1080:1104].to_numpy()).axes[0]) == 1104
+
+
+def test_a_wild_new_reading_does_not_spoil_its_neighbours():
+    given = GIVEN[1080:1104].copy()
+    given.iloc[5] = [4321.5, np.nan, *TRUTH.iloc[1085, 2:]]
+    assert fitted().complete(given).b.iloc[5] == pytest.approx(TRUTH.b.iloc[1085], abs=1.5)
+
+
+def test_new_users_are_filled_from_their_own_ratings():
+    truth = pd.DataFrame(low_rank((150, 40), 2, noise=0.1)).rename_axis(
+        index="user", columns="film"
+    )
+    long = truth.stack().rename("score").reset_index().astype({"user": str, "film": str})
+    given = long.assign(score=holed(long.score, 0.5), user="u" + long.user, film="f" + long.film)
+    model = ft.Completer(effort="fast").fit(given[:4800], modes=["user", "film"], value="score")
+    assert (
+        rms((model.complete(given[4800:]).score - long.score[4800:])[given.score.isna()[4800:]])
+        < 0.2
+    )
+
+
+def test_a_version_1_file_does_what_it_can():
+    later = table().assign(time=lambda x: x.time + pd.Timedelta("12h"))
+    local, bayes = (
+        ft.Completer.load(FOLDER / f"version1/{x}.safetensors") for x in ("interpolate", "bayes")
+    )
+    assert local.complete(later).level.notna().all() and len(local.forecast(2)) == 12
+    for call in (lambda: bayes.complete(later), lambda: local.sample(table(), 2)):
+        with pytest.raises(ValueError, match="needs refitting"):
+            call()
+
+
+def test_samples_keep_the_variance_and_their_totals_cover():
+    truth = weather(days=120, stations=3)
+    hidden = (np.arange(2880) % 96 >= 84)[:, None] & np.ones(3, bool)
+    hidden[-24:] = False
+    given = truth.mask(hidden)
+    model = ft.Completer("interpolate").fit(given)
+    samples = np.array(model.sample(given, 60, seed=1))
+    assert (samples[:, ~hidden] == truth.to_numpy()[~hidden]).all()
+    np.testing.assert_array_equal(model.sample(given, 60, seed=1)[7], samples[7])
+    # The true total of an outage is one more draw, which takes errors that move together.
+    totals, true = (
+        (x * hidden).reshape(*x.shape[:-2], 30, -1).sum(axis=-1)[..., :-1]
+        for x in (samples, truth.to_numpy())
+    )
+    assert totals.std(axis=0).mean() == pytest.approx(rms(totals.mean(axis=0) - true), rel=0.3)
+    assert samples.std(axis=0)[hidden].mean() == pytest.approx(
+        rms((samples.mean(axis=0) - truth)[hidden.any(axis=1)]), rel=0.25
+    )
+
+
+def test_a_slope_pooled_by_rubins_rules_covers():
+    covered = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=300)
+        given = holed(
+            pd.DataFrame({"x": x, "y": 2 * x + rng.normal(0, 1.5, 300)}), 0.25, seed + 50
+        ).to_numpy()
+        copies = (
+            ft.Completer(effort="fast", unordered=[0], variable_mode=1).fit(given).sample(given, 12)
+        )
+        fits = [np.polyfit(*copy.T, 1, cov=True) for copy in copies]
+        slopes, variances = np.array([[line[0], cov[0, 0]] for line, cov in fits]).T
+        covered.append(
+            (slopes.mean() - 2) / np.sqrt(variances.mean() + 13 / 12 * slopes.var(ddof=1))
+        )
+    assert rms(covered) < 1.5

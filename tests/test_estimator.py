@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from sklearn import datasets
+from sklearn.impute import KNNImputer
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+import fasttucker as ft
+from tests.completion.planted import holed, rms, weather
+
+
+@pytest.mark.parametrize("time", [True, False])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_it_is_a_scikit_learn_estimator(time):
+    results = check_estimator(ft.Imputer(time=time, effort="fast"))
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_rows_in_no_order_are_filled_alone_and_better_than_by_neighbours():
+    truth = datasets.load_iris(as_frame=True).data.sample(frac=1, random_state=0)
+    given = holed(truth, 0.2)
+    given.iloc[-1] = np.nan
+    imputer = ft.Imputer(time=False).set_output(transform="pandas").fit(given[:100])
+    filled = imputer.transform(given[100:])
+    assert filled.index.equals(truth.index[100:]) and filled.columns.equals(truth.columns)
+    assert rms(filled - truth[100:]) < rms(
+        KNNImputer().fit(given[:100]).transform(given[100:]) - truth[100:]
+    )
+    for row in (1, 7, 49):
+        np.testing.assert_allclose(
+            imputer.transform(given[100:].iloc[[row]]), filled.iloc[[row]], rtol=1e-3
+        )
+
+
+def test_it_works_in_a_pipeline_on_two_processes():
+    frame = weather(days=10)
+    imputer = ft.Imputer(model="interpolate", bounds={"a": (-50, 60)})
+    scores = cross_val_score(
+        make_pipeline(imputer, Ridge()), holed(frame.iloc[:, :3], 0.3), frame.d, cv=2, n_jobs=2
+    )
+    assert scores.min() > 0.97
