@@ -152,7 +152,8 @@ class FusedTrainer:
         return [tensors[number] for tensors in self._moments.values()]
 
     def state(self) -> dict[str, Tensor]:
-        layout, state = self._layout, {}
+        layout = self._layout
+        state: dict[str, Tensor] = {}
         saved = layout.saved_modes or layout.modes
         order = [layout.places[mode] for mode in saved]
         for name, (*tensors,) in self._moments.items():

@@ -46,33 +46,39 @@ def _differentiate(plan: Any, job: Any, count: int) -> None:
 
 
 @helper
+def _first_piece(plan: Any, rank: int) -> int:
+    """The short piece comes first, so that its masked lanes touch no further cache line."""
+    return (rank - 1 & plan.lanes - 1) + 1
+
+
+@helper
 def _rows(plan: Any, params: Any, place: Any, mode: int, height: int) -> Any:
     """A piece of the entries' rows in `mode`, or ones past the last mode."""
     if mode >= plan.order:
         return simd.fill(plan.real(1), height, plan.lanes)
-    records, entry, at, rank = place
+    records, entry, at, size, rank = place
     starts = simd.row_starts(records, entry * plan.order + mode, plan.order, rank, height)
-    return simd.gather_rows(params[mode], starts, at, rank - at, plan.lanes)
+    return simd.gather_rows(params[mode], starts, at, size, plan.lanes)
 
 
 @helper
 def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any, height: int) -> None:
     if mode < plan.order and grads[mode].size:
-        records, entry, at, rank = place
+        records, entry, at, size, rank = place
         starts = simd.row_starts(records, entry * plan.order + mode, plan.order, rank, height)
-        simd.scatter_add(grads[mode], starts, at, rank - at, piece)
+        simd.scatter_add(grads[mode], starts, at, size, piece)
 
 
 @helper
 def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
     params, records, rank, scores = job
     while entry < end:
-        total, at = simd.fill(plan.real(0), height, plan.lanes), 0
+        total, at, size = simd.fill(plan.real(0), height, plan.lanes), 0, _first_piece(plan, rank)
         while True:
             product = simd.fill(plan.real(1), height, plan.lanes)
             for mode in range(plan.order):
-                product *= _rows(plan, params, (records, entry, at, rank), mode, height)
-            total, at = total + product, at + plan.lanes
+                product *= _rows(plan, params, (records, entry, at, size, rank), mode, height)
+            total, at, size = total + product, at + size, plan.lanes
             if plan.is_narrow or at >= rank:
                 break
         simd.store(scores, entry, simd.sum_each_row(total))
@@ -84,9 +90,9 @@ def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int)
     # Written out for six modes, so that each row is loaded once. LLVM folds the ones away.
     (params, grads, records, rank, slopes), modes = job, plan.modes
     while entry < end:
-        at = 0
+        at, size = 0, _first_piece(plan, rank)
         while True:
-            place, slope = (records, entry, at, rank), simd.column(slopes, entry, 1, height)
+            place, slope = (records, entry, at, size, rank), simd.column(slopes, entry, 1, height)
             a, b = (
                 _rows(plan, params, place, modes[0], height),
                 _rows(plan, params, place, modes[1], height),
@@ -107,7 +113,7 @@ def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int)
             _add_gradient(plan, grads, place, modes[3], without_cd * c, height)
             _add_gradient(plan, grads, place, modes[4], without_ef * f, height)
             _add_gradient(plan, grads, place, modes[5], without_ef * e, height)
-            at += plan.lanes
+            at, size = at + size, plan.lanes
             if plan.is_narrow or at >= rank:
                 break
         entry += height

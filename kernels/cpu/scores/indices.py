@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 from torch import Tensor
 
-from fasttucker.kernels.cpu.runtime.jit import helper
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
 from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, span
 
 _SHORT_CHUNK = 512
@@ -42,23 +42,25 @@ def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any)
     records, memory = carve(memory, count * plan.order, types.int32)
     for word in range(records.size if is_contiguous else 0):
         records[word] = _narrow(long[word])
-    for entry in range(0 if is_contiguous else count):
+    entry = count if is_contiguous else 0
+    while entry < count:  # Kept scalar: LLVM would gather and scatter, which is slower.
         for mode in range(plan.order):
             at = entry * stride + columns[mode]
-            records[entry * plan.order + mode] = (
-                short[at] if size == 4 else types.int32(_narrow(long[at]))
-            )
+            index = short[at] if size == 4 else types.int32(_narrow(long[at]))
+            records[entry * plan.order + mode] = index
+        entry = next_rolled(entry)
     for word in range(0, count * stride if count <= _SHORT_CHUNK and stride <= 8 else 0, 8):
         prefetch(long, count * stride + word)  # The next chunk arrives while this one is scored.
     return records, memory
 
 
 @helper
-def all_in_range(plan: Any, records: Any, count: int, params: Any, ranks: Any) -> bool:
+def all_in_range(plan: Any, records: Any, count: int, params: Any, ranks: Any, memory: Any) -> bool:
+    lasts, signs = carve(memory, plan.order, types.int32)[0], types.int32(0)
     for mode in range(plan.order):
-        largest = types.uint32(0)
-        for entry in range(count):
-            largest = max(largest, types.uint32(records[entry * plan.order + mode]))
-        if largest * ranks[mode] >= params[mode].size:
-            return False
-    return True
+        lasts[mode] = params[mode].size // ranks[mode] - 1
+    for entry in range(count):
+        for mode in range(plan.order):
+            row = records[entry * plan.order + mode]
+            signs = types.int32(signs | row | types.int32(lasts[mode] - row))
+    return signs >= 0

@@ -86,7 +86,7 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
             records, rest = pack_records(plan, described, first, count, free)
-            if not all_in_range(plan, records, count, params, sizes):
+            if not all_in_range(plan, records, count, params, sizes, rest):
                 raise_flag(seat)
                 break
             for mode in range(common):  # Just before their use, while they stay in the cache.
