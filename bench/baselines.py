@@ -24,7 +24,7 @@ def contracted_tucker_dot(factors, core, indices=None, bias=None):
     rows = list(factors)
     if indices is not None:
         rows = [functional.embedding(indices[:, mode], table) for mode, table in enumerate(factors)]
-    widest = max(range(core.ndim), key=lambda mode: core.shape[mode])
+    widest = list(core.shape).index(max(core.shape))  # torch.compile cannot trace max with a key.
     first = rows.pop(widest)
     partial = first @ core.movedim(widest, 0).flatten(1)
     for row in reversed(rows):

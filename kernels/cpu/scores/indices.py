@@ -13,8 +13,13 @@ _SHORT_CHUNK = 512
 _TOO_LARGE = 2**31 - 1  # No mode has this row.
 
 
-def describe(indices: Tensor, modes: Sequence[int]) -> tuple[Any, ...]:
-    """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order."""
+def describe(indices: Tensor | None, modes: Sequence[int]) -> tuple[Any, ...]:
+    """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order.
+
+    With None, entry i reads row i of every factor.
+    """
+    if indices is None:
+        return (0, 0), 0, tuple(modes), 0
     (count, order), (row_stride, column_stride) = indices.shape, indices.stride()
     extent = (count - 1) * row_stride + (order - 1) * column_stride + 1
     columns = tuple([mode * column_stride for mode in modes])
@@ -40,6 +45,10 @@ def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any)
     if is_contiguous and size == 4:
         return short, memory
     records, memory = carve(memory, count * plan.order, types.int32)
+    if size == 0:
+        for word in range(records.size):
+            records[word] = first + types.uint32(word) // types.uint32(plan.order)
+        return records, memory
     for word in range(records.size if is_contiguous else 0):
         records[word] = _narrow(long[word])
     entry = count if is_contiguous else 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime import memory
 from fasttucker.kernels.cpu.runtime.jit import helper
-from fasttucker.kernels.cpu.runtime.memory import carve, span, spans
+from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, span, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task, raise_flag
 from fasttucker.kernels.cpu.runtime.team import run_team
@@ -86,11 +86,13 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
         for first in range(number * per_entry.size // shares, end, chunk):
             count = min(chunk, end - first)
             records, rest = pack_records(plan, described, first, count, free)
-            if not all_in_range(plan, records, count, params, sizes, rest):
+            if described[3] and not all_in_range(plan, records, count, params, sizes, rest):
                 raise_flag(seat)
                 break
             for mode in range(common):  # Just before their use, while they stay in the cache.
                 _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
+                for at in range(first * sizes[mode], (first + count) * sizes[mode], 16):
+                    prefetch(params[mode], at)
             scoring = score, grouped, sizes, params, grads
             if _score_chunk(plan, task, scoring, records, count, per_entry[first:], rest) != 0:
                 raise_flag(seat)
@@ -108,7 +110,7 @@ def _run(
     task: int,
     params: Sequence[Any],
     grads: Sequence[Tensor | None],
-    indices: Tensor,
+    indices: Tensor | None,
     per_entry: Tensor,
     shares: int,
     common: int = 0,
@@ -124,23 +126,17 @@ def _run(
     )
     sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
-        refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
+        if indices is not None:
+            refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
         return False
     return True
-
-
-def own_rows(count: int, order: int) -> Tensor:
-    """The indices with which entry i reads row i of every factor."""
-    return torch.arange(count, dtype=torch.int32, device="cpu")[:, None].expand(count, order)
 
 
 def forward_pass(
     layout: Layout, params: Sequence[Any], indices: Tensor | None, sigmoid: bool = False
 ) -> Tensor:
     """`params` is in the layout's order of modes, and `indices` in the caller's."""
-    if indices is None:
-        indices = own_rows(params[0].shape[0], len(layout.modes))
-    count = indices.shape[0]
+    count = (params[0] if indices is None else indices).shape[0]
     scores = params[0].new_empty(count)
     if count:
         shares = layout.shares(count, 2 * _LEAST_SHARE_COST)
@@ -162,10 +158,8 @@ def backward_pass(
     wanted = [param if need else None for param, need in zip(params, needs, strict=True)]
     if not count:
         return [None if param is None else torch.zeros_like(param) for param in wanted]
-    common = 0
-    if indices is None:  # Each entry has its own rows, so shares cannot collide on the factors.
-        common = len(layout.modes)
-        indices = own_rows(count, common)
+    # Without indices each entry has its own rows, so shares cannot collide on the factors.
+    common = len(layout.modes) if indices is None else 0
     grads = [None if param is None else torch.empty_like(param) for param in wanted]
     shares = 1
     if count * layout.entry_cost >= 2 * _LEAST_SHARE_COST:
