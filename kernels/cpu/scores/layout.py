@@ -23,6 +23,7 @@ from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 REALS = {torch.float32: types.float32, torch.float64: types.float64}
 _WIDEST_ROW = 1024  # A longer one belongs to mode 0, whose rows meet the core only once.
 _MOST_SHARES = 16
+_SORT_COST = 20  # For each entry, with its copy and check.
 _LARGEST_TABLE = 2**18  # Elements, so that it stays near the L2 cache.
 MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
 
@@ -73,6 +74,15 @@ class Layout:
         shares = min(cost / max(least_cost, 4 * private_size), count / self.least_share)
         shares = min(shares, max(2, MOST_PRIVATE_SIZE / max(private_size, 1)))
         return min(_MOST_SHARES, 1 << int(math.log2(max(shares, 1))))
+
+    def parts(self, rows: int, count: int, shares: int) -> int:
+        """How many shares should sort the same entries, so as to repeat fewer slices."""
+
+        def cost(parts: int) -> float:
+            together = min(self.chunk, count * parts / shares)
+            return parts * _SORT_COST + self.group_cost * distinct(rows, together) / together
+
+        return min((1 << bit for bit in range(shares.bit_length())), key=cost)
 
 
 def distinct(rows: int, draws: float) -> float:

@@ -31,26 +31,30 @@ def _clear(values: Any, begin: int, end: int) -> None:
 
 
 @helper
-def _score_chunk(
-    plan: Any, task: int, scoring: Any, records: Any, count: int, per_entry: Any, free: Any
-) -> float:
-    score, grouped, sizes, params, grads = scoring
-    items, positions = per_entry, carve(free, 0, types.int32)[0]
+def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free: Any) -> float:
+    """A grouped score takes one `part`, which is (number, of how many), of the sorted entries."""
+    (score, grouped, sizes, params, grads, sigmoid), (records, count, per_entry) = scoring, chunk
+    items, sources = per_entry, records
     if grouped:
-        source = records
         records, free = carve(free, count * plan.order, types.int32)
-        positions, free = carve(free, count, types.int32)
+        sources, free = carve(free, count, types.int32)
         items, free = carve(free, count, plan.real)
-        carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, positions
-        sort_entries(
-            plan, source, count, (params[0].size // sizes[0], 0, 1, 0), records, carry, free
-        )
-    entries = records, plan.order
+        carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, sources
+        key = params[0].size // sizes[0], 0, 1, 0
+        sort_entries(plan, chunk[0], count, key, records, carry, free)
+    begin, end = part[0] * count // part[1], (part[0] + 1) * count // part[1]
+    if begin == end:
+        return 0.0
+    entries, objective = (records[begin * plan.order :], plan.order), (0, 0.0, 0.0, 0)
     result = call_score(
-        plan, score, (sizes, task, params, grads, entries, count, items, (0, 0.0, 0.0, 0), free)
+        plan,
+        score,
+        (sizes, task, params, grads, entries, end - begin, items[begin:], objective, free),
     )
-    for place in range(positions.size if task == PREDICT else 0):
-        per_entry[positions[place]] = items[place]
+    if sigmoid:
+        apply_sigmoid(items[begin:], end - begin)
+    for place in range(begin, end if grouped and task == PREDICT else begin):
+        per_entry[sources[place]] = items[place]
     return result
 
 
@@ -58,10 +62,11 @@ def _score_chunk(
 def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
     """Score the shares, then sum their gradients into the first's.
 
-    The first `common` gradients have one row per entry, and all shares write to the same ones.
+    Each `parts` shares in turn sort the same stretch of entries, and take equal parts of it. The
+    first `common` gradients have one row per entry, and all shares write to the same ones.
     """
     handle, directories, described, per_entry_address, options = job
-    (score, grouped, sizes_address), (task, shares, chunk, common, sigmoid) = handle, options
+    (score, grouped, sizes_address), (task, shares, chunk, common, sigmoid, parts) = handle, options
     params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     sizes = span(sizes_address, types.int64)
     per_entry, tables = span(per_entry_address, plan.real), params.size
@@ -82,8 +87,9 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
         grads = all_grads[number * tables if task == BACKWARD else 0 :]
         for table in range(common, tables if task == BACKWARD else 0):
             _clear(grads[table], 0, grads[table].size)
-        end = (number + 1) * per_entry.size // shares
-        for first in range(number * per_entry.size // shares, end, chunk):
+        stretch, stretches = number // parts, shares // parts
+        end = (stretch + 1) * per_entry.size // stretches
+        for first in range(stretch * per_entry.size // stretches, end, chunk):
             count = min(chunk, end - first)
             records, rest = pack_records(plan, described, first, count, free)
             if described[3] and not all_in_range(plan, records, count, params, sizes, rest):
@@ -93,11 +99,12 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
                 _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
                 for at in range(first * sizes[mode], (first + count) * sizes[mode], 16):
                     prefetch(params[mode], at)
-            scoring = score, grouped, sizes, params, grads
-            if _score_chunk(plan, task, scoring, records, count, per_entry[first:], rest) != 0:
+            scoring, own = (
+                (score, grouped, sizes, params, grads, sigmoid),
+                (records, count, per_entry[first:]),
+            )
+            if _score_chunk(plan, task, scoring, own, (number % parts, parts), rest) != 0:
                 raise_flag(seat)
-            if sigmoid:
-                apply_sigmoid(per_entry[first:], count)
 
 
 @functools.cache
@@ -117,12 +124,17 @@ def _run(
     sigmoid: bool = False,
 ) -> bool:
     """False if the score function declined the job."""
+    parts = (
+        1
+        if shares == 1 or indices is None
+        else layout.parts(len(params[0]), len(per_entry), shares)
+    )
     job = (
         layout.handle,
         (memory.directory(params), memory.directory(grads)),
         describe(indices, layout.modes),
         memory.address(per_entry),
-        (task, shares, layout.chunk, common, int(sigmoid)),
+        (task, shares, layout.chunk, common, int(sigmoid), parts),
     )
     sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):

@@ -66,7 +66,7 @@ def tucker_setup(ranks: tuple[int, ...], chunk: int, real: Any) -> tuple[Plan, l
         order + 1 if order > 3 else 2 * (order - 2)
     )  # For each entry, as long as the middle.
     reals = (chunk + 2 * TALL) * (2 + kept_rows * tall) + (depth + HEIGHT) * BLOCK
-    reals += block * stride + run * tall * wide + (lanes + TALL) * (wide + 1)
+    reals += block * stride + block * tall * wide * (order > 2) + (lanes + TALL) * (wide + 1)
     scratch = 40 * chunk + reals * real.bitwidth // 8 + 32 * CACHE_LINE
     return (
         _plan(order, lanes, order > 2 and max(middle, width) <= lanes, real),
@@ -103,7 +103,8 @@ def tucker_score(
     rows, memory = carve(memory, (depth + HEIGHT) * BLOCK, plan.real)
     slices, memory = carve(memory, block * stride + (plan.lanes + TALL) * (width + 1), plan.real)
     groups = find_groups(order, records, count, starts)
-    run_length = max(1, min(sizes[order + 3], sizes[order + 4] * groups // count))
+    longest = sizes[order + 3] if count > 2 * groups else block  # Small groups are not transposed.
+    run_length = max(1, min(longest, sizes[order + 4] * groups // count))
     core, loss = (params[order], depth, size), 0.0
     for first in range(0, groups, block):
         filled = min(block, groups - first)
