@@ -1,5 +1,6 @@
 """Fused training on the CPU."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,7 +13,7 @@ from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder
 from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.team import run_team
-from fasttucker.kernels.cpu.train.catch_up import block_constants
+from fasttucker.kernels.cpu.train.row_updates import RowUpdates
 from fasttucker.kernels.cpu.train.shares import ownership, step_shares
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
 from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER, SCORE, train_steps
@@ -20,8 +21,6 @@ from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
 _LEAST_SHARED_GRAPH = 10_000  # Parameters.
-_LEAST_WAIT = 5  # Steps.
-_UNCACHED_SIZE = 2**19  # With an L2 term, catching up saves only trips to memory.
 _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 
@@ -45,19 +44,8 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
 @functools.cache
 def _step_plan(windows: Plan) -> Plan:
     real, order = windows.real, windows.order
-    shape = {
-        "real": real,
-        "lanes": simd.lanes_of(real),
-        "order": order,
-    }
-    return Plan(work=train_steps, windows=windows, **shape, **block_constants(real))
-
-
-def _catches_up(table: Tensor, width: int, block: int, settings: StepSettings) -> bool:
-    """Whether most blocks of a table can wait for several steps, and gain by it."""
-    rarely_read = table.numel() > _LEAST_WAIT * settings.batch_size * (block + width)
-    return (
-        table.requires_grad and rarely_read and (not settings.l2 or table.numel() > _UNCACHED_SIZE)
+    return Plan(
+        work=train_steps, windows=windows, real=real, lanes=simd.lanes_of(real), order=order
     )
 
 
@@ -91,37 +79,48 @@ class FusedTrainer:
         )
         self._filled: int | None = None
         self._plan = _step_plan(self._shuffler.plan)
-        widths = np.array(
-            [*layout.ranks, *(t.numel() // len(t) for t in score.row_tables)], np.int64
+        smoothness, params = (
+            [settings.smoothness[mode] for mode in layout.modes],
+            self._arranged_parameters(),
         )
-        smoothness = [settings.smoothness[mode] for mode in layout.modes]
-        params, block = self._arranged_parameters(), self._plan.block
-        stamps: list[np.ndarray | None] = [None] * len(params)
-        for number, (table, width) in enumerate(zip(params, widths, strict=False)):
-            is_coupled = score.graphs or (number < len(rows) and smoothness[number])
-            if not (settings.sparse or is_coupled) and _catches_up(table, width, block, settings):
-                stamps[number] = np.zeros(-(-table.numel() // block), np.int32)
-        waiting = sum(block * len(each) for each in stamps if each is not None)
+        coupled = [bool(score.graphs or weight) for weight in smoothness] + [False] * len(
+            score.row_tables
+        )
+        by_rows = RowUpdates(
+            params[: len(coupled)],
+            coupled,
+            dataclasses.replace(settings, batch_size=batch_size),
+            layout.plan,
+        )
+        waiting = by_rows.waiting_size
         upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (5 if self._encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + layout.chunk_cost + upkeep + 2000
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
         history = first.new_empty(2 * self._steps_per_call if waiting else 0)
-        self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, widths]
+        self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, by_rows.widths]
         loss, flags = LOSSES.index(settings.loss), (int(score.nonnegative), int(settings.sparse))
         encoder = ENCODER.address(self._encoder.plan) if self._encoder else 0
         self._fixed = (
             layout.handle,
-            tuple(map(memory.directory, self._allocate(params, rows, owner, stamps))),
+            tuple(map(memory.directory, self._allocate(params, owner, by_rows.notes))),
             self._phases,
-            (batch_size, self._shuffler.pitch, layout.chunk, owner, loss, *flags, encoder),
+            (
+                batch_size,
+                self._shuffler.pitch,
+                layout.chunk,
+                owner,
+                loss,
+                *flags,
+                encoder,
+                by_rows.address,
+            ),
             (settings.lr, settings.l2, settings.loss_scale),
             tuple(map(memory.address, self._arrays)),
         )
-        users = layout, self._shuffler, self._encoder
-        listed = 4 * (batch_size + 16) * (int(widths.max()) // block + 2)
-        self._scratch_bytes = max(listed, *(user.scratch_bytes for user in users if user))
+        users = layout, self._shuffler, self._encoder, by_rows
+        self._scratch_bytes = max(user.scratch_bytes for user in users if user)
 
-    def _allocate(self, params: Any, rows: Sequence[int], owner: int, stamps: Any) -> Sequence[Any]:
+    def _allocate(self, params: Any, owner: int, notes: Any) -> Sequence[Any]:
         """The lists of tables that `train_steps` opens, which this object keeps alive."""
         encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
@@ -131,8 +130,8 @@ class FusedTrainer:
             grads[owner :: len(trained)] = [grads[owner]] * copies
         self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
         scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
-        marks = [memory.aligned_zeros((count,), np.uint8) for count in rows]
-        self._tables = params, grads, *self._moments.values(), *scored, marks, stamps
+        notes = notes + [None] * (len(params) - len(notes))
+        self._tables = params, grads, *self._moments.values(), *scored, notes
         return self._tables
 
     def _arranged_parameters(self) -> list[Any]:

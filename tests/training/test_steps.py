@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fasttucker as ft
-from fasttucker.kernels.cpu import training
+from fasttucker.kernels.cpu.train import row_updates
 from fasttucker.training.objective import entry_losses
 from tests.cases import SHAPE, unit_data
 
@@ -143,7 +143,7 @@ def test_row_sparse_adam(device, name, build):
     ("name", "build"), [("KaBiN", {}), ("CP", {"biases": True, "nonnegative": True})]
 )
 def test_rarely_read_rows_catch_up_with_dense_adam(monkeypatch, name, build, l2):
-    monkeypatch.setattr(training, "_UNCACHED_SIZE", 0)
+    monkeypatch.setattr(row_updates, "_UNCACHED_SIZE", 0)
     # With 420 steps an epoch, some blocks wait until their momentum is spent.
     check(name, data=unit_data((9001, 7, 700), 840), build=build, batch_size=2, lr=0.003, l2=l2)
 

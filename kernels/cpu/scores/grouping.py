@@ -1,13 +1,16 @@
 """Sorting entries so that those which share a row of mode 0 lie together."""
 
+import functools
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fasttucker.kernels.cpu.runtime.jit import helper, subroutine, trailing_zeros
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, element_pointer
+from fasttucker.kernels.cpu.runtime.jit import helper, linked, trailing_zeros
+from fasttucker.kernels.cpu.runtime.linking import Interface
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, Span, carve, element_pointer
+from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.entries import copy_record, row_of
 
 _SCAN = 64  # Words compared at once.
@@ -17,10 +20,10 @@ def sorting_bytes(count: int, key: tuple[int, ...]) -> int:
     return 8 * (count + min(count, key[0] * key[2]) + key[2]) + 3 * CACHE_LINE
 
 
-@subroutine
+@linked
 def sort_entries(
     plan: Any, source: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
-) -> None:
+) -> float:
     """Counting-sort `count` records from `source` into `records`.
 
     `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
@@ -53,6 +56,23 @@ def sort_entries(
         copy_record(plan.order, records, place, source, sources[place])
     for place in range(count if values.size else 0):
         target[place] = values[sources[place]]
+    return 0.0
+
+
+def _sort_arguments(real: Any) -> tuple[Any, ...]:
+    words, key = Span(types.int32), types.UniTuple(types.int64, 4)
+    carry = types.Tuple([Span(real), Span(real), words])
+    return words, types.int64, key, words, carry, Span(types.uint8)
+
+
+_SORT = Interface(_sort_arguments)
+call_sort = _SORT.call
+
+
+@functools.cache
+def sort_address(order: int, real: Any) -> int:
+    """For `call_sort`. Only a score or a step that needs the sort has it compiled."""
+    return _SORT.address(Plan(work=sort_entries, order=order, real=real))
 
 
 @helper

@@ -17,6 +17,7 @@ from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.cp_score import CHUNK, SCRATCH_BYTES, cp_plan
 from fasttucker.kernels.cpu.scores.entries import SCORE
+from fasttucker.kernels.cpu.scores.grouping import sort_address
 from fasttucker.kernels.cpu.scores.table_score import stage_sizes, table_setup
 from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 
@@ -50,8 +51,9 @@ class Layout:
 
     @functools.cached_property
     def handle(self) -> tuple[int, int, memory.Address]:
-        """What a kernel needs to call the score function."""
-        return SCORE.address(self.plan), int(self.grouped), memory.address(self.sizes)
+        """What a kernel needs to call the score function, and any sort before it."""
+        sort = sort_address(self.plan.order, self.plan.real) if self.grouped else 0
+        return SCORE.address(self.plan), sort, memory.address(self.sizes)
 
     @property
     def ranks(self) -> list[int]:

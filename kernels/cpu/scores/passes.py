@@ -15,7 +15,7 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task, raise_flag
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, call_score
-from fasttucker.kernels.cpu.scores.grouping import sort_entries
+from fasttucker.kernels.cpu.scores.grouping import call_sort
 from fasttucker.kernels.cpu.scores.indices import all_in_range, describe, pack_records
 from fasttucker.kernels.cpu.scores.layout import Layout
 from fasttucker.kernels.cpu.train.losses import apply_sigmoid
@@ -33,15 +33,15 @@ def _clear(values: Any, begin: int, end: int) -> None:
 @helper
 def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free: Any) -> float:
     """A grouped score takes one `part`, which is (number, of how many), of the sorted entries."""
-    (score, grouped, sizes, params, grads, sigmoid), (records, count, per_entry) = scoring, chunk
+    (score, sort, sizes, params, grads, sigmoid), (records, count, per_entry) = scoring, chunk
     items, sources = per_entry, records
-    if grouped:
+    if sort:
         records, free = carve(free, count * plan.order, types.int32)
         sources, free = carve(free, count, types.int32)
         items, free = carve(free, count, plan.real)
         carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, sources
         key = params[0].size // sizes[0], 0, 1, 0
-        sort_entries(plan, chunk[0], count, key, records, carry, free)
+        call_sort(plan, sort, (chunk[0], count, key, records, carry, free))
     begin, end = part[0] * count // part[1], (part[0] + 1) * count // part[1]
     if begin == end:
         return 0.0
@@ -53,7 +53,7 @@ def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free
     )
     if sigmoid:
         apply_sigmoid(items[begin:], end - begin)
-    for place in range(begin, end if grouped and task == PREDICT else begin):
+    for place in range(begin, end if sort and task == PREDICT else begin):
         per_entry[sources[place]] = items[place]
     return result
 
@@ -66,7 +66,7 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
     first `common` gradients have one row per entry, and all shares write to the same ones.
     """
     handle, directories, described, per_entry_address, options = job
-    (score, grouped, sizes_address), (task, shares, chunk, common, sigmoid, parts) = handle, options
+    (score, sort, sizes_address), (task, shares, chunk, common, sigmoid, parts) = handle, options
     params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     sizes = span(sizes_address, types.int64)
     per_entry, tables = span(per_entry_address, plan.real), params.size
@@ -100,7 +100,7 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
                 for at in range(first * sizes[mode], (first + count) * sizes[mode], 16):
                     prefetch(params[mode], at)
             scoring, own = (
-                (score, grouped, sizes, params, grads, sigmoid),
+                (score, sort, sizes, params, grads, sigmoid),
                 (records, count, per_entry[first:]),
             )
             if _score_chunk(plan, task, scoring, own, (number % parts, parts), rest) != 0:

@@ -18,7 +18,7 @@ from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, linked, next_rolled, subroutine
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, TRAIN, finish_scores, row_lanes
+from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, finish_scores, row_lanes
 from fasttucker.kernels.cpu.scores.slices import (
     BLOCK,
     HEIGHT,
@@ -61,19 +61,24 @@ def table_setup(
     return _plan(len(shape), lanes, lanes < simd.lanes_of(real), real), sizes, scratch
 
 
+@helper
+def _copy(plan: Any, target: Any, source: Any, count: int) -> None:
+    at = 0
+    while at < count:
+        simd.store_first(
+            target, at, count - at, simd.load_first(source, at, count - at, plan.lanes)
+        )
+        at = next_rolled(at + plan.lanes - 1)
+
+
 @subroutine
 def _swap_axes(plan: Any, slices: Any, core: Any, rows: int, fields: Any, back: bool) -> None:
     """Copy a stage's (rows, ranks to come, inner) to the next core, which has the ranks first."""
     inner, place = fields[_INNER], 0
     for outer in range(0, fields[_SIZE], inner):
         for row in range(rows):
-            own, other, at = slices[row * fields[_STRIDE] + outer :], core[place:], 0
-            source, target = (other, own) if back else (own, other)
-            while at < inner:
-                simd.store_first(
-                    target, at, inner - at, simd.load_first(source, at, inner - at, plan.lanes)
-                )
-                at = next_rolled(at + plan.lanes - 1)
+            own, other = slices[row * fields[_STRIDE] + outer :], core[place:]
+            _copy(plan, own if back else other, other if back else own, inner)
             place += inner
 
 
@@ -100,7 +105,7 @@ def _run_stage(
             fold_into_rows(plan, core, factor_grad, picks, block, memory)
 
 
-@helper
+@subroutine
 def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> Any:
     """A stage's fields, its core and its slices, with the memory of the next stage."""
     fields, rows = sizes[plan.order + mode * _FIELDS :], params[mode].size // sizes[mode]
@@ -109,68 +114,99 @@ def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> 
     return fields, rows, core if mode else params[plan.order], slices, memory
 
 
-@helper
+@subroutine
 def _clear(values: Any) -> None:
     for at in range(values.size):
         values[at] = 0
 
 
 @helper
-def _both_rows(plan: Any, job: Any, entry: int, at: int, height: int) -> Any:
+def _both_rows(plan: Any, job: Any, entry: int, at: int) -> Any:
     (table, _, places), (factor, _, picks), width, _ = job
-    firsts = simd.row_starts(places, entry, 1, 1, height)
-    lasts = simd.row_starts(picks, entry, 1, width, height)
-    return simd.gather_rows(table, firsts, at, width - at, plan.lanes), simd.gather_rows(
-        factor, lasts, at, width - at, plan.lanes
+    firsts, lasts = (
+        simd.row_starts(places, entry, 1, 1, _TALL),
+        simd.row_starts(picks, entry, 1, width, _TALL),
     )
-
-
-@helper
-def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
-    while entry < end:
-        total, at = simd.fill(plan.real(0), height, plan.lanes), 0
-        while True:
-            first, last = _both_rows(plan, job, entry, at, height)
-            total, at = total + first * last, at + plan.lanes
-            if plan.is_narrow or at >= job[2]:
-                break
-        simd.store(job[3], entry, simd.sum_each_row(total))
-        entry += height
-
-
-@helper
-def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
-    (_, table_grad, places), (_, grad, picks), width, slopes = job
-    while entry < end:
-        at, slope = 0, simd.column(slopes, entry, 1, height)
-        while True:
-            first, last = _both_rows(plan, job, entry, at, height)
-            simd.scatter_add(
-                table_grad,
-                simd.row_starts(places, entry, 1, 1, height),
-                at,
-                width - at,
-                last * slope,
-            )
-            if grad.size:
-                lasts = simd.row_starts(picks, entry, 1, width, height)
-                simd.scatter_add(grad, lasts, at, width - at, first * slope)
-            at += plan.lanes
-            if plan.is_narrow or at >= width:
-                break
-        entry += height
+    first = simd.gather_rows(table, firsts, at, width - at, plan.lanes)
+    return first, simd.gather_rows(factor, lasts, at, width - at, plan.lanes)
 
 
 @subroutine
 def _score_entries(plan: Any, job: Any, count: int) -> None:
-    _score_tiles(plan, job, 0, count - count % _TALL, _TALL)
-    _score_tiles(plan, job, count - count % _TALL, count, 1)
+    entry = types.int64(0)
+    while entry < count:
+        total, at = simd.fill(plan.real(0), _TALL, plan.lanes), types.int64(0)
+        while True:
+            first, last = _both_rows(plan, job, entry, at)
+            total, at = total + first * last, at + plan.lanes
+            if plan.is_narrow or at >= job[2]:
+                break
+        simd.store(job[3], entry, simd.sum_each_row(total))
+        entry += _TALL
 
 
 @subroutine
 def _differentiate_entries(plan: Any, job: Any, count: int) -> None:
-    _differentiate_tiles(plan, job, 0, count - count % _TALL, _TALL)
-    _differentiate_tiles(plan, job, count - count % _TALL, count, 1)
+    ((_, table_grad, places), (_, grad, picks), width, slopes), entry = job, types.int64(0)
+    while entry < count:
+        at, slope = types.int64(0), simd.column(slopes, entry, 1, _TALL)
+        while True:
+            first, last = _both_rows(plan, job, entry, at)
+            firsts = simd.row_starts(places, entry, 1, 1, _TALL)
+            simd.scatter_add(table_grad, firsts, at, width - at, last * slope)
+            if grad.size:
+                lasts = simd.row_starts(picks, entry, 1, width, _TALL)
+                simd.scatter_add(grad, lasts, at, width - at, first * slope)
+            at += plan.lanes
+            if plan.is_narrow or at >= width:
+                break
+        entry += _TALL
+
+
+@subroutine
+def _run_entries(
+    plan: Any, task: int, sizes: Any, tables: Any, batch: Any, objective: Any, memory: Any
+) -> float:
+    """The dot products and their gradients. Copies of a run's last entry fill its last tile."""
+    (params, grads, table, table_grad), (records, count, per_entry), last = (
+        tables,
+        batch,
+        plan.order - 1,
+    )
+    places, memory = carve(memory, _RUN, types.int32)
+    picks, memory = carve(memory, _RUN, types.int32)
+    scores, memory = carve(memory, _RUN, plan.real)
+    slopes, loss = carve(memory, _RUN, plan.real)[0], 0.0
+    sides, fields = (
+        ((table, table_grad, places), (params[last], grads[last], picks)),
+        sizes[plan.order :],
+    )
+    for first in range(0, count, _RUN):
+        size, own, given = (
+            min(_RUN, count - first),
+            records[first * plan.order :],
+            per_entry[first:],
+        )
+        for entry in range(size):
+            place = own[entry * plan.order + last - 1] * fields[(last - 1) * _FIELDS + _STRIDE]
+            for mode in range(last - 1):
+                place += own[entry * plan.order + mode] * fields[mode * _FIELDS + _INNER]
+            places[entry], picks[entry] = place, own[entry * plan.order + last]
+        entry = size
+        while entry % _TALL:
+            places[entry], picks[entry], slopes[entry] = places[size - 1], picks[size - 1], 0
+            entry = next_rolled(entry)
+        if task == BACKWARD:
+            _copy(plan.slices, slopes, given, size)
+        else:
+            _score_entries(plan, (sides[0], sides[1], sizes[last], scores), size)
+        finishing = objective, given, params[last + 2], grads[last + 2]
+        loss += finish_scores(task, finishing, scores, slopes, size)
+        if task == PREDICT:
+            _copy(plan.slices, given, scores, size)
+        else:
+            _differentiate_entries(plan, (sides[0], sides[1], sizes[last], slopes), size)
+    return loss
 
 
 @linked
@@ -208,36 +244,10 @@ def table_score(
 
     table_grad, free = carve(free, 0 if task == PREDICT else table.size, plan.real)
     _clear(table_grad)
-    places, rest = carve(free, _RUN, types.int32)
-    picks, rest = carve(rest, _RUN, types.int32)
-    own_scores, rest = carve(rest, _RUN, plan.real)
-    own_slopes, loss = carve(rest, _RUN, plan.real)[0], 0.0
+    tables = params, grads, table, table_grad
+    loss = _run_entries(plan, task, sizes, tables, (entries[0], count, per_entry), objective, free)
     for row in range(rows if task == BACKWARD else 0):
         loss += 0 * sum_of(table[row * fields[_STRIDE] :], fields[_SIZE])
-    for first in range(0, count, _RUN):
-        size, records, given = (
-            min(_RUN, count - first),
-            entries[0][first * plan.order :],
-            per_entry[first:],
-        )
-        for entry in range(size):
-            place = types.int32(records[entry * plan.order + last - 1] * fields[_STRIDE])
-            for mode in range(last - 1):
-                place += (
-                    records[entry * plan.order + mode] * sizes[plan.order + mode * _FIELDS + _INNER]
-                )
-            places[entry], picks[entry] = place, records[entry * plan.order + last]
-        scores, slopes = (
-            given if task == PREDICT else own_scores,
-            own_slopes if task == TRAIN else given,
-        )
-        sides = (table, table_grad, places), (params[last], grads[last], picks)
-        if task != BACKWARD:
-            _score_entries(plan, (sides[0], sides[1], sizes[last], scores), size)
-        finishing = objective, given, params[last + 2], grads[last + 2]
-        loss += finish_scores(task, finishing, scores, slopes, size)
-        if task != PREDICT:
-            _differentiate_entries(plan, (sides[0], sides[1], sizes[last], slopes), size)
 
     for mode in range(last - 1, -1 if task != PREDICT else last, -1):
         core_grad, rest = carve(free, core.size if mode else 0, plan.real)

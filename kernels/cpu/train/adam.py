@@ -1,4 +1,4 @@
-"""Adam on whole tables or on the rows that a batch touched, and the penalties' gradients.
+"""Adam on a range of a table, and the penalties' gradients.
 
 `tables` is (parameters, every share's gradients, first moments, second moments, owner). An update
 sums the shares' gradients and leaves them zero. All shares have one gradient for the owner.
@@ -7,23 +7,28 @@ sums the shares' gradients and leaves them zero. All shares have one gradient fo
 import math
 from typing import Any
 
+from numba import types
+
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import prefetch
+from fasttucker.kernels.cpu.runtime.memory import Span, prefetch
 from fasttucker.kernels.cpu.scores.entries import row_of
 from fasttucker.kernels.spec import ADAM_BETAS, ADAM_EPSILON
 
 _BETA1, _BETA2 = ADAM_BETAS
 _NEGLIGIBLE = 1e-30  # Moments below this are dropped before they decay into slow denormals.
-_ROWS_AHEAD = 16
 _TAIL = 8  # Lanes for the end of a row. A wider access would often reach into another cache line.
+
+
+def tables_type(real: Any) -> Any:
+    return types.Tuple([*[Span(Span(real))] * 4, types.int64])
 
 
 @helper
 def step_rule(lr: float, l2: float, nonnegative: bool, step: int, sparse: bool) -> Any:
     """The constants of a step, counted from 1. Only dense Adam corrects its epsilon for bias."""
-    correction = math.sqrt(1 - math.pow(_BETA2, step))
-    rate = lr * correction / (1 - math.pow(_BETA1, step))
+    correction = math.sqrt(1 - math.pow(_BETA2, float(step)))
+    rate = lr * correction / (1 - math.pow(_BETA1, float(step)))
     return rate, ADAM_EPSILON * (1 if sparse else correction), 2 * l2, nonnegative
 
 
@@ -82,7 +87,7 @@ def _update_vector(
     store_state(tables, table, at, count, advance(state, grad, rule))
 
 
-@subroutine
+@helper
 def update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule: Any) -> None:
     while begin + plan.lanes <= end:
         _update_vector(plan, tables, table, begin, plan.lanes, rule, plan.lanes)
@@ -92,7 +97,7 @@ def update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule:
         begin += _TAIL
 
 
-@helper
+@subroutine
 def update_part(plan: Any, tables: Any, table: int, part: int, parts: int, rule: Any) -> None:
     """Update one of `parts` equal pieces of a table, unless it is frozen."""
     size = tables[1][table].size
@@ -125,16 +130,6 @@ def touched_rows(entries: Any, count: int, mode: int, marks: Any, rows: Any) -> 
     for at in range(found):
         marks[rows[at]] = 0
     return found
-
-
-@helper
-def update_rows(
-    plan: Any, tables: Any, table: int, rows: Any, count: int, width: int, rule: Any
-) -> None:
-    for at in range(count if tables[1][table].size else 0):
-        ahead = rows[min(at + _ROWS_AHEAD, count - 1)] * width
-        prefetch_range(plan, tables, table, ahead, ahead + width)
-        update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
 
 
 @subroutine

@@ -11,7 +11,7 @@ from typing import Any
 from numba import types
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled, subroutine
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
 from fasttucker.kernels.cpu.runtime.memory import carve
 from fasttucker.kernels.cpu.scores.entries import row_of
 from fasttucker.kernels.cpu.train import adam
@@ -47,7 +47,7 @@ def _coast(plan: Any, state: Any, history: Any, first: int, end: int, rule: Any)
         moved += mean * history[2 * first] / (root + history[2 * first + 1])
         first = next_rolled(first)
     if last < end:
-        mean, square = mean * 0, square * math.pow(_BETA2, end - last)
+        mean, square = mean * 0, square * math.pow(_BETA2, float(end - last))
     return adam.mirrored((value - moved, mean, square), nonnegative)
 
 
@@ -65,7 +65,7 @@ def _list_blocks(plan: Any, batch: Any, width: int, begin: int, end: int, blocks
     return found
 
 
-@subroutine
+@helper
 def catch_up(
     plan: Any, tables: Any, table: int, own: Any, batch: Any, steps: int, rule: Any, memory: Any
 ) -> None:

@@ -27,7 +27,7 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.entries import copy_record
-from fasttucker.kernels.cpu.scores.grouping import sort_entries, sorting_bytes
+from fasttucker.kernels.cpu.scores.grouping import call_sort, sort_address, sorting_bytes
 from fasttucker.kernels.cpu.scores.layout import REALS
 from fasttucker.kernels.cpu.train.permutation import keys_for, permute
 from fasttucker.kernels.spec import StepSettings
@@ -122,7 +122,7 @@ def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     """With a sort key, each batch comes out sorted."""
     fixed, target_addresses, (epoch, window, size, is_staged) = job
     sources, staged_addresses, origin_address, modes, sort_key, numbers = fixed
-    seed, batch_size, pitch, full_size, total = numbers
+    seed, batch_size, pitch, full_size, total, sort = numbers
     data = (
         span(sources[0], types.int32),
         span(sources[1], types.float32),
@@ -150,7 +150,7 @@ def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
             continue
         if origins.size and not is_staged:
             carry = target[1], staged[1], origins
-            sort_entries(plan, target[0], size, sort_key, staged[0], carry, memory)
+            call_sort(plan, sort, (target[0], size, sort_key, staged[0], carry, memory))
             for at in range(size if staged[2].size else 0):
                 staged[2][at] = target[2][origins[at]]
         sizes = size, batch_size, pitch, int(seed >= 0)
@@ -198,13 +198,9 @@ class Shuffler:
         *self._targets, staged = (tuple(map(address, pair)) for pair in self._buffers)
         given = address(self._data[1]), (0, 0)
         sources = address(self._data[0]), *(given if values.itemsize == 4 else given[::-1])
-        numbers = (
-            settings.seed % 2**63 if settings.shuffle else -1,
-            batch_size,
-            self.pitch,
-            size,
-            self._count,
-        )
+        seed = settings.seed % 2**63 if settings.shuffle else -1
+        sort = sort_address(self._order, self.plan.real) if sort_key else 0
+        numbers = seed, batch_size, self.pitch, size, self._count, sort
         arrangement = modes or tuple(range(self._order)), sort_key or (0, 0, 0, 0)
         self._fixed = sources, staged, address(self._origins), *arrangement, numbers
 

@@ -11,7 +11,7 @@ from numba import types
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.linking import Interface
-from fasttucker.kernels.cpu.runtime.memory import Span, carve, prefetch, span, spans
+from fasttucker.kernels.cpu.runtime.memory import Span, prefetch, span, spans
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, next_task
 from fasttucker.kernels.cpu.scores.entries import (
     ENTRIES,
@@ -21,7 +21,7 @@ from fasttucker.kernels.cpu.scores.entries import (
 )
 from fasttucker.kernels.cpu.scores.grouping import first_at_least
 from fasttucker.kernels.cpu.train import adam
-from fasttucker.kernels.cpu.train.catch_up import catch_up
+from fasttucker.kernels.cpu.train.row_updates import call_row_update
 from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LAYERS_BACK, UPDATE = range(6)
@@ -31,7 +31,7 @@ _CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments,
 
 def _encoder_arguments(real: Any) -> tuple[Any, ...]:
     """(state, tables, (entries, count, memory), phase, task, step), with the `tables` of `adam`."""
-    tables = types.Tuple([*[Span(Span(real))] * 4, types.int64])
+    tables = adam.tables_type(real)
     batch = types.Tuple([ENTRIES, types.int64, Span(types.uint8)])
     return Span(types.int64), tables, batch, types.int64, types.int64, types.int64
 
@@ -43,17 +43,6 @@ _call_encoder = ENCODER.call
 @helper
 def _records(plan: Any, indices: Any, first: int) -> Any:
     return indices[first * plan.order :], plan.order
-
-
-@helper
-def _update_sparse(
-    plan: Any, tables: Any, row_tables: Any, batch: Any, mode: int, rule: Any
-) -> None:
-    (widths, marks), (entries, count, memory) = row_tables, batch
-    rows, _ = carve(memory, count + 1, types.int32)
-    found = adam.touched_rows(entries, count, mode, marks[mode], rows)
-    for table in range(mode, widths.size, plan.order):
-        adam.update_rows(plan, tables, table, rows, found, widths[table], rule)
 
 
 @helper
@@ -83,12 +72,13 @@ def _fetch_table(plan: Any, values: Any, grad: Any) -> None:
 def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     fixed, encoding, window, (first_batch, total, first_step), losses, _ = job
     scoring, directories, phases, options, (lr, l2, loss_scale), arrays = fixed
-    batch_size, pitch, chunk, owner, loss_kind, nonnegative, sparse, encoder = options
+    batch_size, pitch, chunk, owner, loss_kind, nonnegative, sparse, encoder, by_rows = options
     score, grouped, sizes = scoring[0], scoring[1], span(scoring[2], types.int64)
     params, grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
     means, squares = spans(directories[2], plan.real), spans(directories[3], plan.real)
     scored, score_grads = spans(directories[4], plan.real), spans(directories[5], plan.real)
-    marks, stamps = spans(directories[6], types.uint8), spans(directories[7], types.int32)
+    notes = span(directories[6], types.int64)
+    noted = spans(notes, types.uint8)  # A table with notes is left to `row_updates`.
     smoothness, history = span(arrays[0], plan.real), span(arrays[1], plan.real)
     cuts, widths = span(arrays[2], types.int64), span(arrays[3], types.int64)
     indices, values, weights = open_window(plan, window)
@@ -101,33 +91,25 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
             return
         start, left = (first_batch + step) * pitch, total - step * batch_size
         entries, count = _records(plan, indices, start), min(batch_size, left)
+        following = _records(plan, indices, start + pitch), min(batch_size, left - count), memory
         if phase == UPDATE:
-            by_rows, parts = sparse != 0 and task < plan.order, 1 if sparse else phases[UPDATE]
-            rule = adam.step_rule(lr, l2, nonnegative != 0, first_step + step + 1, by_rows)
-            if by_rows:
-                _update_sparse(plan, tables, (widths, marks), (entries, count, memory), task, rule)
-                continue
-            for table in range(widths.size if sparse else 0, params.size):
-                if not stamps[table].size:
-                    adam.update_part(plan, tables, table, task % parts, parts, rule)
-                    continue
-                history[2 * step], history[2 * step + 1] = rule[0], rule[1]  # Alike in all tasks.
-                own, coming = (stamps[table], history, widths[table], task, parts), left - count
-                following = (
-                    _records(plan, indices, start + pitch),
-                    min(batch_size, coming),
-                    table % plan.order,
+            is_mode, parts = sparse != 0 and task < plan.order, 1 if sparse else phases[UPDATE]
+            rule = adam.step_rule(lr, l2, nonnegative != 0, first_step + step + 1, is_mode)
+            if is_mode or (by_rows and not sparse):
+                own, batch = (
+                    (notes, widths, history),
+                    (entries, count, memory) if sparse else following,
                 )
-                catch_up(plan, tables, table, own, following, step + 1, rule, memory)
+                call_row_update(plan, by_rows, (tables, own, batch, (step, task, parts), rule))
+            for table in range(0 if is_mode else params.size):
+                if not noted[table].size:
+                    adam.update_part(plan, tables, table, task % parts, parts, rule)
         elif phase == SCORE:
             own_grads = score_grads[task * scored.size :]
-            objective = loss_kind, loss_scale, 1 / count, weights_at
-            loss = 0.0
+            objective, loss = (loss_kind, loss_scale, 1 / count, weights_at), 0.0
             if owner < 0:
-                begin, end = (
-                    start + task * count // phases[SCORE],
-                    start + (task + 1) * count // phases[SCORE],
-                )
+                begin = start + task * count // phases[SCORE]
+                end = start + (task + 1) * count // phases[SCORE]
             else:
                 begin = start + first_at_least(entries, count, owner, cuts[task])
                 end = start + first_at_least(entries, count, owner, cuts[task + 1])
@@ -136,27 +118,15 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                 for line in range(plan.order):
                     prefetch(indices, at * plan.order + 16 * line)
             for table in range(scored.size if phases[SCORE] > 1 and not (sparse or encoder) else 0):
-                if table != owner and scored[table].size <= _CACHED_SIZE and not stamps[table].size:
+                if table != owner and scored[table].size <= _CACHED_SIZE and not noted[table].size:
                     _fetch_table(plan, scored[table], own_grads[table])
             while begin < end:
                 entries, size = _records(plan, indices, begin), min(chunk, end - begin)
                 if grouped:
                     _prefetch_rows(plan, scored, own_grads, sizes, entries, size)
-                loss += call_score(
-                    plan,
-                    score,
-                    (
-                        sizes,
-                        TRAIN,
-                        scored,
-                        own_grads,
-                        entries,
-                        size,
-                        values[begin:],
-                        objective,
-                        memory,
-                    ),
-                )
+                y = values[begin:]
+                arguments = sizes, TRAIN, scored, own_grads, entries, size, y, objective, memory
+                loss += call_score(plan, score, arguments)
                 begin += size
             losses[task * steps + step] = loss
             for mode in range(plan.order):
@@ -167,10 +137,7 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                     )
         else:
             if phase == LAYERS_BACK and task >= plan.order:  # These even out the modes' tasks.
-                entries, count = (
-                    _records(plan, indices, start + pitch),
-                    min(batch_size, left - count),
-                )
+                entries, count, _ = following
                 step, phase, task = step + 1, LIST_ROWS, task - plan.order
             elif phase == LIST_ROWS and step:
                 continue
