@@ -9,19 +9,19 @@ MILLION = 10**6
 
 test_tucker = contest(
     [
-        Job("kabin", 5).fit(35),
+        Job("kabin", 5).fit(80),
         Job("kabin", 16).fit(12),
         Job("kabin", 32).fit(8),
         Job("kabin", 16, shape=(5000, 5000, 5000)).fit(3),
         Job("kabin", 5).module(1.3),
-        Job("kabin", 5, 65536).module(8),
+        Job("kabin", 5, 65536).module(12),
         Job("kabin", 16, 65536).module(8),
         Job("kabin", 5, MILLION).predict(6),
         Job("kabin", 16, MILLION).predict(10),
         Job("kabin", 16, MILLION).op(),
     ]
 )
-test_cp = contest([Job("cp", 10).fit(25, epochs=40), Job("cp", 32).fit(12, epochs=40)])
+test_cp = contest([Job("cp", 10).fit(40, epochs=40), Job("cp", 32).fit(12, epochs=40)])
 test_graphs = contest(
     [
         knn(5000, target=2.5),

@@ -8,13 +8,21 @@ from typing import Any
 
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, linked, subroutine
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, prefetch
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, TRAIN, row_lanes, row_of
+from fasttucker.kernels.cpu.scores.entries import (
+    BACKWARD,
+    CACHED_SIZE,
+    PREDICT,
+    TRAIN,
+    row_lanes,
+    row_of,
+)
 from fasttucker.kernels.cpu.train.losses import differentiate_loss
 
 CHUNK = 256
 SCRATCH_BYTES = 2 * (8 * CHUNK + CACHE_LINE)
+_AHEAD = 24  # Entries.
 _TALL = 4  # Entries that share the loops over a row, and the branches on its length.
 
 
@@ -82,6 +90,11 @@ def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None
             if plan.is_narrow or at >= rank:
                 break
         simd.store(scores, entry, simd.sum_each_row(total))
+        for mode in range(plan.order):
+            if params[mode].size > CACHED_SIZE and entry + _AHEAD + height <= end:
+                for ahead in range(entry + _AHEAD, entry + _AHEAD + height):
+                    prefetch(params[mode], records[ahead * plan.order + mode] * rank)
+                    prefetch(params[mode], (records[ahead * plan.order + mode] + 1) * rank - 1)
         entry += height
 
 

@@ -18,6 +18,7 @@ from fasttucker.kernels.cpu.train.losses import differentiate_loss, sum_of
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
 # it, or read targets from it and differentiate the loss.
 PREDICT, BACKWARD, TRAIN = range(3)
+CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 _LANES = simd.VECTOR_BYTES // 4
 
 

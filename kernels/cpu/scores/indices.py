@@ -1,6 +1,5 @@
 """From a caller's int32 or int64 indices, of any strides, to checked records."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from numba import types
@@ -13,16 +12,16 @@ _SHORT_CHUNK = 512
 _TOO_LARGE = 2**31 - 1  # No mode has this row.
 
 
-def describe(indices: Tensor | None, modes: Sequence[int]) -> tuple[Any, ...]:
+def describe(indices: Tensor | None, modes: tuple[int, ...]) -> tuple[Any, ...]:
     """Non-empty (n, order) indices as a kernel argument, with their columns in `modes`' order.
 
     With None, entry i reads row i of every factor.
     """
     if indices is None:
-        return (0, 0), 0, tuple(modes), 0
+        return (0, 0), 0, modes, 0
     (count, order), (row_stride, column_stride) = indices.shape, indices.stride()
     extent = (count - 1) * row_stride + (order - 1) * column_stride + 1
-    columns = tuple([mode * column_stride for mode in modes])
+    columns = modes if column_stride == 1 else tuple([mode * column_stride for mode in modes])
     return (indices.data_ptr(), extent), row_stride, columns, indices.element_size()
 
 

@@ -1,6 +1,7 @@
 """One forward or backward pass of a score over a batch, shared by the Tucker and CP ops."""
 
 import functools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,11 +66,13 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
     Each `parts` shares in turn sort the same stretch of entries, and take equal parts of it. The
     first `common` gradients have one row per entry, and all shares write to the same ones.
     """
-    handle, directories, described, per_entry_address, options = job
-    (score, sort, sizes_address), (task, shares, chunk, common, sigmoid, parts) = handle, options
-    params, all_grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
-    sizes = span(sizes_address, types.int64)
-    per_entry, tables = span(per_entry_address, plan.real), params.size
+    (score, sort, sizes_address), given, described, options = job
+    task, shares, chunk, common, sigmoid, parts, tables = options
+    params, all_grads = (
+        spans(span((given[0][0], 2 * tables), types.int64), plan.real),
+        spans(span(given[0], types.int64), plan.real)[tables:],
+    )
+    sizes, per_entry = span(sizes_address, types.int64), span(given[1], plan.real)
     phases = shares, tables - common if task == BACKWARD and shares > 1 else 0
     ticket = FIRST
     while True:
@@ -124,18 +127,15 @@ def _run(
     sigmoid: bool = False,
 ) -> bool:
     """False if the score function declined the job."""
-    parts = (
-        1
-        if shares == 1 or indices is None
-        else layout.parts(len(params[0]), len(per_entry), shares)
-    )
-    job = (
-        layout.handle,
-        (memory.directory(params), memory.directory(grads)),
-        describe(indices, layout.modes),
-        memory.address(per_entry),
-        (task, shares, layout.chunk, common, int(sigmoid), parts),
-    )
+    parts = 1
+    if shares > 1 and layout.grouped and indices is not None:
+        parts = layout.parts(params[0].shape[0], indices.shape[0], shares)
+    words = array("q")  # A `memory.directory`, in a third of the time.
+    for tensor in (*params, *grads):
+        words.extend((0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel()))
+    options = task, shares, layout.chunk, common, int(sigmoid), parts, len(params)
+    given = words.buffer_info(), (per_entry.data_ptr(), per_entry.numel())
+    job = layout.handle, given, describe(indices, layout.modes), options
     sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
     if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
         if indices is not None:

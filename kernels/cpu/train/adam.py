@@ -97,7 +97,7 @@ def update_range(plan: Any, tables: Any, table: int, begin: int, end: int, rule:
         begin += _TAIL
 
 
-@subroutine
+@helper
 def update_part(plan: Any, tables: Any, table: int, part: int, parts: int, rule: Any) -> None:
     """Update one of `parts` equal pieces of a table, unless it is frozen."""
     size = tables[1][table].size

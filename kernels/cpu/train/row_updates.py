@@ -92,7 +92,7 @@ class RowUpdates:
         self.waiting_size = 0
         for number, (table, width) in enumerate(zip(tables, self.widths, strict=True)):
             size = table.numel()
-            gains = size > _LEAST_WAIT * (settings.batch_size + 4) * (plan.block + width)
+            gains = size > _LEAST_WAIT * settings.batch_size * (plan.block + width)
             gains &= not settings.l2 or size > _UNCACHED_SIZE
             if settings.sparse:
                 self.notes[number] = np.zeros(len(table), np.uint8)

@@ -190,11 +190,22 @@ class Shuffler:
         self.scratch_bytes = max(dealing, sorting_bytes(size, sort_key) if sort_key else 0)
         self.pitch = batch_size + _RUN * (staggered and batch_size % 128 == 0)
         room = -(-size // batch_size) * self.pitch
-        self._buffers = [
-            (aligned_zeros((room, self._order), torch.int32), aligned_zeros((planes, room), dtype))
-            for _ in range(3)
+        # One block, which is then large enough for huge pages: faulting in small ones takes as
+        # long as an epoch.
+        shapes = 3 * [
+            (room * self._order * 4, torch.int32),
+            (room * planes * dtype.itemsize, dtype),
         ]
-        self._origins, self._is_staged = np.empty(size if sort_key else 0, np.int32), False
+        shapes.append((4 * size if sort_key else 0, torch.int32))
+        lengths = [-(-length // CACHE_LINE) * CACHE_LINE for length, _ in shapes]
+        pieces = aligned_zeros((sum(lengths),), torch.uint8).split(lengths)
+        *parts, self._origins = (
+            piece[:length].view(kind) for piece, (length, kind) in zip(pieces, shapes, strict=True)
+        )
+        self._buffers = [
+            (parts[at].view(room, -1), parts[at + 1].view(planes, room)) for at in (0, 2, 4)
+        ]
+        self._is_staged = False
         *self._targets, staged = (tuple(map(address, pair)) for pair in self._buffers)
         given = address(self._data[1]), (0, 0)
         sources = address(self._data[0]), *(given if values.itemsize == 4 else given[::-1])

@@ -14,6 +14,7 @@ from fasttucker.kernels.cpu.runtime.linking import Interface
 from fasttucker.kernels.cpu.runtime.memory import Span, prefetch, span, spans
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, next_task
 from fasttucker.kernels.cpu.scores.entries import (
+    CACHED_SIZE,
     ENTRIES,
     TRAIN,
     call_score,
@@ -26,7 +27,6 @@ from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LAYERS_BACK, UPDATE = range(6)
 _AHEAD = 1024  # Entries.
-_CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 
 
 def _encoder_arguments(real: Any) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ def _prefetch_rows(
 ) -> None:
     """Scoring is too busy to run far ahead, so it would wait for each row of a large table."""
     for mode in range(plan.order):
-        for entry in range(count if params[mode].size > _CACHED_SIZE else 0):
+        for entry in range(count if params[mode].size > CACHED_SIZE else 0):
             at = row_of(entries, entry, mode) * ranks[mode]
             last = at + ranks[mode] - 1
             while at < last + plan.lanes:
@@ -118,7 +118,7 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                 for line in range(plan.order):
                     prefetch(indices, at * plan.order + 16 * line)
             for table in range(scored.size if phases[SCORE] > 1 and not (sparse or encoder) else 0):
-                if table != owner and scored[table].size <= _CACHED_SIZE and not noted[table].size:
+                if table != owner and scored[table].size <= CACHED_SIZE and not noted[table].size:
                     _fetch_table(plan, scored[table], own_grads[table])
             while begin < end:
                 entries, size = _records(plan, indices, begin), min(chunk, end - begin)
