@@ -16,6 +16,10 @@ CUBE = (3000, 3000, 3000)
 FOUR = (12, 1461, 24, 6)
 FIVE = (3, 104, 16, 365, 19)
 HUGE = (300_000, 20_000, 2000)
+YEAR = (48, 36, 8760)
+STORES = (900, 700, 365)
+USERS = (50_000, 8000, 64)
+SMALL_FOUR = (10, 20, 30, 500)
 DOUBLE = torch.float64
 
 
@@ -46,6 +50,8 @@ test_op = contest(
             Job("cp", 20, 1024, FIVE),
             Job("cp", 7, MILLION, RATINGS, zipf=True),
             Job("cp", 48, 65536, MATRIX),
+            Job("kabin", 11, 32768, STORES),
+            Job("cp", 12, 250_000, USERS),
         ],
     )
     + cases(
@@ -65,6 +71,8 @@ test_module = contest(
             Job("kabin", 20, 16384, RATINGS, zipf=True),
             Job("kabin", 7, 1024, HUGE, sparse=True),
             Job("cp", 7, 256, FOUR),
+            Job("cp", 5, 8192, STORES),
+            Job("kabin", 4, 4096, SMALL_FOUR),
             Job("cp", 20, 65536, SENSORS, dtype=DOUBLE),
         ],
     )
@@ -76,6 +84,7 @@ test_module = contest(
             Job("kabin", UNEQUAL, MILLION, RATINGS, zipf=True),
             Job("kabin", 48, 65536, CUBE),
             Job("cp", 20, MILLION, RATINGS),
+            Job("kabin", 24, 250_000, YEAR),
         ],
     )
 )
@@ -92,14 +101,17 @@ test_fit = contest(
             Job("kabin", 3, 1024, FIVE),
             Job("kabin", 7, MILLION, SENSORS),
             Job("kabin", 20, 1024, SENSORS, dtype=DOUBLE),
-            Job("kabin", 7, 1024, HUGE),
             Job("kabin", 20, 4096, HUGE, zipf=True, sparse=True),
+            Job("kabin", 6, 512, YEAR),
+            Job("kabin", 12, 2048, STORES, zipf=True),
+            Job("cp", 13, 4096, USERS),
             Job("cp", 3, 16, MATRIX),
             Job("cp", 48, 1024, RATINGS, zipf=True),
             Job("cp", 7, 65536, FIVE),
             Job("cp", 20, 1024, HUGE, sparse=True),
         ],
     )
+    + [Job("kabin", 7, 1024, HUGE).fit(8)]
     + cases(
         "fit", [Job("kabin", 7, 1024, RATINGS, zipf=True), Job("cp", 7, 1024, SENSORS)], late=True
     )

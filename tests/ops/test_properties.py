@@ -13,7 +13,7 @@ from tests.ops.test_scores import check, tensors_for
 from tests.processes import output_of, start
 from tests.training import test_steps
 
-# Each case is a compilation, so it tries several shapes with its ranks.
+# A new order or dtype is a compilation, so a case tries several shapes.
 cases = pytest.mark.parametrize("seed", range(int(os.environ.get("FASTTUCKER_PROPERTY_CASES", 1))))
 
 
