@@ -111,11 +111,11 @@ test_fit = contest(
             Job("cp", 20, 1024, HUGE, sparse=True),
         ],
     )
-    + [Job("kabin", 7, 1024, HUGE).fit(8)]
     + cases(
         "fit", [Job("kabin", 7, 1024, RATINGS, zipf=True), Job("cp", 7, 1024, SENSORS)], late=True
     )
 )
+test_dense_adam = contest([Job("kabin", 7, 1024, HUGE).fit(8)])
 test_tasks = contest(
     [
         Job("kabin", 7, 1024, RATINGS, zipf=True).completer(2),

@@ -35,6 +35,8 @@ def check(op, tensors, indices, device):
     [
         ("tucker", (300, 6, 50), (4, 19, 33)),
         ("tucker", (90, 8), (1, 20)),
+        ("tucker", (4000, 3000), (7, 20)),
+        ("tucker", (70, 60, 9, 50, 30, 20), (2, 3, 5, 2, 3, 4)),
         ("tucker", (4, 5, 6, 7, 3, 2), (2, 3, 1, 2, 3, 4)),
         ("cp", (90, 8), (70, 70)),
         ("cp", (4, 5, 6, 7, 3, 2), (5,) * 6),
@@ -202,6 +204,13 @@ def test_indices_changed_behind_autograds_back_are_refused(op):
     indices.numpy()[3, 1] = 10**6
     with pytest.raises(IndexError, match="mode 1"):
         total.backward()
+
+
+def test_shares_that_sort_the_same_entries():
+    shape, ranks, count = (300, 400, 500), (20, 20, 20), 3000
+    layout = tucker_layout(shape, ranks, count, torch.float32)
+    assert layout.parts(shape[0], count, 4) > 1
+    check("tucker", tensors_for("tucker", shape, ranks), random_indices(shape, count), "cpu")
 
 
 def test_bad_arguments():

@@ -6,6 +6,8 @@ import torch
 
 import fasttucker as ft
 from fasttucker.kernels.cpu.train import row_updates
+from fasttucker.kernels.cpu.training import FusedTrainer
+from fasttucker.kernels.spec import StepSettings
 from fasttucker.training.objective import entry_losses
 from tests.cases import SHAPE, unit_data
 
@@ -194,14 +196,40 @@ def test_tgl_on_each_back_end(device):
     check("TGL", device, data, build, lambda model: model.started.fill_(True), epochs=1)
 
 
+@pytest.mark.parametrize("shape", [(900, 12, 300), (900, 700, 30_000)])
 @pytest.mark.parametrize("name", ["KaBiN", "CP"])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_large_batches_on_threads(threads, name, sparse):
-    data, models = unit_data((900, 12, 300), 60_000), []
+def test_large_batches_on_threads(threads, name, sparse, shape):
+    data, models = unit_data(shape, 60_000), []
     for count in (1, 2):
         threads(count)
         models.append(check(name, data=data, batch_size=25_000, l2=1e-4, sparse=sparse))
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_rows_catch_up_with_the_same_bits_on_any_thread_count(threads):
+    data, models = unit_data((150_000, 40, 90), 20_000), []
+    for count in (1, 2):
+        threads(count)
+        models.append(check("KaBiN", data=data, batch_size=1000, epochs=1))
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_a_tabulated_fit_names_its_moments_as_the_grouped_score_does():
+    data, model = unit_data((400, 9, 7), 4000), ft.KaBiN((400, 9, 7), 3, seed=0).double()
+    torch.nn.functional.mse_loss(model(data.indices), torch.tensor(data.values).double()).backward()
+    settings = StepSettings(4000, 0.1, 0.0, "mse", 1.0, (0.0,) * 3, False, True, 0)
+    trainer = FusedTrainer(model.fused_score(), data.indices, data.values, settings)
+    trainer.run_epoch(0)
+    means = {name: x for name, x in trainer.state().items() if name.startswith("mean")}
+    modes = list(map(int, next(iter(means)).split(".")[1]))
+    assert modes != [1, 2, 0]  # The table's own order.
+    grads = [
+        *(model.factors[m].grad for m in modes),
+        model.core.grad.permute(modes),
+        model.bias.grad,
+    ]
+    torch.testing.assert_close([10 * mean for mean in means.values()], grads)
 
 
 def test_shuffled_fits_see_the_same_batches():

@@ -1,5 +1,6 @@
 """Moving tiles between memory and registers. No access touches an element past the width."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +12,7 @@ from fasttucker.kernels.cpu.runtime.simd.tile import (
     FUSE,
     HAS_MASKS,
     INT32,
+    VECTOR_BYTES,
     Tile,
     are_literal,
     call_llvm,
@@ -201,18 +203,39 @@ class PartialRows:
         bits = builder.trunc(builder.sub(builder.shl(word(1), left), word(1)), ir.IntType(lanes))
         return builder.bitcast(bits, first_lanes(lanes, 0).type)
 
-    def _parts(self, row: Any) -> list[tuple[Any, Any]]:
-        return [(self._builder.gep(row, [INT32(at)]), mask) for at, mask in self._masks.items()]
-
-    def load_row(self, row: Any) -> list[Any]:
-        return [_masked_load(self._builder, self._tile, *part) for part in self._parts(row)]
+    def _access(self, emit: Callable[[dict[int, Any]], Any]) -> Any:
+        """`emit(masks)`. A CPU without masks tests each lane, so whole rows take a branch there."""
+        if VECTOR_BYTES > 16:
+            return emit(self._masks)
+        builder, tile, results = self._builder, self._tile, []
+        whole = {at: first_lanes(tile.lanes, tile.width - at) for at in self._masks}
+        is_whole = builder.icmp_signed("==", self.count, self.count.type(tile.width))
+        with builder.if_else(is_whole) as branches:
+            for branch, masks in zip(branches, (whole, self._masks), strict=True):
+                with branch:
+                    results.append((emit(masks), builder.block))
+        if results[0][0] is None:
+            return None
+        merged = builder.phi(results[0][0].type)
+        for result in results:
+            merged.add_incoming(*result)
+        return merged
 
     def load(self, rows: list[Any]) -> Any:
-        return self._tile.pack(self._builder, [self.load_row(row) for row in rows])
+        builder, tile = self._builder, self._tile
+
+        def emit(masks: dict[int, Any]) -> Any:
+            places = ((builder.gep(row, [INT32(at)]), masks[at]) for row in rows for at in masks)
+            return tile.pack(builder, [[_masked_load(builder, tile, *place) for place in places]])
+
+        return self._access(emit)
 
     def store_row(self, row: Any, registers: list[Any]) -> None:
-        for (pointer, mask), register in zip(self._parts(row), registers, strict=True):
-            _masked_store(self._builder, pointer, register, mask)
+        def emit(masks: dict[int, Any]) -> None:
+            for (at, mask), register in zip(masks.items(), registers, strict=True):
+                _masked_store(self._builder, self._builder.gep(row, [INT32(at)]), register, mask)
+
+        self._access(emit)
 
 
 def _emit_masked_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:

@@ -154,7 +154,8 @@ def _write_rows_first(adding: bool) -> Any:
                 with builder.if_then(builder.icmp_signed(">", limit, limit.type(number)), True):
                     row = element_pointer(context, builder, target, memory, at, rows.count)
                     if adding:
-                        pairs = zip(rows.load_row(row), registers, strict=True)
+                        before = cgutils.unpack_tuple(builder, rows.load([row]))
+                        pairs = zip(before, registers, strict=True)
                         registers = [builder.fadd(*pair, flags=FUSE) for pair in pairs]
                     rows.store_row(row, registers)
                 at = builder.add(at, step)
