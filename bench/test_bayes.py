@@ -6,6 +6,7 @@ import os
 import numpy as np
 import torch
 from scipy.linalg import lapack
+from threadpoolctl import ThreadpoolController
 
 import fasttucker as ft
 from bench.accuracy import cases
@@ -35,6 +36,8 @@ def sorted_entries(data, first_rows):
         yield first_rows[mode], starts, others[order], data.values[order].astype(np.float32)
 
 
+# More BLAS threads gain 5% at most here, and would go on spinning through our turn.
+@ThreadpoolController().wrap(limits=1, user_api="blas")
 def numpy_sweep(sampler, entries, rng):
     """One BLAS Gram matrix and one Cholesky solve a row, and none of the sampler's prior work."""
     rank = sampler.rank

@@ -16,11 +16,17 @@ from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.train.row_updates import RowUpdates
 from fasttucker.kernels.cpu.train.shares import ownership, step_shares
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
-from fasttucker.kernels.cpu.train.steps import ENCODER, FIRST_LAYER, SCORE, train_steps
+from fasttucker.kernels.cpu.train.steps import (
+    ENCODER,
+    FIRST_LAYER,
+    FIRST_LAYER_BACK,
+    SCORE,
+    train_steps,
+)
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
-_LEAST_SHARED_GRAPH = 10_000  # Parameters.
+_LEAST_SHARED_GRAPH, _MOST_COPIED_GRAPH = 10_000, 2**19  # Parameters.
 _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 
@@ -38,7 +44,8 @@ def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[in
         parts = shares  # Part i of the owner's table is then about the rows of share i.
     else:
         parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
-    return modes, layer_shares, modes, shares, 2 * modes, parts
+    copies = layer_shares if size < _MOST_COPIED_GRAPH else 1  # Of the factors' gradients.
+    return modes, layer_shares, modes, shares, modes, (copies + 1) * modes, parts
 
 
 @functools.cache
@@ -124,7 +131,7 @@ class FusedTrainer:
         """The lists of tables that `train_steps` opens, which this object keeps alive."""
         encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
-        copies = self._phases[SCORE]
+        copies = max(self._phases[SCORE], self._phases[FIRST_LAYER_BACK] // len(rows) - 1)
         grads = _zeros_like_all(trained * copies)
         if owner >= 0:
             grads[owner :: len(trained)] = [grads[owner]] * copies

@@ -6,9 +6,9 @@ layer keeps its rows side by side, in blocks as `matmul` has them, and their edg
 
 An edge weighs the product of its ends' scales, 1 / √degree, so no weight is fetched from memory.
 
-The first layer has by far the most rows, so going forward it is cut into shares. In the other
-phases a task is a mode, which lets a factor have a single gradient. The next step's subgraphs are
-listed meanwhile, so even and odd steps have their own.
+The first layer has by far the most rows, so it is cut into shares. Going back, each needs gradients
+of its own, so large factors have one share. In the other phases a task is a mode. The next step's
+subgraphs are listed during the backward pass, so even and odd steps have their own.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.jit import linked, subroutine
 from fasttucker.kernels.cpu.runtime.memory import aligned_zeros, carve, spans
 from fasttucker.kernels.cpu.train.adam import touched_rows
-from fasttucker.kernels.cpu.train.steps import FIRST_LAYER, LATER_LAYERS, LAYERS_BACK, LIST_ROWS
+from fasttucker.kernels.cpu.train.steps import FIRST_LAYER, FIRST_LAYER_BACK, LIST_ROWS, SCORE
 from fasttucker.kernels.spec import Score
 
 _BLOCK = 64
@@ -84,13 +84,13 @@ class GraphEncoder:
 
 
 @subroutine
-def _forward(plan: Any, layer: Any, source: Any, first: int, end: int, free: Any) -> None:
+def _forward(plan: Any, layer: Any, source: Any, bounds: Any, free: Any) -> None:
     """The last layer has no ReLU, and writes to the rows' own places."""
     graph, rows, scales, weight, (sums, outputs, _), rank, is_last = layer
     stride = matmul.padded(plan, rank)
     product, _ = carve(free, _BLOCK * stride, plan.real)
-    for top in range(first, end, _BLOCK):
-        count = min(_BLOCK, end - top)
+    for top in range(bounds[0], bounds[1], _BLOCK):
+        count = min(_BLOCK, bounds[1] - top)
         for at in range(0, rank, plan.panel):
             for row in range(top, top + count):
                 summed = gather_edges(plan, graph, source, at, graph[0][row], graph[0][row + 1])
@@ -106,7 +106,7 @@ def _forward(plan: Any, layer: Any, source: Any, first: int, end: int, free: Any
 
 
 @subroutine
-def _backward(plan: Any, layer: Any, target: Any, end: int, weight_grad: Any, free: Any) -> None:
+def _backward(plan: Any, layer: Any, target: Any, bounds: Any, weight_grad: Any, free: Any) -> None:
     """Add to the source's gradient in `target` and to the weight's, and clear the output's."""
     graph, rows, scales, weight, (sums, outputs, output_grad), rank, is_last = layer
     stride, zero = matmul.padded(plan, rank), simd.fill(plan.real(0), 1, plan.lanes)
@@ -114,8 +114,8 @@ def _backward(plan: Any, layer: Any, target: Any, end: int, weight_grad: Any, fr
     product, free = carve(free, _BLOCK * stride, plan.real)
     transposed, free = carve(free, rank * rank, plan.real)
     matmul.transpose_into(transposed, weight, rank, rank)
-    for top in range(0, end, _BLOCK):
-        count = min(_BLOCK, end - top)
+    for top in range(bounds[0], bounds[1], _BLOCK):
+        count = min(_BLOCK, bounds[1] - top)
         for at in range(0, rank, plan.lanes):
             for row in range(top, top + count):
                 own = at + (rows[row] * rank if is_last else row * stride)
@@ -157,7 +157,7 @@ def _list_rows(plan: Any, state: Any, entries: Any, count: int, mode: int) -> No
 
 @subroutine
 def _run_layer(
-    plan: Any, state: Any, tables: Any, depth: int, share: int, back: bool, free: Any
+    plan: Any, state: Any, tables: Any, depth: int, share: Any, back: bool, free: Any
 ) -> None:
     """`tables` is the factor or, going back, its gradient; the weights; and their gradient."""
     reals, ints, longs = spans(state, plan.real), spans(state, int32), spans(state, int64)
@@ -173,11 +173,12 @@ def _run_layer(
     own, is_last = depth * rank * rank, depth + 1 == longs[_COUNTS].size
     blocks = reals[at + _SUMS], reals[at + _OUTPUT], reals[at + _OUTPUT_GRAD]
     layer = part, ints[at + _ROWS], reals[at + _SCALES], weights[own:], blocks, rank, is_last
+    first, end = share[0] * end // share[1], (share[0] + 1) * end // share[1]
     if back:
-        _backward(plan, layer, source, end, weight_grads[min(own, weight_grads.size) :], free)
+        weight_grad = weight_grads[min(own, weight_grads.size) :]
+        _backward(plan, layer, source, (first, end), weight_grad, free)
     else:
-        shares = 1 if depth else longs[_SIZES][1]
-        _forward(plan, layer, source, share * end // shares, (share + 1) * end // shares, free)
+        _forward(plan, layer, source, (first, end), free)
 
 
 @linked
@@ -185,15 +186,20 @@ def encode(
     plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int, step: int
 ) -> float:
     """One task of a phase other than scoring and updating. The weights follow the factors."""
-    params, grads, order, (entries, count, free) = tables[0], tables[1], tables[0].size // 2, batch
-    is_share, back = phase == FIRST_LAYER, phase == LAYERS_BACK
-    for mode in range(0, order) if is_share else range(task, task + 1):
+    params, order, (entries, count, free) = tables[0], tables[0].size // 2, batch
+    is_first, back = phase in (FIRST_LAYER, FIRST_LAYER_BACK), phase > SCORE
+    share, modes = task // order, range(task % order, task % order + 1)
+    if phase == FIRST_LAYER:
+        share, modes = task, range(0, order)
+    for mode in modes:
         own = state[(2 * mode + step % 2) * state.size // (2 * order) :]
         if phase == LIST_ROWS:
             _list_rows(plan, own, entries, count, mode)
             continue
-        last = spans(own, int64)[_COUNTS].size - 1
+        grads, layers = tables[1][share * back * params.size :], spans(own, int64)[_COUNTS].size
         given = grads[mode] if back else params[mode], params[order + mode], grads[order + mode]
-        for turn in range(int(phase == LATER_LAYERS), 1 if is_share else last + 1):
-            _run_layer(plan, own, given, last - turn if back else turn, task * is_share, back, free)
+        shares = tables[1].size // params.size if back else spans(own, int64)[_SIZES][1]
+        for turn in range(1 if is_first else layers - 1):
+            depth = 0 if is_first else layers - 1 - turn if back else turn + 1
+            _run_layer(plan, own, given, depth, (share, shares if is_first else 1), back, free)
     return 0.0

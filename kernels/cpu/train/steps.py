@@ -25,7 +25,7 @@ from fasttucker.kernels.cpu.train import adam
 from fasttucker.kernels.cpu.train.row_updates import call_row_update
 from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
 
-LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LAYERS_BACK, UPDATE = range(6)
+LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
 _AHEAD = 1024  # Entries.
 
 
@@ -136,9 +136,9 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                         params[mode], grads[mode], sizes[mode], smoothness[mode], top, bottom
                     )
         else:
-            if phase == LAYERS_BACK and task >= plan.order:  # These even out the modes' tasks.
+            if phase == FIRST_LAYER_BACK and task >= phases[phase] - plan.order:  # Fills idle time.
                 entries, count, _ = following
-                step, phase, task = step + 1, LIST_ROWS, task - plan.order
+                step, phase, task = step + 1, LIST_ROWS, task % plan.order
             elif phase == LIST_ROWS and step:
                 continue
             state, batch = span(encoding, types.int64), (entries, count, memory)
