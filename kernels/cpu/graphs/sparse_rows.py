@@ -13,8 +13,8 @@ from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, prefetch
 from fasttucker.kernels.cpu.runtime.plan import Plan
 
 _TALL = 4  # Edges whose sums do not wait for each other.
-_LINES_AHEAD = 128  # With 32, a table of a few megabytes took half as long again.
-_CACHED_BYTES = 2**19
+_LINES_AHEAD = 256  # With 32, a table of a few megabytes took half as long again.
+_CACHED_BYTES = 2**16  # A larger table may lie in another core's cache, which can be as far.
 
 
 @functools.cache
