@@ -131,7 +131,9 @@ class FusedTrainer:
         """The lists of tables that `train_steps` opens, which this object keeps alive."""
         encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
-        copies = max(self._phases[SCORE], self._phases[FIRST_LAYER_BACK] // len(rows) - 1)
+        copies = max(
+            self._phases[SCORE], self._phases[FIRST_LAYER_BACK] // len(self._layout.modes) - 1
+        )
         grads = _zeros_like_all(trained * copies)
         if owner >= 0:
             grads[owner :: len(trained)] = [grads[owner]] * copies
