@@ -5,10 +5,28 @@ import tempfile
 from pathlib import Path
 
 from bench.accuracy.defaults import tensors, wild
+from bench.accuracy.gaps import effort, gaps
+from bench.accuracy.new_data import forecasts, new_data, plain_tables
 from bench.accuracy.paper import paper, ranks
+from bench.accuracy.published import published
 from bench.accuracy.tables import tables
 
-REPORTS = {report.__name__: report for report in (paper, ranks, tensors, wild, tables)}
+REPORTS = {
+    report.__name__: report
+    for report in (
+        published,
+        gaps,
+        effort,
+        new_data,
+        forecasts,
+        plain_tables,
+        paper,
+        ranks,
+        tensors,
+        wild,
+        tables,
+    )
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("reports", nargs="+", choices=REPORTS)
