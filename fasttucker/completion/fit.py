@@ -10,6 +10,7 @@ from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.kinds import Meanings, find_meanings
 from fasttucker.completion.analysis.outline import Outline
 from fasttucker.completion.analysis.series import SeriesIndex
+from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.analysis.structure import Structure, survey
 from fasttucker.completion.analysis.transforms import check_domain, extremes, fit_transform
 from fasttucker.completion.blend import Blend
@@ -39,21 +40,27 @@ class _Channel(NamedTuple):
 
 
 def fit_predictor(
-    data: Observations, options: Options, progress: bool | Report | None = None
+    data: Observations,
+    options: Options,
+    progress: bool | Report | None = None,
+    wanted: np.ndarray | None = None,
 ) -> tuple[Predictor, Record]:
-    """Fit `options.model` to the observed entries; `progress` is as in `fasttucker.fit`."""
+    """Fit `options.model` to the observed entries; `progress` is as in `fasttucker.fit`.
+
+    `wanted` are the cells to fill, if not all that are missing.
+    """
     if not len(data):
         raise ValueError("there is no observed value to fit")
     options.check_against(data.shape)
     check_domain(options.transform, data)
     if options.model in NETWORKS:  # They show their own epochs.
-        return _fit(data, options, progress)
+        return _fit(data, options, progress, wanted)
     with reporter(progress, _PROGRESS_STEPS) as report:
-        return _fit(data, options, report)
+        return _fit(data, options, report, wanted)
 
 
 def _fit(
-    data: Observations, options: Options, progress: bool | Report | None
+    data: Observations, options: Options, progress: bool | Report | None, wanted: np.ndarray | None
 ) -> tuple[Predictor, Record]:
     structure = _best_structure(data, options)
     known = SeriesIndex(data, structure.positions)
@@ -62,7 +69,8 @@ def _fit(
     trusted = (
         SeriesIndex(data.take(~doubts.mask), known.positions) if len(doubts.expected) else known
     )
-    first = _validation(trusted, structure, options)
+    first = _validation(trusted, structure, options, wanted)
+    structure = first.structure
     channels = [_search(data, first, meanings, 0, options, progress)]
     validation = first.with_folds(
         len(channels[0].search.validation.folds), channels[0].search.validation
@@ -97,7 +105,7 @@ def _fit(
     predictor = Predictor(
         data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,
         Outline.of(data, structure, dict(options.features or {}), lag), calibration,
-        Dependence.of(validation, ratios), options.metric == "mae",
+        Dependence.of(validation, ratios), options.metric == "mae", Shifts.none(data.order),
     )  # fmt: skip
     flagged = data.take(wild) if wild.any() else data.take(slice(0))
     return predictor, describe(
@@ -112,7 +120,7 @@ def _best_structure(data: Observations, options: Options) -> Structure:
         return structures[0]
     plain = Options("interpolate", seed=options.seed)
     shared, errors = (
-        _validation(SeriesIndex(data, structures[0].positions), structures[0], plain, 1),
+        _validation(SeriesIndex(data, structures[0].positions), structures[0], plain, None, 1),
         [],
     )
     for structure in structures:
@@ -128,10 +136,15 @@ def _best_structure(data: Observations, options: Options) -> Structure:
 
 
 def _validation(
-    known: SeriesIndex, structure: Structure, options: Options, folds: int | None = None
+    known: SeriesIndex,
+    structure: Structure,
+    options: Options,
+    wanted: np.ndarray | None,
+    folds: int | None = None,
 ) -> Validation:
     if options.model not in NETWORKS:
-        holdouts = Holdouts.like(known, structure, options.gaps)
+        holdouts = replace(Holdouts.like(known, structure, options.gaps), wanted=wanted)
+        structure = holdouts.for_unseen_phases(structure)
         return Validation.of(holdouts, structure, options, folds or options.budget.tuning_folds)
     on_paper = options.gaps == "auto" and not options.correction
     holdouts = Holdouts.like(known, structure, "random" if on_paper else options.gaps)

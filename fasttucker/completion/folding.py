@@ -1,6 +1,7 @@
 """Taking new entries into a fitted model: for one fill, or for good."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from fasttucker.completion.analysis.series import (
     other_modes,
     steps_along,
 )
+from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.intervals import count_rows
 from fasttucker.completion.new_data import NewData
@@ -50,7 +52,7 @@ def conditioned(
 
     It holds just the stretch of time around them, so its cost does not grow with the history.
     """
-    data, outline, axis = _usable(fitted, arrival.data), fitted.outline, fitted.gaps.axis
+    data, outline, axis = _usable(fitted, arrival), fitted.outline, fitted.gaps.axis
     records, later = outline.records, int(bool(axis))
     others_stay = all(
         a == b or (later and m == records)
@@ -92,10 +94,51 @@ def conditioned(
     return local, _shifted(cells, records, window[0])
 
 
-def holds_other_records(fitted: Predictor, arrival: Arrival) -> bool:
-    """Whether the entries contradict the fitted ones at the same coordinates throughout."""
+def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, np.ndarray]:
+    """The model around some of its own entries as if they were missing, and their coordinates.
+
+    It predicts values as they are kept, without the shifts.
+    """
+    assert fitted.known is not None
+    data, records, arrival = fitted.known.data, fitted.outline.records, _no_arrival(fitted)
+    cells, each = data.indices[entries], axis_length(data.shape, fitted.gaps.axis[1:])
+    first = int(cells[:, records].min())
+    window = max(first + fitted.outline.reach // -each, 0), int(cells[:, records].max()) + 1
+    old = _old_entries(fitted, arrival, *window)
+    old = _without(old, _matches(old, cells))
+    is_recent = old.indices[:, records] >= first
+    local = _carried(
+        fitted, arrival, old.take(~is_recent), old.take(is_recent), window, window[0] * each, False
+    )
+    return replace(local, shifts=Shifts.none(data.order)), _shifted(cells, records, window[0])
+
+
+def with_values(fitted: Predictor, entries: np.ndarray, values: np.ndarray) -> Predictor:
+    """The model with other values for some of its own entries."""
+    assert fitted.known is not None
+    data, whole = fitted.known.data, (0, fitted.shape[fitted.outline.records])
+    changed = data.take(entries).with_values(values)
+    return _carried(fitted, _no_arrival(fitted), _without(data, entries), changed, whole, 0, False)
+
+
+def _no_arrival(fitted: Predictor) -> Arrival:
+    assert fitted.known is not None
+    nothing, stay = fitted.known.data.take(slice(0)), (None,) * len(fitted.shape)
+    return Arrival(nothing, stay, fitted.known.positions, fitted.outline.features, False)
+
+
+def holds_other_records(fitted: Predictor, arrival: Arrival, is_shorter: bool) -> bool:
+    """Whether the entries contradict the fitted ones at the same coordinates throughout. As many
+    records with the very same gaps are the fitted ones, revised."""
     stop = int(arrival.data.indices[:, fitted.outline.records].max(initial=0)) + 1
-    return _compared(fitted, arrival, _old_entries(fitted, arrival, 0, stop), arrival.data)[2]
+    match, _, is_other = _compared(
+        fitted, arrival, _old_entries(fitted, arrival, 0, stop), arrival.data
+    )
+    return (
+        (is_other or not len(match))
+        if is_shorter
+        else is_other and bool(fitted.known and (match < 0).any())
+    )
 
 
 def _compared(
@@ -110,14 +153,19 @@ def _compared(
 
 def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
     """The model with the new entries as its own. Only their rows are estimated again."""
-    data, records = _usable(fitted, arrival.data), fitted.outline.records
+    data, records = _usable(fitted, arrival), fitted.outline.records
     old = _old_entries(fitted, arrival, 0, data.shape[records])
     rows = old.indices[:, records]
     near = np.flatnonzero(rows >= data.indices[:, records].min(initial=data.shape[records]))
     match = _matches(old.take(near), data.indices)
-    same = (match >= 0) & (np.append(old.values[near], 0)[match] == data.values)
+    same = (match >= 0) & (np.isclose(np.append(old.values[near], 0)[match], data.values, 1e-12, 0))
     old = _without(old, near[match[(match >= 0) & ~same]])
-    return _carried(fitted, arrival, old, data.take(~same), (0, data.shape[records]), 0, False)
+    changed = _without_wild(fitted, data.take(~same))
+    whole = _carried(fitted, arrival, old, changed, (0, data.shape[records]), 0, False)
+    # A change that arrives one row at a time is believed once it has gone on for long enough.
+    wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
+    is_wild = len(changed) < np.count_nonzero(~same)
+    return replace(whole, outline=replace(whole.outline, wild=tuple(wild) if is_wild else ()))
 
 
 def _carried(
@@ -153,6 +201,18 @@ def _carried(
     known = SeriesIndex(data, {mode: x[parts[mode]] for mode, x in arrival.positions.items()})
     new = NewData(known, data.take(touched), rows, tuple(free), outline.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
+    # A row that had no entries until now is as good as new.
+    unseen = (
+        np.where(x & (fitted.calibration.row_counts[m][rows[m]] == 0), -1, rows[m])
+        for m, x in enumerate(free)
+    )
+    new = replace(
+        new,
+        rows=tuple(
+            x if m in outline.ordered else fresh
+            for m, (x, fresh) in enumerate(zip(rows, unseen, strict=True))
+        ),
+    )
     for channel, blend in enumerate(fitted.blends):
         recent = new.recent.with_values(meanings.encode(new.recent, channel))
         blends.append(
@@ -169,6 +229,10 @@ def _carried(
         known=fitted.known and known,
         outline=replace(outline, span=(min(span), max(span)), features=features, digest=None),
         calibration=fitted.calibration.on(new, tuple(counts)),
+        shifts=replace(
+            fitted.shifts,
+            cells=_shifted(_moved(fitted.shifts.cells, arrival.moved), records, window[0]),
+        ),
         dependence=fitted.dependence and fitted.dependence.on(data.shape),
     )
 
@@ -186,10 +250,7 @@ def _old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> 
     """The kept entries of these records, on the grown axes."""
     if fitted.known is None:
         return arrival.data.take(slice(0))
-    indices, values = fitted.known.data.indices, fitted.known.data.values
-    if any(moved is not None for moved in arrival.moved):
-        pairs = zip(arrival.moved, indices.T, strict=True)
-        indices = np.column_stack([rows if moved is None else moved[rows] for moved, rows in pairs])
+    indices, values = _moved(fitted.known.data.indices, arrival.moved), fitted.known.data.values
     if (first, stop) != (0, arrival.data.shape[fitted.outline.records]):
         at = np.flatnonzero(indices[:, fitted.outline.records] >= first)
         at = at[indices[at, fitted.outline.records] < stop]
@@ -216,8 +277,24 @@ def _shifted(indices: np.ndarray, mode: int, first: int) -> np.ndarray:
     return indices - np.int32(first) * (np.arange(indices.shape[1]) == mode).astype(np.int32)
 
 
-def _usable(fitted: Predictor, data: Observations) -> Observations:
-    """A category that the fit never saw has no code, so it can tell the model nothing."""
+def _moved(indices: np.ndarray, moved: tuple[np.ndarray | None, ...]) -> np.ndarray:
+    if all(rows is None for rows in moved):
+        return indices
+    pairs = zip(moved, indices.T, strict=True)
+    return np.column_stack([old if new is None else new[old] for new, old in pairs]).astype(
+        np.int32
+    )
+
+
+def _usable(fitted: Predictor, arrival: Arrival) -> Observations:
+    """The new entries as the model keeps them: without its shifts, and without any category that
+    the fit never saw, which has no code."""
+    data, shifts = (
+        arrival.data,
+        replace(fitted.shifts, cells=_moved(fitted.shifts.cells, arrival.moved)),
+    )
+    if shifts:
+        data = data.with_values(data.values - shifts.at(data.indices, data.shape, fitted.gaps.axis))
     rows, unknown = fitted.meanings.variables.of(data.indices), np.zeros(len(data), bool)
     for variable, seen in fitted.meanings.categories.items():
         unknown |= (rows == variable) & ~np.isin(data.values, seen)
@@ -232,10 +309,12 @@ def _without_wild(fitted: Predictor, data: Observations) -> Observations:
     rows = transform.variables.of(data.indices)
     is_fitted, rows = rows < len(transform.low), np.minimum(rows, len(transform.low) - 1)
     room = (transform.high - transform.low)[rows]
-    beyond: np.ndarray = is_fitted & (
+    beyond: Any = is_fitted & (
         (data.values > transform.high[rows]) | (data.values < transform.low[rows] - room / 3)
     )
-    is_wild = beyond.any() and not beyond.all() and len(np.unique(data.values[beyond])) < _MIN_EVENT
+    is_wild = (
+        beyond.any() and len({*data.values[beyond].tolist(), *fitted.outline.wild}) < _MIN_EVENT
+    )
     return data.take(~beyond) if is_wild else data
 
 

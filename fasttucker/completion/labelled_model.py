@@ -8,7 +8,9 @@ import numpy as np
 from numba import NumbaError
 
 from fasttucker.completion import folding
+from fasttucker.completion.analysis.series import axis_length
 from fasttucker.completion.analysis.structure import in_steps
+from fasttucker.completion.drift import followed
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.labelling import labelled_report, with_hints
 from fasttucker.completion.model_file import read_model, write_model
@@ -22,10 +24,13 @@ from fasttucker.io.form import Form
 from fasttucker.io.labels.alignment import Alignment, align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.options import Extent
 from fasttucker.io.source import Source
 from fasttucker.training.progress import Report
 
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
+# Fewer new steps than this are too few to show that a model no longer fits.
+_MIN_CHECKED_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,9 @@ class LabelledModel:
     ) -> "LabelledModel":
         data = source.data
         entries = Observations(data.indices, data.values, data.shape, assume_unique=True)
-        predictor, record = fit_predictor(entries, with_hints(options, data), progress)
+        predictor, record = fit_predictor(
+            entries, with_hints(options, data), progress, _wanted(source)
+        )
         return cls(predictor, record, data.axes, source.form(), data.summary())
 
     @property
@@ -56,21 +63,39 @@ class LabelledModel:
     ) -> tuple[Predictor, np.ndarray]:
         """A predictor that knows `data`, and the coordinates in it of those cells of the data."""
         alignment, arrival = self._aligned(data, options)
-        return folding.conditioned(self.predictor, arrival, alignment.coordinates(cells), unrelated)
+        local, at = folding.conditioned(
+            self.predictor, arrival, alignment.coordinates(cells), unrelated
+        )
+        mode = self.predictor.outline.records
+        count = len(alignment.rows[mode])
+        if (
+            local is not self.predictor
+            and count * axis_length(local.shape, local.gaps.axis[1:]) >= _MIN_CHECKED_STEPS
+        ):
+            stop = int(
+                at[0, mode]
+                + alignment.rows[mode].max()
+                + 1
+                - alignment.coordinates(cells[:1])[0, mode]
+            )
+            local = followed(local, stop - count, stop)
+        return local, at
 
     def updated(self, source: Source, options: Options) -> "LabelledModel":
         alignment, arrival = self._aligned(source.data, options)
-        # A few unlabelled rows that are not the first rows over again are the next ones.
         mode = self.predictor.outline.records
-        is_short = len(alignment.rows[mode]) < self.predictor.shape[mode]
-        if (
-            is_short
-            and arrival.by_position
-            and source.data.is_laid_out
-            and folding.holds_other_records(self.predictor, arrival)
-        ):
-            alignment, arrival = self._aligned(source.data, options, following=(mode,))
+        # Unlabelled rows that are not the fitted rows over again are the next ones.
+        shorter = [
+            m for m, rows in enumerate(alignment.rows) if len(rows) < self.predictor.shape[m]
+        ]
+        along = shorter[0] if len(shorter) == 1 else mode
+        is_placed = alignment.by_position[along] and source.data.is_laid_out
+        if is_placed and folding.holds_other_records(self.predictor, arrival, along in shorter):
+            alignment, arrival = self._aligned(source.data, options, following=(along,))
         predictor, record = folding.updated(self.predictor, arrival), self.record
+        predictor = followed(
+            predictor, int(alignment.rows[mode].min()), int(alignment.rows[mode].max()) + 1
+        )
         if any(moved is not None for moved in arrival.moved):
             record = record.with_rows_moved(arrival.moved)
         modes = [
@@ -163,3 +188,16 @@ class LabelledModel:
         return alignment, folding.Arrival(
             entries, alignment.moved, positions, features, by_position
         )
+
+
+def _wanted(source: Source) -> np.ndarray | None:
+    """The cells of a table that are gaps, as a shop's closed hours are not."""
+    if source.data.form.others is None:
+        return None
+    notes = list(source.data.notes)
+    try:
+        return source.gaps(Extent())
+    except ValueError:  # Too many to fill at once.
+        return None
+    finally:
+        source.data.notes[:] = notes

@@ -41,10 +41,12 @@ def _version_1_to_2(content: State, arrays: dict[str, np.ndarray]) -> State:
             "lending": [],
             "features": [],
             "digest": None,
+            "wild": [],
         },
         "intervals": _intervals(model["calibration"]),
         "dependence": None,
         "median": False,
+        "shifts": {"cells": np.zeros(0, np.int32), "sizes": np.zeros(0)},
     }
     record = {
         "report": report,

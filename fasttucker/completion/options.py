@@ -1,5 +1,6 @@
 """Every setting of a `Completer`."""
 
+import io
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.checks import check_choice, check_whole
 from fasttucker.completion.state import State
@@ -163,8 +165,9 @@ class Options:
 
     def state(self) -> State:
         """Under the keywords' names. Neither a device nor a private path is part of a model,
-        and the features are kept by position."""
-        kept = replace(self, device=None, checkpoint=None, features=None)
+        and only a table of features can describe rows that come later."""
+        tables = {key: x for key, x in (self.features or {}).items() if hasattr(x, "columns")}
+        kept = replace(self, device=None, checkpoint=None, features=tables or None)
         return {name: _tagged(value) for name, value in vars(kept).items()}
 
     @classmethod
@@ -239,6 +242,12 @@ def check_device(device: Any) -> None:
 
 def _tagged(value: Any) -> Any:
     """JSON has no tuples, and only text for keys."""
+    if hasattr(value, "columns"):
+        frame = value if isinstance(value, pd.DataFrame) else value.to_pandas()
+        return {
+            "type": "table",
+            "json": frame.rename(columns=str).to_json(orient="table", double_precision=15),
+        }
     if isinstance(value, Mapping):
         return {"type": "mapping", "items": [[key, _tagged(x)] for key, x in value.items()]}
     if isinstance(value, tuple):
@@ -251,6 +260,8 @@ def _tagged(value: Any) -> Any:
 def _untagged(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
+    if value["type"] == "table":
+        return pd.read_json(io.StringIO(value["json"]), orient="table")
     if value["type"] == "tuple":
         return tuple(map(_untagged, value["items"]))
     return {key: _untagged(item) for key, item in value["items"]}

@@ -13,6 +13,7 @@ from fasttucker.completion.analysis.gaps import Gaps, Queries
 from fasttucker.completion.analysis.kinds import Meanings
 from fasttucker.completion.analysis.outline import Outline
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
+from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.beyond.borrowing import Borrowing
 from fasttucker.completion.beyond.forecast import Forecast
 from fasttucker.completion.beyond.history import MAX_CELLS
@@ -32,7 +33,10 @@ _CODED = ("angle", "category")
 @dataclass(frozen=True)
 class Predictor:
     """There is a blend for each channel of the `meanings`. `known` is None when no prediction
-    looks at the observed entries. With `median`, fills aim at it and not at the mean."""
+    looks at the observed entries. With `median`, fills aim at it and not at the mean.
+
+    The `shifts` have been taken out of the entries in `known`.
+    """
 
     shape: tuple[int, ...]
     blends: tuple[Blend, ...]
@@ -43,6 +47,7 @@ class Predictor:
     calibration: Calibration
     dependence: Dependence | None
     median: bool
+    shifts: Shifts
     _forecasts: dict[tuple[int, bool], Forecast | None] = field(default_factory=dict, init=False)
 
     @property
@@ -96,6 +101,7 @@ class Predictor:
             "intervals": self.calibration.state(),
             "dependence": self.dependence and self.dependence.state(),
             "median": self.median,
+            "shifts": self.shifts.state(),
         }
 
     @classmethod
@@ -116,6 +122,7 @@ class Predictor:
             Calibration.from_state(state["intervals"]),
             state["dependence"] and Dependence.from_state(state["dependence"]),
             state["median"],
+            Shifts.from_state(state["shifts"], len(state["shape"])),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,6 +168,9 @@ class Predictor:
             fills, least, greatest = rising(self.known, self.gaps.axis, indices[at], plain)
             ends[:, at] = np.clip(ends[:, at] + fills - predicted[at], least, greatest)
             predicted[at] = fills
+        if self.shifts:
+            shifts = self.shifts.at(indices, self.shape, self.gaps.axis)
+            predicted, ends = self.meanings.allowed(indices, predicted + shifts), ends + shifts
         for row in ends:
             self.meanings.allowed(indices, row, wrap=False)
         return predicted, ends
@@ -168,7 +178,7 @@ class Predictor:
     def _cell_by_cell(
         self, indices: np.ndarray, levels: np.ndarray, ahead: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        queries = Queries(self._within(indices) if ahead else indices, self.known, self.gaps)
+        queries = Queries(self.within(indices) if ahead else indices, self.known, self.gaps)
         if self.median:
             levels = np.vstack([levels, np.broadcast_to(MIDDLE, (2, len(indices)))])
         # The first channel comes last, as the intervals read its components' answers.
@@ -258,7 +268,7 @@ class Predictor:
     @cached_property
     def _borrowings(self) -> list[list[Borrowing]]:
         def fill(channel: int, cells: np.ndarray) -> np.ndarray:
-            queries = Queries(self._within(cells), self.known, self.gaps)
+            queries = Queries(self.within(cells), self.known, self.gaps)
             return self._channel(channel, queries, cells, np.zeros((0, len(cells))), False)[0]
 
         found, variables = (
@@ -274,5 +284,6 @@ class Predictor:
             for channel, blend in enumerate(self.blends)
         ]
 
-    def _within(self, indices: np.ndarray) -> np.ndarray:
+    def within(self, indices: np.ndarray) -> np.ndarray:
+        """The nearest fitted coordinates."""
         return np.minimum(indices, np.subtract(self.shape, 1, dtype=np.int32))

@@ -119,7 +119,7 @@ def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray)
     weights, families = validation.relevance.copy(), FAMILY_OF_KIND[validation.kinds]
     if (wanted := validation.gaps_by_variable) is not None:
         weights *= (wanted / (np.bincount(rows, weights, len(wanted)) + 1e-9))[rows]
-    weights *= (float(record.all.length.sum()) + 1e-3 if record else 1) / (weights.sum() + 1e-300)
+    weights *= (validation.holdouts.real_gaps[1] + 1e-3 if record else 1) / (weights.sum() + 1e-300)
     absolute, squared, lines = (
         np.abs(errors),
         errors**2,

@@ -26,17 +26,18 @@ def draw(predictor: Predictor, cells: np.ndarray, count: int, seed: int) -> np.n
         )
     if not len(cells):
         return np.zeros((count, 0))
-    rng, queries = np.random.default_rng(seed), Queries(cells, predictor.known, predictor.gaps)
-    alone, widths = queries.kinds & ALONE > 0, gap_widths(queries)
+    rng, within = np.random.default_rng(seed), predictor.within(cells)
+    queries, ahead = Queries(within, predictor.known, predictor.gaps), (cells - within).max(axis=1)
+    alone, widths = (queries.kinds & ALONE > 0) | (ahead > 0), gap_widths(queries) + 2 * ahead
     noise = predictor.dependence.noise(cells, predictor.shape, alone, widths, count, rng)
     for component in predictor.blends[0].components.values():
         if draws := getattr(getattr(component, "base", None), "draws", None):
-            doubts = draws(cells)
+            doubts = draws(within)
             sizes = np.linalg.norm(doubts, axis=1)
             shared = rng.standard_normal((count, doubts.shape[1])) @ doubts.T / (sizes + 1e-300)
             share = _MODEL_SHARE * (sizes > 0)
             noise = np.sqrt(1 - share) * noise + np.sqrt(share) * shared
-    values = predictor.estimate(cells, 2 * special.ndtr(noise) - 1)[1]
+    values = predictor.estimate(cells, 2 * special.ndtr(noise) - 1, ahead=True)[1]
     if predictor.known and len(at := predictor.meanings.of_kind(cells, "cumulative")):
         values[:, at] = sorted_within_gaps(
             predictor.known, predictor.gaps.axis, cells[at], values[:, at]

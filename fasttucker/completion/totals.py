@@ -46,7 +46,8 @@ def sorted_within_gaps(
 ) -> np.ndarray:
     """Each row of the (k, n) values, rearranged to rise through every gap that holds no reset."""
     series = known.along(axis)
-    around, totals = series.neighbours(indices), known.data.values[series.order]
+    within = np.minimum(indices, np.subtract(known.data.shape, 1))
+    around, totals = series.neighbours(within), known.data.values[series.order]
     is_reset = np.isfinite(around.since + around.until) & (
         totals[around.before] > totals[around.after]
     )

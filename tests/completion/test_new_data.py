@@ -143,3 +143,29 @@ def test_a_slope_pooled_by_rubins_rules_covers():
             (slopes.mean() - 2) / np.sqrt(variances.mean() + 13 / 12 * slopes.var(ddof=1))
         )
     assert rms(covered) < 1.5
+
+
+def test_one_series_that_shifts_is_followed_and_a_lone_spike_is_not():
+    day, completer = slice(1080, 1104), fitted()
+    shifted = TRUTH.assign(b=TRUTH.b + 12)
+    given = shifted.mask(GIVEN.isna())
+    assert error(completer.complete(given[day]), day, shifted) < 1.5
+    assert error(completer.update(given[day]).complete(given[day]), day, shifted) < 1.5
+    spiked = GIVEN[day].copy()
+    spiked.iloc[-1, 0] = 4321.5
+    assert rms(fitted().update(spiked).forecast(2) - TRUTH[1104:1106]) < 3
+
+
+def test_future_rows_can_be_sampled():
+    copies = np.array(fitted().sample(TRUTH[1080:1104] * np.nan, 40))
+    spread = copies.std(axis=0).mean(axis=1)
+    assert 0.3 < spread[0] < 0.7 * spread[-1]
+
+
+def test_the_features_of_later_stations_survive_saving(tmp_path):
+    truth = weather(days=6, stations=9) + 3 * np.arange(9)
+    places = pd.DataFrame({"height": np.arange(9.0)}, truth.columns)
+    ft.Completer("interpolate", features={1: places}).fit(truth.drop(columns="b")).save(
+        tmp_path / "m"
+    )
+    assert rms(ft.Completer.load(tmp_path / "m").complete(truth.assign(b=np.nan)).b - truth.b) < 1.5

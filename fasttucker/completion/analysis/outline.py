@@ -27,6 +27,7 @@ class Outline:
     lending: For each mode whose rows can stand in for each other, whether they are in one unit.
     features: Side information, by mode.
     digest: Of the entries, to know them again.
+    wild: The readings that the latest updates left out.
     """
 
     span: tuple[int, int]
@@ -37,6 +38,7 @@ class Outline:
     lending: dict[int, bool]
     features: dict[int, np.ndarray]
     digest: int | None
+    wild: tuple[float, ...] = ()
 
     @classmethod
     def of(
@@ -80,6 +82,7 @@ class Outline:
             "lending": list(self.lending.items()),
             "features": features,
             "digest": self.digest,
+            "wild": self.wild,
         }
 
     @classmethod
@@ -96,6 +99,7 @@ class Outline:
             lending,
             features,
             state["digest"],
+            tuple(state["wild"]),
         )
 
 

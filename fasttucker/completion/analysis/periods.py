@@ -54,6 +54,20 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     return (best, best * times) if times > 1 else (best,)
 
 
+def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
+    """The number of steps after which the gaps recur, if they do."""
+    seen = ranked_series(known, axis, _MAX_STEPS, 1 << 17)[1]
+    seen -= seen.mean(axis=1, keepdims=True)
+    power = (np.abs(fft.rfft(seen, 2 * seen.shape[1])) ** 2).sum(axis=0)
+    alike = fft.irfft(power)[: min(seen.shape[1] // 4, _LONGEST)]
+    if len(alike) < 3 or alike[0] <= 0:
+        return None
+    # A long gap is like itself at every small lag; a rhythm is like itself again after a dip.
+    rises = alike - np.minimum.accumulate(alike)
+    peaks = np.flatnonzero((rises[1:-1] > 0.85 * rises.max()) & (np.diff(alike)[1:] <= 0)) + 1
+    return int(peaks[0]) if len(peaks) and rises.max() > 0.1 * alike[0] else None
+
+
 def _explained(series: np.ndarray, period: int) -> float:
     """The share of the variance that a profile of this period explains, beyond chance."""
     padded = np.pad(series, [(0, 0), (0, 0), (0, -series.shape[2] % period)])

@@ -52,7 +52,7 @@ class Record:
         previous = np.append(np.roll(steps, 1), steps[series.starts[1:] - 1])
         previous[series.starts[:-1]] = self.first - 1
         following = np.append(steps, np.full(count, busy[-1] + 1))
-        usual = lengths > min(np.median(lengths), 255) / THIN
+        self.usual = usual = lengths > min(np.median(lengths), 255) / THIN
         at = np.flatnonzero((following - previous > 1) & usual[number])
         number, start, stop = number[at], previous[at] + 1, following[at]
         self.all = Runs(number, start, stop - start, at)

@@ -33,7 +33,8 @@ class Structure:
     or () if nothing is ordered. `periods` are its cycles.
 
     Errors are judged by `variables`, and values are scaled by `units`. Rows of a mode in `alike`
-    are in one unit.
+    are in one unit. With `has_unseen_steps`, many gaps recur at steps that no series ever has,
+    and if the data `is_sampled`, at all but every so many steps.
     """
 
     shape: tuple[int, ...]
@@ -45,6 +46,8 @@ class Structure:
     axis: Axis
     periods: tuple[int, ...]
     positions: Positions
+    has_unseen_steps: bool = False
+    is_sampled: bool = False
 
     @property
     def records(self) -> int:
@@ -95,6 +98,12 @@ def _structure(
     )
     slow_modes = set(range(data.order)) - {*options.unordered, variables.mode}
     axes = [_longest_axis(known.data, mode, slow_modes - {mode}) for mode in ordered]
+    if (
+        len(named := tuple(options.time[-2:])) == 2
+        and not {named, named[::-1]} & {*axes}
+        and not positions.keys() & {*named}
+    ):
+        axes = [named if axis == named[1:] else axis for axis in axes]
     axes.sort(key=lambda axis: _roughness(known.along(axis), known.data.values))
     ordered = sorted({mode for axis in axes for mode in axis})
     # Time is what the labels say, or else the longest axis.

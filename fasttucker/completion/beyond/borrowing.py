@@ -19,7 +19,7 @@ _CELLS, _MAX_FIBRES, _TRIED_ROWS = 300_000, 3000, 40
 # Kriging's settings are chosen on this many rows, and from at most this many features.
 _SEARCHED_ROWS, _MAX_FEATURES = 200, 6
 _NOISES = (0.03, 0.2, 1.0)
-_BANDS = 5
+_BANDS, _FULL_SLOPE = 5, 0.9
 
 
 class Borrowing:
@@ -85,7 +85,16 @@ class Borrowing:
         equal = np.full((len(thin), count), 1 / count), (1 - np.eye(count)) / (count - 1)
         if self._features is not None and count > 3:
             equal = _kriging(self._features, self._lenders, thin, self._sample, equal)
-        return dict(zip(thin.tolist(), equal[0], strict=True)), equal[1]
+        padded, sample = [np.pad(x, [(0, 0), (0, 1)]) for x in equal], self._sample
+        # Rows that have little to do with each other lend their level, but not all their swings.
+        means = sample.mean(axis=0)
+        lent = (sample - means) @ padded[1].T
+        slope = (lent * (sample - means)[:, :count]).sum() / ((lent**2).sum() + 1e-30)
+        for weights in padded if slope < _FULL_SLOPE else ():
+            levels = weights @ means
+            weights *= max(slope, 0)
+            weights[:, -1] = (1 - max(slope, 0)) * levels
+        return dict(zip(thin.tolist(), padded[0], strict=True)), padded[1]
 
     def _trials(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Scores]:
         """The row's weights, and the errors of other rows that are given only its fibres.
@@ -93,10 +102,7 @@ class Borrowing:
         How a row departs from its borrowed values is taken to be a mix of how the others do.
         """
         data, count, sample = self._known.data, len(self._lenders), self._sample
-        weights, others = (
-            np.append(self._weights[0][row], 0),
-            np.pad(self._weights[1], [(0, 0), (0, 1)]),
-        )
+        weights, others = self._weights[0][row], self._weights[1]
         own, spread = (
             data.take(data.indices[:, self.mode] == row),
             np.eye(count, count + 1) - others,

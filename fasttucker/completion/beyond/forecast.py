@@ -19,7 +19,7 @@ _RIDGES = (1e-6, 1e-3, 1e-2, 0.1, 1.0)
 _POOLING, _MAX_OWN = (3.0, 0.3, 0.02), 64
 # Horizons up to each of these share a regression.
 _HORIZONS = np.unique(np.rint(1.25 ** np.arange(50)).astype(np.int64))
-_BINS = 6
+_BINS, _SEARCHED = 6, 14
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class _Regression:
     log_size: RowEffects
     scores: Scores
     typical: float
+    largest: float
 
 
 class Forecast:
@@ -44,9 +45,10 @@ class Forecast:
     def claims(self, indices: np.ndarray) -> np.ndarray:
         """Which of these cells, all outside the record on this side, it can predict."""
         series = self._known.along(self._axis)
-        if np.ptp(series.busy[0]) * len(series.heads) > 50 * len(
-            series.steps
-        ) or not self._regression(0):
+        if (
+            np.ptp(series.busy[0]) * len(series.heads) > 50 * len(series.steps)
+            or not self._nearest(0)[1]
+        ):
             return np.zeros(len(indices), bool)
         return series.find(indices) >= 0
 
@@ -60,21 +62,25 @@ class Forecast:
         predicted, offsets = np.empty(len(steps)), np.empty(levels.shape)
         for number in np.unique(wanted).tolist():
             at = np.flatnonzero(wanted == number)
-            while not (found := self._regression(number)):
-                number -= 1
+            number, found = self._nearest(number)
+            assert found is not None
             cells, coefficients = (
                 (origins[at], series[at]),
                 found.coefficients[self._variables.of(indices[at])],
             )
             change = np.einsum("ef,ef->e", history.features(*cells, horizons[at]), coefficients)
-            predicted[at] = history.latest[cells] + change
+            further = np.maximum(horizons[at] / _HORIZONS[number], 1)
+            predicted[at] = history.latest[cells] + change.clip(
+                -further * found.largest, further * found.largest
+            )
             columns = self._columns(*cells, horizons[at], predicted[at], found.edges)
             sizes = history.volatility[cells] * np.exp(found.log_size.predict(columns))
-            if (further := horizons[at] / _HORIZONS[number]).max() > 1:
-                # Past the longest horizon that can be tried, errors go on growing as they did.
-                nearer = self._regression(max(number - 3, 0)) or found
-                growth = np.log2(found.typical / nearer.typical) if nearer is not found else 0.5
-                sizes *= np.maximum(further, 1) ** np.clip(growth, 0, 1)
+            nearer = [
+                x.typical for back in (1, 3, 6) if (x := self._nearest(max(number - back, 0))[1])
+            ]
+            # Errors do not shrink with the horizon, and go on growing past those that were tried.
+            growth = np.clip(np.log2(found.typical / nearer[1]), 0.5, 1)
+            sizes *= max(1, max(nearer) / found.typical) * further**growth
             offsets[:, at] = sizes * found.scores.at(levels[:, at])
         scale = history.scale[series]
         return history.centre[series] + scale * predicted, scale * offsets
@@ -84,6 +90,13 @@ class Forecast:
         return History(
             self._known, self._axis, find_periods(self._known, self._axis), self._backward
         )
+
+    def _nearest(self, number: int) -> tuple[int, _Regression | None]:
+        """The nearest horizon, a shorter one first, for which the record has enough trials."""
+        for other in (*range(number, -1, -1), *range(number + 1, _SEARCHED)):
+            if found := self._regression(other):
+                return other, found
+        return number, None
 
     def _regression(self, number: int) -> _Regression | None:
         if number not in self._regressions:
@@ -100,7 +113,9 @@ class Forecast:
         )
         targets, series = divmod(cells + first * count, count)
         horizons = rng.integers(_HORIZONS[number - 1] + 1 if number else 1, longest + 1, len(cells))
+        # The record ends at a step that has some entry, so the trials start from such steps too.
         started = history.last_seen[targets - horizons, series] >= 0
+        started &= np.isfinite(history.values).any(axis=1)[targets - horizons]
         if started.sum() < _MIN_TRIALS:
             return None
         targets, series, horizons = targets[started], series[started], horizons[started]
@@ -133,9 +148,12 @@ class Forecast:
             fitted[own] = backfit(columns[~own].T, logs[~own], sizes, passes=2).predict(
                 columns[own]
             )
-        scores = Scores.of(errors / np.exp(fitted), targets // longest)
+        # Neighbouring blocks share their swings, which flatters a short record's errors.
+        doubt = np.sqrt(1 + 4 * max(longest, 2) / (length - first))
+        scores = Scores.of(doubt * errors / np.exp(fitted), targets // longest)
+        largest = 1.5 * float(np.abs(unit * changes).max())
         return _Regression(
-            coefficients, edges, backfit(columns.T, logs, sizes, passes=2), scores, typical
+            coefficients, edges, backfit(columns.T, logs, sizes, passes=2), scores, typical, largest
         )
 
     def _columns(

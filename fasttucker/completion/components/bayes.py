@@ -34,6 +34,9 @@ _LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
 class Bayes(Corrected):
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
+        # Steps that are never observed leave its autoregression free to put anything there.
+        if search.validation.structure.has_unseen_steps and search.candidates:
+            return None
         validation, chains = search.validation, _Chains(search)
         best = chains.best
         lags = {str(mode): list(lags) for mode, lags in best.sampler.lags.items()}

@@ -64,6 +64,8 @@ class Learned:
         budget, transform = search.options.budget, search.candidates[search.stand_in].transform
         if not budget.learned_rows or len(search.data) < _MIN_ENTRIES or transform is None:
             return None
+        if search.validation.structure.has_unseen_steps:
+            return None
         each = len(search.validation.truth) / len(search.validation.folds)
         wanted = max(search.validation.folds_wanted, round(budget.learned_rows / each))
         wanted = min(wanted, budget.most_folds, 1 + round(3 * budget.learned_rows / each))

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from fasttucker.completion.analysis.gaps import KINDS, Queries
+from fasttucker.completion.analysis.gaps import ALONE, KINDS, Queries
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.transforms import Transform, candidate_transforms
 from fasttucker.completion.new_data import NewData
@@ -135,5 +135,8 @@ class Search:
                 (at for at, n in enumerate(names) if self.candidates[n].incumbent), None
             )
             weights = fit_weights(self.validation, columns, incumbent)
+            # Nothing can be held out between samples, so nothing there can beat the incumbent.
+            if self.validation.structure.is_sampled and incumbent is not None:
+                weights[np.arange(KINDS) & ALONE > 0] = np.eye(len(names))[incumbent]
         shares = zip(names, np.moveaxis(weights, 2, 0), strict=True)
         return replace(mixture, weights={name: x.copy() for name, x in shares if x.any()})

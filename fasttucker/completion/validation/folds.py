@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.analysis.gaps import EMPTY, KINDS, LONG, Queries
-from fasttucker.completion.analysis.series import SeriesIndex, at_steps
+from fasttucker.completion.analysis.gaps import EMPTY, END, KINDS, LONG, Queries
+from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import Structure
 from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.options import Options
@@ -18,7 +18,7 @@ from fasttucker.data.observations import Observations
 _SHARE, _LATER_SHARE, _MAX_ENTRIES = 0.1, 0.14, 100_000
 # Small data is held out several times over, to reach about this many entries and long runs.
 _WANTED_ENTRIES, _WANTED_RUNS = 2000, 200
-_SAMPLED_GAPS, _DEPTHS, _MAX_RELEVANCE = 20_000, 12, 12.0
+_DEPTHS, _MAX_RELEVANCE = 12, 12.0
 
 
 class Fold(NamedTuple):
@@ -113,7 +113,13 @@ class Validation:
     def runs(self) -> np.ndarray:
         """Numbers, from 0, that entries share if they were hidden together."""
         keys = [fold.runs * len(self.folds) + turn for turn, fold in enumerate(self.folds)]
-        return np.unique(np.concatenate(keys), return_inverse=True)[1]
+        runs, axis, truth = np.concatenate(keys), self.holdouts.axis, self.truth
+        if len(at := np.flatnonzero((self.kinds >= END) & (self.long > 0))):
+            # The end of a series is one event, however many folds hide it.
+            is_late = 2 * truth.indices[at, axis[0]] >= truth.shape[axis[0]]
+            series = self.holdouts.known.along(axis).find(truth.indices[at])
+            runs[at] = -1 - 2 * series - (is_late & (self.kinds[at] < EMPTY))
+        return np.unique(runs, return_inverse=True)[1]
 
     @cached_property
     def relevance(self) -> np.ndarray:
@@ -199,13 +205,11 @@ class Validation:
         )
         if record is None:
             return None
-        number, steps = record.missing(_SAMPLED_GAPS, np.random.default_rng(0))
-        cells = at_steps(record.series.heads[number], known.data.shape, self.holdouts.axis, steps)
-        total = float(record.all.length.sum())
+        cells, total = self.holdouts.real_gaps
         queries, each = Queries(cells, known, self.holdouts.gaps), total / max(len(cells), 1)
         strata = each * np.bincount(_strata(queries), minlength=KINDS * _DEPTHS)
         # In a sparse tensor most empty series are combinations that do not exist.
-        if self.holdouts.whole_series:
+        if self.holdouts.whole_series and self.holdouts.wanted is None:
             strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += min(record.empty_cells, len(known.data))
         if not strata.any():
             strata[0] = 1

@@ -8,8 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import ANY_DISTANCE, Gaps
+from fasttucker.completion.analysis.periods import find_rhythm
 from fasttucker.completion.analysis.runs import Blocks, Record, Runs, find_blocks
-from fasttucker.completion.analysis.series import Axis, SeriesIndex, other_modes, ranges
+from fasttucker.completion.analysis.series import (
+    Axis,
+    SeriesIndex,
+    at_steps,
+    other_modes,
+    ranges,
+    steps_along,
+)
 from fasttucker.completion.analysis.structure import Structure, survey
 from fasttucker.completion.options import Options
 from fasttucker.data.groups import gap_groups
@@ -17,6 +25,7 @@ from fasttucker.data.observations import Observations
 
 # Kinds of gap that the data lacks are still tried a little, as new data may have them.
 _RARE, _SINGLE = 0.12, 0.5
+_SAMPLED_GAPS, _UNSEEN_SHARE = 20_000, 0.1
 
 
 class Cut(NamedTuple):
@@ -29,7 +38,9 @@ class Cut(NamedTuple):
 @dataclass
 class Holdouts:
     """Draws gaps for `known`: single entries, copies of its own runs, outages and ends along the
-    `axis`, and `blocks` in another direction or else, if it has empty ones, `whole_series`."""
+    `axis`, and `blocks` in another direction or else, if it has empty ones, `whole_series`.
+
+    `wanted` are the cells to fill, if not all that are missing."""
 
     known: SeriesIndex
     axis: Axis
@@ -37,6 +48,7 @@ class Holdouts:
     record: Record | None
     blocks: Blocks | None
     whole_series: bool = False
+    wanted: np.ndarray | None = None
 
     @classmethod
     def single_entries(cls, known: SeriesIndex, axis: Axis = ()) -> "Holdouts":
@@ -56,6 +68,46 @@ class Holdouts:
         others = other_modes(data.order, axis)
         whole_series = len(others) > 1 or not {*others}.isdisjoint(structure.ordered)
         return cls(known, axis, period, record, blocks, whole_series)
+
+    @cached_property
+    def real_gaps(self) -> tuple[np.ndarray, float]:
+        """A sample of the cells to fill within the record's series, and their number."""
+        record, shape = self.record, self.known.data.shape
+        assert record is not None
+        if (cells := self.wanted) is None:
+            number, steps = record.missing(_SAMPLED_GAPS, np.random.default_rng(0))
+            return at_steps(record.series.heads[number], shape, self.axis, steps), float(
+                record.all.length.sum()
+            )
+        sample = np.unique(cells[:: 1 + len(cells) // _SAMPLED_GAPS], axis=0)
+        steps, number = (
+            steps_along(sample, shape, self.axis) - record.first,
+            record.series.find(sample),
+        )
+        inside = (steps >= 0) & (steps < record.span) & (number >= 0) & record.usual[number]
+        return sample[inside], len(cells) * float(inside.sum()) / max(len(sample), 1)
+
+    def for_unseen_phases(self, structure: Structure) -> Structure:
+        """If many gaps lie where their series is never observed, as every night, then no held-out
+        entry can show what cycles say of them, and cycles must not be relied on."""
+        if (
+            not self.record
+            or not len(cells := self.real_gaps[0])
+            or not (rhythm := find_rhythm(self.known, self.axis))
+        ):
+            return structure
+        series, phases = self.known.along(self.axis), self.known.along(self.axis, rhythm)
+        unseen = (phases.find(cells) < 0) & (
+            series.lengths[series.find(cells)] > 2 * rhythm * self.record.density
+        )
+        if unseen.mean() < _UNSEEN_SHARE or self.record.density < 0.02 or len(self.axis) > 1:
+            return structure
+        by_none = ~np.isin(cells[:, self.axis[0]] % rhythm, series.busy[0] % rhythm)
+        is_sampled = bool(np.gcd.reduce(np.diff(series.busy[0])) > 1)
+        has_unseen_steps = bool(by_none.mean() >= _UNSEEN_SHARE)
+        return replace(
+            structure, periods=(), has_unseen_steps=has_unseen_steps, is_sampled=is_sampled
+        )
 
     @property
     def has_long_gaps(self) -> bool:
@@ -178,8 +230,10 @@ class Holdouts:
     def _ends(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
         series = record.series
         runs = _drawn(record.ends or record.typical(np.zeros(64, int), rng), cells, rng)
-        # At most a third of the series lose an end, so that the others keep them company.
-        chosen = rng.permutation(len(series.heads))[: len(runs.start)][: -(-len(series.heads) // 3)]
+        # At most two fifths of the series lose an end, so that the others keep them company.
+        chosen = rng.permutation(len(series.heads))[: len(runs.start)][
+            : -(-2 * len(series.heads) // 5)
+        ]
         first, last = (
             series.steps[series.starts[chosen]],
             series.steps[series.starts[chosen + 1] - 1],

@@ -48,10 +48,10 @@ class Scores:
             both[order[np.searchsorted(shares, (1 + side * levels) / 2).clip(max=len(both) - 1)]]
             for side in (-1, 1)
         )
-        # Few independent errors leave their own size in doubt, as in Student's t. Those of one
-        # run do differ a little, so each run counts twice.
+        # Few independent errors leave their own size in doubt, as in Student's t. Whole runs differ
+        # more than normal errors would, so each counts for a little less than one.
         upper = (1 + levels) / 2
-        doubt = special.stdtrit(max(min(2 * count, len(errors)), 3), upper) / special.ndtri(upper)
+        doubt = special.stdtrit(max(0.8 * count, 3), upper) / special.ndtri(upper)
         return cls(-low * doubt, high * doubt)
 
     def at(self, levels: np.ndarray) -> np.ndarray:

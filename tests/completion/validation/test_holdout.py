@@ -12,7 +12,7 @@ from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.holdout import Holdouts, hide_like_gaps
 from fasttucker.completion.validation.scores import Scores
 from fasttucker.completion.validation.weights import fit_weights
-from tests.completion.planted import entries, hide, rms, seasonal, weather
+from tests.completion.planted import entries, hide, holed, rms, seasonal, weather
 
 
 def validation_of(data, **options):
@@ -81,7 +81,7 @@ def test_intervals_and_the_reported_error_hold(kind):
         covered.append(np.mean((low <= truth[hidden]) & (truth[hidden] <= high)))
         reported.append(model.report["validation"]["rmse"])
         true.append(rms(model.predict(np.argwhere(hidden)) - truth[hidden]))
-    assert 0.85 < np.mean(covered) < 0.96
+    assert 0.85 < np.mean(covered) < 0.97
     assert rms(reported) == pytest.approx(rms(true), rel=0.25)
 
 
@@ -123,3 +123,17 @@ def test_hiding_like_the_gaps_of_outages_hides_whole_hours():
     kept, hidden = hide_like_gaps(ft.read(given), 0.2, 0)
     assert 0.1 < len(hidden) / (len(kept) + len(hidden)) < 0.25
     assert np.isin(hidden.indices[:, 0], kept.indices[:, 0]).mean() < 0.05
+
+
+@pytest.mark.parametrize("blank", [np.arange(720) % 2 == 1, np.arange(720) % 24 > 15])
+def test_steps_that_are_never_observed_are_filled_about_as_well_as_by_lines(blank):
+    truth = weather()
+    given = truth.mask(np.tile(blank[:, None], 4))
+    filled = ft.complete(given, interval=0.9)
+    assert rms(filled[truth.columns] - truth) < 1.15 * rms(given.interpolate() - truth)
+    assert truth.a.between(filled.a_low, filled.a_high)[blank].mean() > 0.7
+
+
+def test_closed_hours_are_not_in_the_reported_error():
+    given = holed(weather().between_time("09:00", "18:00"))
+    assert ft.Completer("interpolate").fit(given).report["validation"]["rmse"] < 0.6

@@ -1,0 +1,41 @@
+"""Jumps in the level of single series."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fasttucker.completion.analysis.series import Axis, other_modes, steps_along
+from fasttucker.completion.state import State
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """From each of the `cells` on, its series lies higher by one of the `sizes`."""
+
+    cells: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def none(cls, order: int) -> "Shifts":
+        return cls(np.zeros((0, order), np.int32), np.zeros(0))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def at(self, indices: np.ndarray, shape: Sequence[int], axis: Axis) -> np.ndarray:
+        total, others = np.zeros(len(indices)), other_modes(len(shape), axis)
+        for cell, size in zip(self.cells, self.sizes, strict=True):
+            is_later = steps_along(indices, shape, axis) >= steps_along(cell[None], shape, axis)
+            total[is_later & (indices[:, others] == cell[others]).all(axis=1)] += size
+        return total
+
+    def with_another(self, cell: np.ndarray, size: float) -> "Shifts":
+        return Shifts(np.vstack([self.cells, cell]), np.append(self.sizes, size))
+
+    def state(self) -> State:
+        return {"cells": self.cells, "sizes": self.sizes}
+
+    @classmethod
+    def from_state(cls, state: State, order: int) -> "Shifts":
+        return cls(state["cells"].reshape(len(state["sizes"]), order), state["sizes"].astype(float))
