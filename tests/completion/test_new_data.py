@@ -69,7 +69,7 @@ def test_updates_follow_a_shift_in_level_and_survive_saving(model, tmp_path):
 
 def test_a_repeated_coordinate_replaces_the_old_value_and_a_short_array_is_appended():
     completer, hour = fitted(), TRUTH[500:501]
-    entries = completer.report["data"]["entries"] + int(GIVEN[500:501].isna().sum(axis=None))
+    entries = completer.report["data"]["entries"] + int(GIVEN[500:501].isna().to_numpy().sum())
     completer.update(hour + 5)
     assert completer.report["data"]["entries"] == entries
     assert completer.predict([[500, 2]]) == pytest.approx(hour.c.item() + 5, abs=1.5)

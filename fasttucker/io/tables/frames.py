@@ -61,6 +61,11 @@ def is_table(data: Any) -> bool:
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """Each column keeps its own type, so that whole numbers with gaps stay exact."""
+    for place, kind in enumerate(table.schema.types):
+        # Polars numbers its categories without a sign, which pyarrow converts only from version 23.
+        if pa.types.is_dictionary(kind) and pa.types.is_unsigned_integer(kind.index_type):
+            signed = table[place].cast(pa.dictionary(pa.int64(), kind.value_type, kind.ordered))
+            table = table.set_column(place, table.column_names[place], signed)
     return table.to_pandas(
         types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind),
         ignore_metadata=True,
