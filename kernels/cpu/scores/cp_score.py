@@ -15,6 +15,7 @@ from fasttucker.kernels.cpu.scores.entries import (
     CACHED_SIZE,
     PREDICT,
     TRAIN,
+    prefetch_following,
     row_lanes,
     row_of,
 )
@@ -146,6 +147,7 @@ def cp_score(
     memory: Any,
 ) -> float:
     """See `entries.SCORE`."""
+    prefetch_following(plan, entries[0], per_entry, count if task == TRAIN else 0)
     scores = slopes = per_entry
     if task == TRAIN:
         scores, memory = carve(memory, count, plan.real)

@@ -12,7 +12,7 @@ from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.linking import Interface
-from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer
+from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer, prefetch
 from fasttucker.kernels.cpu.train.losses import differentiate_loss, sum_of
 
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
@@ -50,6 +50,15 @@ def row_lanes(rank: int, real: Any) -> int:
 @helper
 def row_of(entries: Any, entry: int, mode: int) -> int:
     return entries[0][entry * entries[1] + mode]
+
+
+@helper
+def prefetch_following(plan: Any, records: Any, per_entry: Any, count: int) -> None:
+    """Ask for the `count` entries after these. Another core has often just written them."""
+    for entry in range(count, 2 * count, 16):
+        prefetch(per_entry, entry)
+        for line in range(plan.order):
+            prefetch(records, entry * plan.order + 16 * line)
 
 
 @intrinsic(prefer_literal=True)

@@ -15,10 +15,14 @@ from typing import Any
 from numba import types
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper, linked, next_rolled, subroutine
+from fasttucker.kernels.cpu.runtime.jit import linked, subroutine
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, finish_scores, row_lanes
+from fasttucker.kernels.cpu.scores.entries import (
+    BACKWARD,
+    PREDICT,
+    row_lanes,
+)
 from fasttucker.kernels.cpu.scores.slices import (
     BLOCK,
     HEIGHT,
@@ -29,12 +33,16 @@ from fasttucker.kernels.cpu.scores.slices import (
     slice_plan,
     slice_stride,
 )
+from fasttucker.kernels.cpu.scores.table_entries import (
+    FIELDS,
+    INNER,
+    RUN,
+    SIZE,
+    STRIDE,
+    copy,
+    run_entries,
+)
 from fasttucker.kernels.cpu.train.losses import sum_of
-
-_RUN = 256  # Entries between the forward and the backward pass.
-_TALL = simd.REGISTERS // 4
-# After the ranks, `sizes` has these for each stage, that is, each mode but the last.
-_SIZE, _STRIDE, _INNER, _FIELDS = range(4)
 
 
 @functools.cache
@@ -52,7 +60,7 @@ def table_setup(
     shape: tuple[int, ...], ranks: tuple[int, ...], real: Any
 ) -> tuple[Plan, list[int], int]:
     """The plan, the sizes and the bytes of scratch memory."""
-    lanes, sizes, reals = row_lanes(ranks[-1], real), list(ranks), 4 * _RUN
+    lanes, sizes, reals = row_lanes(ranks[-1], real), list(ranks), 4 * RUN
     for mode, size in enumerate(stage_sizes(shape, ranks)):
         stride = slice_stride(size, real)
         sizes += size, stride, math.prod(shape[:mode]) * ranks[-1]
@@ -61,24 +69,14 @@ def table_setup(
     return _plan(len(shape), lanes, lanes < simd.lanes_of(real), real), sizes, scratch
 
 
-@helper
-def _copy(plan: Any, target: Any, source: Any, count: int) -> None:
-    at = 0
-    while at < count:
-        simd.store_first(
-            target, at, count - at, simd.load_first(source, at, count - at, plan.lanes)
-        )
-        at = next_rolled(at + plan.lanes - 1)
-
-
 @subroutine
 def _swap_axes(plan: Any, slices: Any, core: Any, rows: int, fields: Any, back: bool) -> None:
     """Copy a stage's (rows, ranks to come, inner) to the next core, which has the ranks first."""
-    inner, place = fields[_INNER], 0
-    for outer in range(0, fields[_SIZE], inner):
+    inner, place = fields[INNER], 0
+    for outer in range(0, fields[SIZE], inner):
         for row in range(rows):
-            own, other = slices[row * fields[_STRIDE] + outer :], core[place:]
-            _copy(plan, own if back else other, other if back else own, inner)
+            own, other = slices[row * fields[STRIDE] + outer :], core[place:]
+            copy(plan, own if back else other, other if back else own, inner)
             place += inner
 
 
@@ -108,9 +106,9 @@ def _run_stage(
 @subroutine
 def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> Any:
     """A stage's fields, its core and its slices, with the memory of the next stage."""
-    fields, rows = sizes[plan.order + mode * _FIELDS :], params[mode].size // sizes[mode]
-    core, memory = carve(memory, sizes[mode] * fields[_SIZE] if mode else 0, plan.real)
-    slices, memory = carve(memory, -(-rows // HEIGHT) * HEIGHT * fields[_STRIDE], plan.real)
+    fields, rows = sizes[plan.order + mode * FIELDS :], params[mode].size // sizes[mode]
+    core, memory = carve(memory, sizes[mode] * fields[SIZE] if mode else 0, plan.real)
+    slices, memory = carve(memory, -(-rows // HEIGHT) * HEIGHT * fields[STRIDE], plan.real)
     return fields, rows, core if mode else params[plan.order], slices, memory
 
 
@@ -118,95 +116,6 @@ def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> 
 def _clear(values: Any) -> None:
     for at in range(values.size):
         values[at] = 0
-
-
-@helper
-def _both_rows(plan: Any, job: Any, entry: int, at: int) -> Any:
-    (table, _, places), (factor, _, picks), width, _ = job
-    firsts, lasts = (
-        simd.row_starts(places, entry, 1, 1, _TALL),
-        simd.row_starts(picks, entry, 1, width, _TALL),
-    )
-    first = simd.gather_rows(table, firsts, at, width - at, plan.lanes)
-    return first, simd.gather_rows(factor, lasts, at, width - at, plan.lanes)
-
-
-@subroutine
-def _score_entries(plan: Any, job: Any, count: int) -> None:
-    entry = types.int64(0)
-    while entry < count:
-        total, at = simd.fill(plan.real(0), _TALL, plan.lanes), types.int64(0)
-        while True:
-            first, last = _both_rows(plan, job, entry, at)
-            total, at = total + first * last, at + plan.lanes
-            if plan.is_narrow or at >= job[2]:
-                break
-        simd.store(job[3], entry, simd.sum_each_row(total))
-        entry += _TALL
-
-
-@subroutine
-def _differentiate_entries(plan: Any, job: Any, count: int) -> None:
-    ((_, table_grad, places), (_, grad, picks), width, slopes), entry = job, types.int64(0)
-    while entry < count:
-        at, slope = types.int64(0), simd.column(slopes, entry, 1, _TALL)
-        while True:
-            first, last = _both_rows(plan, job, entry, at)
-            firsts = simd.row_starts(places, entry, 1, 1, _TALL)
-            simd.scatter_add(table_grad, firsts, at, width - at, last * slope)
-            if grad.size:
-                lasts = simd.row_starts(picks, entry, 1, width, _TALL)
-                simd.scatter_add(grad, lasts, at, width - at, first * slope)
-            at += plan.lanes
-            if plan.is_narrow or at >= width:
-                break
-        entry += _TALL
-
-
-@subroutine
-def _run_entries(
-    plan: Any, task: int, sizes: Any, tables: Any, batch: Any, objective: Any, memory: Any
-) -> float:
-    """The dot products and their gradients. Copies of a run's last entry fill its last tile."""
-    (params, grads, table, table_grad), (records, count, per_entry), last = (
-        tables,
-        batch,
-        plan.order - 1,
-    )
-    places, memory = carve(memory, _RUN, types.int32)
-    picks, memory = carve(memory, _RUN, types.int32)
-    scores, memory = carve(memory, _RUN, plan.real)
-    slopes, loss = carve(memory, _RUN, plan.real)[0], 0.0
-    sides, fields = (
-        ((table, table_grad, places), (params[last], grads[last], picks)),
-        sizes[plan.order :],
-    )
-    for first in range(0, count, _RUN):
-        size, own, given = (
-            min(_RUN, count - first),
-            records[first * plan.order :],
-            per_entry[first:],
-        )
-        for entry in range(size):
-            place = own[entry * plan.order + last - 1] * fields[(last - 1) * _FIELDS + _STRIDE]
-            for mode in range(last - 1):
-                place += own[entry * plan.order + mode] * fields[mode * _FIELDS + _INNER]
-            places[entry], picks[entry] = place, own[entry * plan.order + last]
-        entry = size
-        while entry % _TALL:
-            places[entry], picks[entry], slopes[entry] = places[size - 1], picks[size - 1], 0
-            entry = next_rolled(entry)
-        if task == BACKWARD:
-            _copy(plan.slices, slopes, given, size)
-        else:
-            _score_entries(plan, (sides[0], sides[1], sizes[last], scores), size)
-        finishing = objective, given, params[last + 2], grads[last + 2]
-        loss += finish_scores(task, finishing, scores, slopes, size)
-        if task == PREDICT:
-            _copy(plan.slices, given, scores, size)
-        else:
-            _differentiate_entries(plan, (sides[0], sides[1], sizes[last], slopes), size)
-    return loss
 
 
 @linked
@@ -234,9 +143,9 @@ def table_score(
             _swap_axes(plan.slices, before[2], core, before[1], before[0], False)
         _run_stage(
             plan.slices,
-            (core, sizes[mode], fields[_SIZE]),
+            (core, sizes[mode], fields[SIZE]),
             params[mode],
-            (table, fields[_STRIDE]),
+            (table, fields[STRIDE]),
             (nothing, nothing),
             False,
             free,
@@ -245,9 +154,9 @@ def table_score(
     table_grad, free = carve(free, 0 if task == PREDICT else table.size, plan.real)
     _clear(table_grad)
     tables = params, grads, table, table_grad
-    loss = _run_entries(plan, task, sizes, tables, (entries[0], count, per_entry), objective, free)
+    loss = run_entries(plan, task, sizes, tables, (entries[0], count, per_entry), objective, free)
     for row in range(rows if task == BACKWARD else 0):
-        loss += 0 * sum_of(table[row * fields[_STRIDE] :], fields[_SIZE])
+        loss += 0 * sum_of(table[row * fields[STRIDE] :], fields[SIZE])
 
     for mode in range(last - 1, -1 if task != PREDICT else last, -1):
         core_grad, rest = carve(free, core.size if mode else 0, plan.real)
@@ -255,9 +164,9 @@ def table_score(
         targets = core_grad if mode else grads[plan.order], grads[mode]
         _run_stage(
             plan.slices,
-            (core, sizes[mode], fields[_SIZE]),
+            (core, sizes[mode], fields[SIZE]),
             params[mode],
-            (table_grad, fields[_STRIDE]),
+            (table_grad, fields[STRIDE]),
             targets,
             True,
             rest,
