@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from fasttucker.completion.analysis.effects import RowEffects, backfit
 from fasttucker.completion.analysis.gaps import (
@@ -254,7 +254,7 @@ def _make_rising(effects: np.ndarray, counts: np.ndarray) -> None:
     """Errors do not shrink deeper into a gap, nor when the other series go missing too."""
     for own, seen in zip(effects.reshape(2, -1), counts.reshape(2, -1), strict=True):
         if len(at := np.flatnonzero(seen)):
-            rising = optimize.isotonic_regression(own[at], weights=seen[at]).x
+            rising = scipy.optimize.isotonic_regression(own[at], weights=seen[at]).x
             own[:] = np.interp(np.arange(_DEPTHS), at, rising)
     if not counts[:_DEPTHS].any():
         effects[:_DEPTHS] = effects[_DEPTHS:]

@@ -5,7 +5,7 @@ The noise is correlated as the held-out errors were, and part of it is the model
 """
 
 import numpy as np
-from scipy import special
+import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
 from fasttucker.completion.predictor import Predictor
@@ -37,7 +37,7 @@ def draw(predictor: Predictor, cells: np.ndarray, count: int, seed: int) -> np.n
             shared = rng.standard_normal((count, doubts.shape[1])) @ doubts.T / (sizes + 1e-300)
             share = _MODEL_SHARE * (sizes > 0)
             noise = np.sqrt(1 - share) * noise + np.sqrt(share) * shared
-    values = predictor.estimate(cells, 2 * special.ndtr(noise) - 1, ahead=True)[1]
+    values = predictor.estimate(cells, 2 * scipy.special.ndtr(noise) - 1, ahead=True)[1]
     if predictor.known and len(at := predictor.meanings.of_kind(cells, "cumulative")):
         values[:, at] = sorted_within_gaps(
             predictor.known, predictor.gaps.axis, cells[at], values[:, at]

@@ -1,7 +1,7 @@
 """Finding the lags, such as a day and a week, at which an ordered mode repeats itself."""
 
 import numpy as np
-from scipy import fft
+import scipy
 
 from fasttucker.completion.analysis.series import Axis, SeriesIndex, ranges
 from fasttucker.completion.analysis.variables import ranks_of
@@ -66,9 +66,9 @@ def _autocorrelation(known: SeriesIndex, mode: int) -> tuple[np.ndarray, np.ndar
     """Of the longest series, and the number of pairs behind each lag."""
     size = known.data.shape[mode]
     dense = ranked_series(known, (mode,), size, _MAX_CELLS)
-    length = fft.next_fast_len(2 * size, real=True)
-    power = (np.abs(fft.rfft(dense, length)) ** 2).sum(axis=1, dtype=np.float64)
-    products, pairs = fft.irfft(power, length)[:, :size]
+    length = scipy.fft.next_fast_len(2 * size, real=True)
+    power = (np.abs(scipy.fft.rfft(dense, length)) ** 2).sum(axis=1, dtype=np.float64)
+    products, pairs = scipy.fft.irfft(power, length)[:, :size]
     pairs = pairs.clip(0)
     # Treating a tenth of the variance as noise keeps the estimate near a valid correlation.
     correlation = 0.9 * products / (pairs + 10)

@@ -1,7 +1,7 @@
 """Finding the cycles of an axis, such as a day and a week, from the spectrum of its series."""
 
 import numpy as np
-from scipy import fft
+import scipy
 
 from fasttucker.completion.analysis.lags import ranked_series
 from fasttucker.completion.analysis.series import Axis, SeriesIndex
@@ -58,8 +58,8 @@ def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
     """The number of steps after which the gaps recur, if they do."""
     seen = ranked_series(known, axis, _MAX_STEPS, 1 << 17)[1]
     seen -= seen.mean(axis=1, keepdims=True)
-    power = (np.abs(fft.rfft(seen, 2 * seen.shape[1])) ** 2).sum(axis=0)
-    alike = fft.irfft(power)[: min(seen.shape[1] // 4, _LONGEST)]
+    power = (np.abs(scipy.fft.rfft(seen, 2 * seen.shape[1])) ** 2).sum(axis=0)
+    alike = scipy.fft.irfft(power)[: min(seen.shape[1] // 4, _LONGEST)]
     if len(alike) < 3 or alike[0] <= 0:
         return None
     # A long gap is like itself at every small lag; a rhythm is like itself again after a dip.
@@ -112,8 +112,8 @@ def _prominence(series: np.ndarray) -> np.ndarray:
     steps = series.shape[1]
     # Differences flatten the spectrum, so that its slope leaks into no line.
     flat = np.diff(series, axis=1, prepend=series[:, :1]) + 0.1 * series
-    length = 2 * fft.next_fast_len(_PADDING * steps // 2, real=True)
-    power = (np.abs(fft.rfft(flat, length)) ** 2).sum(axis=0, dtype=np.float64)
+    length = 2 * scipy.fft.next_fast_len(_PADDING * steps // 2, real=True)
+    power = (np.abs(scipy.fft.rfft(flat, length)) ** 2).sum(axis=0, dtype=np.float64)
     power += 1e-6 * power.mean() + 1e-30
     coarse = np.pad(power[::_PADDING], _SURROUNDINGS // 2, "reflect")
     floor = np.median(np.lib.stride_tricks.sliding_window_view(coarse, _SURROUNDINGS + 1), axis=1)

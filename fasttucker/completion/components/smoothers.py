@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy
 
 from fasttucker.checks import check_whole
 from fasttucker.completion.analysis.gaps import Queries
@@ -144,7 +144,7 @@ def row_covariance(
     """Pairwise correlations, shrunk towards their mean as far as they look like noise."""
 
     def pair_sums(entries: np.ndarray) -> np.ndarray:
-        matrix = sparse.csr_array((entries, rows, starts), (len(starts) - 1, size))
+        matrix = scipy.sparse.csr_array((entries, rows, starts), (len(starts) - 1, size))
         # Evenly spaced fibres estimate a small matrix well enough.
         matrix = matrix[:: 1 + len(rows) // 200_000]
         if matrix.nnz > 0.02 * matrix.shape[0] * size:
@@ -227,7 +227,7 @@ def _likeliest_terms(
     start = min(map(np.array, guesses), key=objective)
     simplex = np.vstack([start, start + 1.5 * np.eye(len(start))])
     settings = {"initial_simplex": simplex, "maxfev": 150, "xatol": 5, "fatol": 5e-4}
-    best = optimize.minimize(
+    best = scipy.optimize.minimize(
         objective, start, method="Nelder-Mead", bounds=limits, options=settings
     )
     return _covariance_terms(best.x)

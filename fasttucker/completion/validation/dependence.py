@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
 from fasttucker.completion.analysis.series import Axis, other_modes, steps_along
@@ -51,7 +51,7 @@ class Dependence:
         found = []
         for alone in (0, ALONE):
             at = np.flatnonzero(validation.kinds & ALONE == alone)[: 4 * _MAX_PAIRS]
-            scores = special.ndtri(ranks_of(ratios[at]) / (len(at) + 1))
+            scores = scipy.special.ndtri(ranks_of(ratios[at]) / (len(at) + 1))
             timing = (
                 _in_time(scores, folds[at], series[at], steps[at], widths[at])
                 if structure.axis

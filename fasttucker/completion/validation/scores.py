@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from fasttucker.completion.state import State
 
@@ -51,7 +51,7 @@ class Scores:
         # Few independent errors leave their own size in doubt, as in Student's t. Whole runs differ
         # more than normal errors would, so each counts for a little less than one.
         upper = (1 + levels) / 2
-        doubt = special.stdtrit(max(0.8 * count, 3), upper) / special.ndtri(upper)
+        doubt = scipy.special.stdtrit(max(0.8 * count, 3), upper) / scipy.special.ndtri(upper)
         return cls(-low * doubt, high * doubt)
 
     def at(self, levels: np.ndarray) -> np.ndarray:

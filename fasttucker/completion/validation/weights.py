@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, KINDS, LONG
 from fasttucker.completion.validation.folds import Validation
@@ -44,7 +44,9 @@ class _Evidence:
         ridge = np.eye(size) * (0.5 / self.count + 1e-9)
         root = np.linalg.cholesky(self.moments / np.outer(scales, scales) + ridge)
         # Minimising w'Mw on the simplex is this non-negative least squares, rescaled.
-        weights = optimize.nnls(root.T, np.linalg.solve(root, scales.min() / scales))[0] / scales
+        weights = (
+            scipy.optimize.nnls(root.T, np.linalg.solve(root, scales.min() / scales))[0] / scales
+        )
         weights[weights < _MIN_WEIGHT * weights.sum()] = 0
         return weights / weights.sum()
 
