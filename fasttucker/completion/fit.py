@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fasttucker.completion.analysis import suspects
 from fasttucker.completion.analysis.gaps import Queries
@@ -55,7 +56,8 @@ def fit_predictor(
     check_domain(options.transform, data)
     if options.model in NETWORKS:  # They show their own epochs.
         return _fit(data, options, progress, wanted)
-    with reporter(progress, _PROGRESS_STEPS) as report:
+    # After each small product, BLAS's threads would go on spinning beside the kernels'.
+    with reporter(progress, _PROGRESS_STEPS) as report, threadpool_limits(1, "blas"):
         return _fit(data, options, report, wanted)
 
 

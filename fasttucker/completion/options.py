@@ -51,7 +51,7 @@ class Budget(NamedTuple):
 
 EFFORTS = {
     "fast": Budget(1, 2, 20, 1, 32, 32, False, 0, (), 0),
-    "normal": Budget(3, 8, 32, 6, 160, 64, True, 80_000, (64, 64), 5),
+    "normal": Budget(3, 8, 32, 6, 160, 64, True, 80_000, (64, 64), 7),
     "best": Budget(5, 40, 64, 10, 600, 64, True, 800_000, (128, 128), 10),
 }
 

@@ -261,11 +261,15 @@ def _train(
         np.where(signs < 0, *_NOISE), 0
     ).astype(np.float32)
     parts, corrections, networks = _parts(validation), np.zeros(len(errors)), []
+    # Few rows are gone over more often, and a pilot less.
+    budget = options.budget
+    epochs = budget.epochs * np.clip(budget.learned_rows / len(errors), 1, 2) * count / _PARTS
+    epochs = round(float(epochs))
     for part in range(count):
         own, rest = np.flatnonzero(parts == part), np.flatnonzero(parts != part)
         if not len(own) or not weights[rest].any():
             return None
-        features = clean[:, rest].reshape(2 * len(rest), -1)
+        features = clean.take(rest, axis=1).reshape(2 * len(rest), -1)
         for first in range(0, len(features), len(noise)):
             features[first : first + len(noise)] += noise[: len(features) - first]
         network = fit_perceptron(
@@ -275,7 +279,7 @@ def _train(
             hidden=options.budget.hidden,
             loss="huber",
             loss_scale=0.2 if power == 1 else 1.0,
-            epochs=options.budget.epochs,
+            epochs=epochs,
             lr=0.01,
             weight_decay=0.7,
             seed=options.seed + part,
@@ -283,7 +287,7 @@ def _train(
         networks.append(
             Perceptron((*network.tables[:-2], *(x * spread for x in network.tables[-2:])))
         )
-        corrections[own] = _correction(networks[-1:], clean[:, own])
+        corrections[own] = _correction(networks[-1:], clean.take(own, axis=1))
         if part == 1:
             before, *after = (
                 (weights * np.abs(targets - x * corrections) ** power)[parts < 2].sum()
