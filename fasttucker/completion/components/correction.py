@@ -28,11 +28,13 @@ _MAX_ACROSS_ENTRIES = 64
 
 
 class Direction(NamedTuple):
-    """An axis, or with a `period` its steps of one phase. One that `leads` is tried first."""
+    """An axis, or with a `period` its steps of one phase. One that `leads` is tried first,
+    and a `rough` one only serves a comparison."""
 
     axis: Axis
     period: int = 1
     leads: bool = False
+    rough: bool = False
 
 
 def directions_of(structure: Structure) -> list[Direction]:
@@ -112,13 +114,20 @@ def fit_correction(
 def _attempt(
     validation: Validation, residuals: list[np.ndarray], errors: np.ndarray, direction: Direction
 ) -> _Attempt:
-    structure, first, (axis, period, _) = validation.structure, validation.folds[0].known, direction
+    structure, first, (axis, period, _, rough) = (
+        validation.structure,
+        validation.folds[0].known,
+        direction,
+    )
     ordered, short = axis in structure.axes, structure.shape[axis[0]] <= MAX_ACROSS_ROWS
+    rough |= not validation.options.budget.searches
     smoother: AlongSeries | AcrossFibres
     if not ordered and short and first.along(axis).lengths.mean() <= _MAX_ACROSS_ENTRIES:
         smoother = AcrossFibres(axis[0])
     else:
-        smoother = fit_along_series(first, residuals[0], axis, structure.variables, ordered, period)
+        smoother = fit_along_series(
+            first, residuals[0], axis, structure.variables, ordered, period, rough
+        )
     outputs, left = [], []
     for fold, own in zip(validation.folds, residuals, strict=True):
         smoothed, passed = smoother.condition(fold.known, own)

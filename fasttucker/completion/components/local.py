@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fasttucker.completion.analysis.transforms import Transform
-from fasttucker.completion.components.correction import directions_of
+from fasttucker.completion.components.correction import Direction, directions_of
 from fasttucker.completion.components.means import Means
 from fasttucker.completion.components.protocol import Candidate, Search
 
@@ -17,7 +17,12 @@ class Local(Means):
         smoothest, directions = (*structure.axes, ())[0], directions_of(structure)
 
         def loss(transform: Transform) -> float:
-            trial = cls.of_effects(search, transform, smoothest, directions[: bool(smoothest)])
+            trial = cls.of_effects(
+                search,
+                transform,
+                smoothest,
+                [Direction(smoothest, rough=True)] if smoothest else [],
+            )
             return validation.loss(trial.predicted)
 
         transform = (

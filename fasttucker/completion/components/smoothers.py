@@ -174,8 +174,12 @@ def fit_along_series(
     variables: Variables,
     ordered: bool,
     period: int = 1,
+    rough: bool = False,
 ) -> AlongSeries:
-    """Choose the covariance by maximum likelihood. An unordered axis only shares a level."""
+    """Choose the covariance by maximum likelihood. An unordered axis only shares a level.
+
+    A `rough` fit looks at fewer entries.
+    """
     series = known.along(axis, period)
     ranked, members = residuals[series.order], np.ones(len(residuals), bool)
     if not ordered or variables.mode in axis or variables.count > _MAX_OWN_TERMS:
@@ -183,10 +187,15 @@ def fit_along_series(
     groups = variables.of(known.data.indices)[series.order]
     few = variables.counts(known.data.indices) < _MIN_OWN_ENTRIES
     terms = np.empty((variables.count, 7))
+    size = (
+        max(_LIKELIHOOD_ENTRIES // (2 * variables.count), 2 * _PIECE)
+        if rough
+        else _LIKELIHOOD_ENTRIES
+    )
     if few.any():
-        terms[few] = _likeliest_terms(series, ranked, members, ordered)
+        terms[few] = _likeliest_terms(series, ranked, members, ordered, size)
     for variable in np.flatnonzero(~few):
-        terms[variable] = _likeliest_terms(series, ranked, groups == variable, ordered)
+        terms[variable] = _likeliest_terms(series, ranked, groups == variable, ordered, size)
     return AlongSeries(axis, variables, terms, period)
 
 
@@ -203,9 +212,9 @@ def _covariance_terms(logs: np.ndarray) -> np.ndarray:
 
 
 def _likeliest_terms(
-    series: Series, ranked: np.ndarray, members: np.ndarray, ordered: bool
+    series: Series, ranked: np.ndarray, members: np.ndarray, ordered: bool, size: int
 ) -> np.ndarray:
-    times, values, starts = _sample_pieces(series, ranked, members)
+    times, values, starts = _sample_pieces(series, ranked, members, size)
     values = values / (np.sqrt(np.mean(values**2)) + 1e-200)
     groups, record = np.zeros(len(starts) - 1, np.int64), np.empty((len(values), 8))
 
@@ -226,7 +235,12 @@ def _likeliest_terms(
 
     start = min(map(np.array, guesses), key=objective)
     simplex = np.vstack([start, start + 1.5 * np.eye(len(start))])
-    settings = {"initial_simplex": simplex, "maxfev": 150, "xatol": 5, "fatol": 5e-4}
+    settings = {
+        "initial_simplex": simplex,
+        "maxfev": 150 if size == _LIKELIHOOD_ENTRIES else 40,
+        "xatol": 5,
+        "fatol": 5e-4,
+    }
     best = scipy.optimize.minimize(
         objective, start, method="Nelder-Mead", bounds=limits, options=settings
     )
@@ -234,12 +248,12 @@ def _likeliest_terms(
 
 
 def _sample_pieces(
-    series: Series, ranked: np.ndarray, members: np.ndarray
+    series: Series, ranked: np.ndarray, members: np.ndarray, size: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(times, values, starts) of the members, or of evenly spaced stretches if they are many."""
     places = np.flatnonzero(members)
-    if len(places) > _LIKELIHOOD_ENTRIES:
-        heads = np.linspace(0, len(places) - _PIECE, _LIKELIHOOD_ENTRIES // _PIECE).astype(int)
+    if len(places) > size:
+        heads = np.linspace(0, len(places) - _PIECE, size // _PIECE).astype(int)
         places = places[(heads[:, None] + np.arange(_PIECE)).ravel()]
     firsts = np.isin(places, series.starts) | (np.diff(places, prepend=-2) != 1)
     return series.times[places], ranked[places], np.append(np.flatnonzero(firsts), len(places))
