@@ -25,7 +25,7 @@ _RANKS = (4, 16, 32, 64)
 _PILOT_ENTRIES = 200_000
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
 _KEPT_SAMPLES, _KEPT_DRAWS, _KEPT_BYTES = 10, 4, 64 << 20
-_MIN_GAIN = 0.01
+_MIN_GAIN, _CLOSE_FIT = 0.01, 1.15
 # A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
 # and risks large errors later, so they must lower its error by about 6% and 4%.
 _LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
@@ -43,9 +43,14 @@ class Bayes(Corrected):
         search.choices |= {"rank": best.sampler.rank, "lags": lags}
         bases = [best.posterior, *(chains.in_fold(x.known.data) for x in validation.folds[1:])]
         directions = directions_of(validation.structure) if search.options.corrects else ()
-        return cls.tuned(
+        candidate = cls.tuned(
             validation, best.transform, bases, chains.final, directions, True, chains.in_fold
         )
+        rivals = [validation.loss(x.predicted) for x in search.candidates.values()]
+        chains.leads = (
+            validation.loss(candidate.predicted) < min(rivals, default=np.inf) + _MIN_GAIN
+        )
+        return candidate
 
     @staticmethod
     def read_base(state: State, device: Any) -> Posterior:
@@ -82,7 +87,7 @@ class _Chains:
         self._train, self._sweeps = search.validation.folds[0].known.data, itertools.count()
         self._lags = self._choose_lags()
         self.best = self._choose()
-        self._samplers = [self.best.sampler]
+        self._samplers, self.leads = [self.best.sampler], False
 
     def in_fold(self, data: Observations) -> Posterior:
         """The chosen model on another fold's entries. The chosen chain has seen the ones that this
@@ -103,8 +108,18 @@ class _Chains:
         """The independent chains go on with all the data, and their samples are pooled."""
         working, first = self._working(data, self.best.transform), self.best.sampler
         kept = max(1, min(_KEPT_SAMPLES, _KEPT_BYTES // first.table.nbytes))
+        # Chains settle on different factors, so their mean beats one long chain by a few percent.
+        wanted = min(
+            kept, self._options.budget.chains if self.leads and not self._options.sweeps else 1
+        )
+        for _ in range(wanted - len(self._samplers)):
+            if not (sampler := self._another(working)):
+                break
+            self._samplers.append(sampler)
         samplers, samples = self._samplers[: min(kept, 5)], []
-        sweeps = self._options.sweeps or round(self._options.budget.final_sweeps * self._share)
+        sweeps = self._options.sweeps or round(
+            self._options.budget.final_sweeps * self._share * min(len(samplers), 3) ** 0.4
+        )
         for sampler in samplers:
             sampler.observe(working)
             own = -(-sweeps // len(samplers))
@@ -118,6 +133,18 @@ class _Chains:
             self._rows.with_average_rows(deviations, len(samples)).astype(np.float16),
         )
         return self._posterior(samples, beliefs)
+
+    def _another(self, working: Observations) -> Sampler | None:
+        """A chain from another start, if it soon fits as closely as the chosen one."""
+        model, seed = self.best.sampler, self._options.seed + next(self._sweeps)
+        sampler = Sampler(working, min(model.rank, _RANKS[1]), seed, model.lags, model.noise_modes)
+        self._sample(sampler, self._trial // 2, 1, 1)
+        sampler = sampler.grown(model.rank)
+        for _ in range(2):
+            self._sample(sampler, self._trial, 1, 1)
+            if sampler.losses[-1] < _CLOSE_FIT * model.losses[-1]:
+                return sampler
+        return None
 
     def _choose(self) -> _Chain:
         search, budget, ranks = self._search, self._options.budget, self._ranks()

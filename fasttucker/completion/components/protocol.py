@@ -101,6 +101,7 @@ class Search:
 
     def widen(self, folds: int) -> None:
         """Hold out more entries, and have every candidate, as it was tuned, predict them."""
+        folds = min(folds, self.validation.folds_afforded)
         if folds <= (first := len(self.validation.folds)):
             return
         # One that earns next to no weight is not worth the time.

@@ -17,6 +17,7 @@ from fasttucker.data.observations import Observations
 
 _SHARE, _LATER_SHARE, _MAX_ENTRIES = 0.1, 0.14, 100_000
 # Small data is held out several times over, to reach about this many entries and long runs.
+_FULL_SIZE = 250_000
 _WANTED_ENTRIES, _WANTED_RUNS = 2000, 200
 _DEPTHS, _MAX_RELEVANCE = 12, 12.0
 
@@ -54,7 +55,7 @@ class Validation:
         keeps_entries: bool = True,
     ) -> "Validation":
         first = cls(holdouts, structure, options, [], keeps_entries).with_folds(1)
-        return first.with_folds(min(first.folds_wanted, most_folds))
+        return first.with_folds(min(first.folds_wanted, most_folds, first.folds_afforded // 4))
 
     @property
     def folds_wanted(self) -> int:
@@ -66,6 +67,12 @@ class Validation:
         independent = 1 / (np.bincount(runs, real) ** 2).sum()
         wanted = max(_WANTED_ENTRIES / len(self.truth), _WANTED_RUNS / independent)
         return math.ceil(wanted * len(self.folds))
+
+    @property
+    def folds_afforded(self) -> int:
+        """Each fold costs a pass over all the entries, so large data gets fewer."""
+        most = self.options.budget.most_folds
+        return max(2, most * _FULL_SIZE // len(self.holdouts.known.data))
 
     def with_folds(self, count: int, ready: "Validation | None" = None) -> "Validation":
         """With more folds. Those of `ready` serve, if it is of the same values."""
