@@ -1,4 +1,4 @@
-"""`auto` against every baseline and our other models, its intervals, and wild readings."""
+"""`auto` against every baseline and our networks, its intervals, and wild readings."""
 
 import functools
 import itertools
@@ -45,18 +45,14 @@ def _compare(ours: list[float], rivals: dict[str, list[float]]) -> str:
 
 
 def tensors(folder: Path) -> None:
-    columns = "RMSE", "To best baseline", "To best network", "To bayes or interpolate"
+    columns = "RMSE", "To best baseline", "To best network"
     print_header("Tensor", "Observed", "Gaps", *columns, "Coverage", "Worst decile", "CPU seconds")
     for split in SPLITS:
         name, observed, gaps = split
         key = f"{name}-{observed}-{gaps}-baselines"
         peers = cases.remembered(folder, key, functools.partial(baseline_errors, *split))
         auto = on_split(folder, *split, "auto-0")
-        parts = {
-            model: on_split(folder, *split, model, model=model)["by_variable"]
-            for model in ("bayes", "interpolate")
-        }
-        groups = peers, network_errors(folder, *split), parts
+        groups = peers, network_errors(folder, *split)
         print_row(
             name, f"{observed:.0%}", gaps, f"{auto['rmse']:.4g}",
             *(_compare(auto["by_variable"], rivals) for rivals in groups),

@@ -13,15 +13,15 @@ SEEDS = range(5)
 SPLITS = (("nyc_taxi", 0.1), ("nyc_taxi", 0.2), ("pacific_oisst", 0.1))
 TIME_MODE = 2
 CP = {"model": "cp", "rank": 5, "transform": "log1p"}
-# These two run on autograd, a hundred times slower, so they take larger steps and fewer of them.
-ON_AUTOGRAD = {"lr": 0.01, "epochs": 60}
+# These two cost several times as much an epoch, so they take larger steps and fewer of them.
+PERCEPTRON = {"lr": 0.01, "epochs": 60}
 MODELS: dict[str, dict[str, Any]] = {
     "M1": CP,
     "M2": {**CP, "model_options": {"nonnegative": True}, "smoothness": {TIME_MODE: 1e-6}},
     "M3": {**CP, "model_options": {"nonnegative": True, "biases": True}},
     "M4": {**CP, "loss": "cauchy"},
-    "M5": {"model": "ncf", **ON_AUTOGRAD},
-    "M6": {"model": "neumf", **ON_AUTOGRAD},
+    "M5": {"model": "ncf", **PERCEPTRON},
+    "M6": {"model": "neumf", **PERCEPTRON},
     "M7": {"model": "bayes", "rank": 30},
     "M8": {"model": "neutucf"},
     "KaBiN": {"model": "kabin"},
