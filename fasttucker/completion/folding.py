@@ -323,7 +323,7 @@ def _is_foreign(fitted: Predictor, arrival: Arrival) -> bool:
     if fitted.known is not None or not arrival.by_position:
         return False
     data = arrival.data.take(slice(None, None, 1 + len(arrival.data) // 1000))
-    data = data.take((data.indices < fitted.shape).all(axis=1))
+    data = data.take(np.flatnonzero((data.indices < fitted.shape).all(axis=1)))
     low, high = fitted.interval(data.indices, 0.9)
     return bool(np.count_nonzero((data.values < low) | (data.values > high)) > len(data) / 3)
 

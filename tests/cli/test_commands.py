@@ -62,6 +62,12 @@ def test_zero_negative_and_extreme_values_keep_their_units(run, scale):
     np.testing.assert_allclose(pd.read_csv("out.csv")["v"], line, atol=0.05 * scale)
 
 
+def test_tune_reports_its_trials(run):
+    synthetic.readings(days=4).to_csv("pm.csv", index=False)
+    report = json.loads(run("fit pm.csv -o model --model cp --tune --epochs 8 --json").out)
+    assert len({trial["rank"] for trial in report["trials"]}) > 1
+
+
 def test_bounds_and_max_gap(run):
     Path("a.csv").write_text("step,v\n0,1.5\n1,\n2,2.5\n3,\n4,\n5,9.5\n6,9.5\n")
     run(f"impute a.csv -o out.csv --bounds 5, --max-gap 1 {QUICK}")

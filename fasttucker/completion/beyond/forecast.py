@@ -115,7 +115,7 @@ class Forecast:
         horizons = rng.integers(_HORIZONS[number - 1] + 1 if number else 1, longest + 1, len(cells))
         # The record ends at a step that has some entry, so the trials start from such steps too.
         started = history.last_seen[targets - horizons, series] >= 0
-        started &= np.isfinite(history.values).any(axis=1)[targets - horizons]
+        started &= np.isfinite(history.values).sum(axis=1)[targets - horizons] > 0
         if started.sum() < _MIN_TRIALS:
             return None
         targets, series, horizons = targets[started], series[started], horizons[started]
