@@ -93,7 +93,10 @@ class _Chains:
         """The chosen model on another fold's entries. The chosen chain has seen the ones that this
         fold hides, so it must first forget them."""
         model, working = self.best.sampler, self._working(data, self.best.transform)
-        if len(data) < 20 * model.rank * sum(sorted(working.shape)[:-1]) / working.order:
+        longest = int(np.argmax(working.shape))
+        is_small = len(data) < 20 * model.rank * sum(sorted(working.shape)[:-1]) / working.order
+        # A whole fibre leaves its level in the other modes' rows, however large the data.
+        if is_small or self._validation.holdouts.hides_whole(longest):
             seed = self._options.seed + next(self._sweeps)
             sampler = Sampler(working, model.rank, seed, model.lags, model.noise_modes)
             self._samplers.append(sampler)
@@ -101,7 +104,7 @@ class _Chains:
         # The other modes' rows have so many entries that a tenth of them leaves no trace.
         sampler = model.grown(model.rank)
         sampler.observe(working)
-        sampler.restart(int(np.argmax(working.shape)))
+        sampler.restart(longest)
         return self._posterior(self._sample(sampler, self._trial // 6, self._trial // 3, 1))
 
     def final(self, data: Observations) -> Posterior:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fasttucker.completion.analysis.gaps import END, Queries
+from fasttucker.completion.analysis.gaps import EMPTY, END, Queries
 from fasttucker.completion.analysis.series import SeriesIndex, axis_length, other_modes, steps_along
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.protocol import Candidate, Search
@@ -195,6 +195,8 @@ class Learned:
             around, *more, understood = self.surroundings.describe(self._grid, queries, guess)
             differences, telling = np.hstack([differences, around]), telling + TELLING
             plain += more
+            # An empty series has no surroundings, and the few tried would be learnt by heart.
+            understood &= queries.kinds < EMPTY
         # In units of the error that is to be expected, a calm hour and a storm look alike.
         size = np.sqrt(np.square(differences[:, :telling]).mean(axis=1) + self.floor**2)
         differences = np.arcsinh(differences / size[:, None])

@@ -113,6 +113,12 @@ class Holdouts:
     def has_long_gaps(self) -> bool:
         return bool(self.record or self.blocks)
 
+    def hides_whole(self, mode: int) -> bool:
+        """Whether some of the gaps drawn are whole fibres along this mode."""
+        if self.blocks:
+            return self.blocks.whole and self.blocks.mode == mode
+        return "series" in self.shares and mode in self.axis
+
     @property
     def pattern(self) -> tuple[str, int | None]:
         """The main kind of real gap, as the option `gaps` names it, and its mode."""

@@ -137,3 +137,16 @@ def test_steps_that_are_never_observed_are_filled_about_as_well_as_by_lines(blan
 def test_closed_hours_are_not_in_the_reported_error():
     given = holed(weather().between_time("09:00", "18:00"))
     assert ft.Completer("interpolate").fit(given).report["validation"]["rmse"] < 0.6
+
+
+def test_no_fold_s_model_has_seen_the_levels_of_the_series_that_it_hides():
+    """Each series has a level of its own, which nothing else predicts."""
+    reported = actual = 0
+    for rng in map(np.random.default_rng, range(3)):
+        array = rng.normal(size=(10, 10, 1)) + np.sin(np.arange(200) / 4)
+        array += rng.normal(0, 0.1, array.shape)
+        train, test = hide(entries(array), 0.8, "fibres", seed=0, mode=2)
+        completer = ft.Completer("bayes", progress=False).fit(train)
+        reported += completer.report["validation"]["rmse"]
+        actual += completer.score(test)["rmse"]
+    assert reported / actual == pytest.approx(1.05, abs=0.17)
