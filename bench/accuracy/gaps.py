@@ -38,7 +38,7 @@ def measure(name: str, kind: str, **options: Any) -> dict[str, float]:
     }
 
 
-def _runs(folder: Path, kinds: Any, effort: str = "normal") -> pd.DataFrame:
+def _runs(folder: Path, kinds: Any, names: Any, effort: str = "normal") -> pd.DataFrame:
     return pd.DataFrame(
         {
             (kind, name): cases.remembered(
@@ -47,7 +47,7 @@ def _runs(folder: Path, kinds: Any, effort: str = "normal") -> pd.DataFrame:
                 functools.partial(measure, name, kind, effort=effort),
             )
             for kind in kinds
-            for name in masks.DEVELOPMENT
+            for name in names
         }
     ).T
 
@@ -57,7 +57,7 @@ def _typical(ratios: pd.Series) -> str:
 
 
 def gaps(folder: Path) -> None:
-    runs = _runs(folder, masks.MASKS)
+    runs = _runs(folder, masks.MASKS, masks.DEVELOPMENT)
     print_header("RMSE to linear; coverage", *masks.MASKS)
     for name in masks.DEVELOPMENT:
         own = (runs.loc[kind, name] for kind in masks.MASKS)
@@ -70,9 +70,9 @@ def gaps(folder: Path) -> None:
 
 
 def effort(folder: Path) -> None:
-    kinds = ("cells", "runs")
-    normal = _runs(folder, kinds)
+    runs = functools.partial(_runs, folder, ["runs"], ["airq", "chlorine", "ETTh2", "beijing_pm25"])
+    normal = runs()
     print_header("Effort", "RMSE to normal", "CPU seconds to normal")
     for name in ("fast", "best"):
-        ratios = _runs(folder, kinds, name) / normal
+        ratios = runs(name) / normal
         print_row(name, _typical(ratios.rmse), _typical(ratios.seconds))

@@ -44,7 +44,7 @@ def matrix(name: str) -> np.ndarray:
         return speeds[:, ~np.isnan(speeds).all(axis=0)][:, :30]
     if name.startswith("ETT"):
         return ett(name).to_numpy()[:8000]
-    return np.loadtxt(data_folder() / f"{name}.txt", max_rows=IMPUTEBENCH[name])
+    return np.loadtxt(data_folder() / f"{name}.txt")[: IMPUTEBENCH[name]]
 
 
 def runs_of(steps: int, share: float, longest: int, rng: np.random.Generator) -> np.ndarray:
