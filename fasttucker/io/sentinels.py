@@ -49,6 +49,9 @@ def find_sentinels(
     sample = np.r_[0 : len(values) : stride, [values.argmin(), values.argmax()] * _OFTEN]
     found = _codes_by_row(rows[sample], values[sample]) if stride > 1 else True
     found = _codes_by_row(rows, values) if found else {}
+    if layout.fitted:
+        # A stretch of new data does not show a variable's range, so only plain codes are believed.
+        found = {row: list(filter(_is_plain_code, own)) for row, own in found.items()}
     if not found and not fitted.sentinels:
         return nothing, form
     names = [_EVERY] if mode is None else [str(label) for label in axes[mode].labels.tolist()]
@@ -97,6 +100,11 @@ def _looks_like_code(values: np.ndarray) -> np.ndarray:
     size = np.abs(_single(values))
     nearest = _CODES[np.searchsorted(_CODES, size).clip(max=len(_CODES) - 1)]
     return (size == nearest) | (size >= np.float32(_FILL_VALUES))
+
+
+def _is_plain_code(code: float) -> bool:
+    is_round = code < 0 and code % 100 == 0
+    return is_round or (not -99 < code < 999 and bool(_looks_like_code(np.array([code]))[0]))
 
 
 def _codes_by_row(rows: np.ndarray, values: np.ndarray) -> dict[int, list[float]]:

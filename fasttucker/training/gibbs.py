@@ -142,7 +142,13 @@ def settle(
 
     for table, own in zip(tables, priors, strict=True):
         turns = [(mode, padded_prior(own[mode], rank)) for mode in free if free[mode].any()]
-        for mode, prior in turns * passes:
-            mode_entries = entries(mode, *prior.lags[1:].tolist())
-            kernels.draw_rows(table, rank, weights, mode_entries, prior, precision, None)
+        last = table.copy()
+        for done in range(passes):
+            # News crosses a long gap one row a pass. With one mode free the problem is quadratic,
+            # and Nesterov's momentum safely takes the square root of the passes needed.
+            if len(turns) == 1 and done:
+                last, table[:] = table.copy(), table + (table - last) * (done / (done + 3))
+            for mode, prior in turns:
+                mode_entries = entries(mode, *prior.lags[1:].tolist())
+                kernels.draw_rows(table, rank, weights, mode_entries, prior, precision, None)
     return tables[..., :rank]

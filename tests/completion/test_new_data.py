@@ -169,3 +169,14 @@ def test_the_features_of_later_stations_survive_saving(tmp_path):
         tmp_path / "m"
     )
     assert rms(ft.Completer.load(tmp_path / "m").complete(truth.assign(b=np.nan)).b - truth.b) < 1.5
+
+
+def test_a_steady_reading_in_new_data_is_no_sentinel_but_a_code_is():
+    rng, times = np.random.default_rng(0), pd.date_range("2024", periods=248, freq="h")
+    frame = pd.DataFrame(rng.uniform(-30, 0, (248, 2)), times, ["a", "b"])
+    new = frame[200:] / 30
+    new.iloc[10:20, 0], new.iloc[5, 1] = -28.157, -9999
+    with pytest.warns(ft.ReadWarning, match="took 1 values? of -9999"):
+        filled = ft.Completer("interpolate").fit(frame[:200]).complete(new)
+    assert filled["a"].equals(new["a"])
+    assert filled["b"].min() > -30

@@ -13,8 +13,9 @@ from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
 from fasttucker.training.gibbs import settle
 
-# Gauss-Seidel passes over new rows that depend on each other.
-_PASSES = 24
+# Gauss-Seidel passes over new rows that depend on each other: one a row, as more rows may hold
+# longer gaps, within these limits.
+_PASSES = (24, 120)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ class Posterior:
         weights = np.where(is_free, np.float32(1), beliefs.weights[places])
         free_modes = {mode: free for mode, free in enumerate(new.free) if free.any()}
         linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
-        noise, passes = (beliefs.precision, weights), _PASSES if linked else 1
+        noise = beliefs.precision, weights
+        passes = int(np.clip(is_free.sum(), *_PASSES)) if linked else 1
         samples = settle(samples, working, beliefs.priors, *noise, free_modes, passes)
         samples[:, : starts[1]] /= count
         deviations = beliefs.deviations[places]
