@@ -215,9 +215,7 @@ class Validation:
         cells, total = self.holdouts.real_gaps
         queries, each = Queries(cells, known, self.holdouts.gaps), total / max(len(cells), 1)
         strata = each * np.bincount(_strata(queries), minlength=KINDS * _DEPTHS)
-        # In a sparse tensor most empty series are combinations that do not exist.
-        if self.holdouts.whole_series and self.holdouts.wanted is None:
-            strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += min(record.empty_cells, len(known.data))
+        strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += self.holdouts.empty_cells
         if not strata.any():
             strata[0] = 1
         by_variable = variables.counts(cells) + (record.empty_cells > total or not total)

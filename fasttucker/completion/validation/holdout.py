@@ -87,6 +87,17 @@ class Holdouts:
         inside = (steps >= 0) & (steps < record.span) & (number >= 0) & record.usual[number]
         return sample[inside], len(cells) * float(inside.sum()) / max(len(sample), 1)
 
+    @property
+    def empty_cells(self) -> float:
+        """The number of cells to fill in series with few or no entries, if folds imitate those."""
+        if not self.record or not self.whole_series:
+            return 0.0
+        if self.wanted is None:  # In a sparse tensor most are combinations that do not exist.
+            return min(self.record.empty_cells, len(self.known.data))
+        number = self.record.series.find(self.wanted[:: 1 + len(self.wanted) // _SAMPLED_GAPS])
+        is_empty = (number < 0) | ~self.record.usual[number]
+        return len(self.wanted) * float(is_empty.sum()) / max(len(number), 1)
+
     def for_unseen_phases(self, structure: Structure) -> Structure:
         """If many gaps lie where their series is never observed, as every night, then no held-out
         entry can show what cycles say of them, and cycles must not be relied on."""

@@ -1,6 +1,7 @@
 """Held-out gaps look like the real ones, and so the reported errors and intervals hold."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fasttucker as ft
@@ -12,7 +13,7 @@ from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.holdout import Holdouts, hide_like_gaps
 from fasttucker.completion.validation.scores import Scores
 from fasttucker.completion.validation.weights import fit_weights
-from tests.completion.planted import entries, hide, holed, rms, seasonal, weather
+from tests.completion.planted import entries, hide, holed, rms, seasonal, walks, weather
 
 
 def validation_of(data, **options):
@@ -150,3 +151,11 @@ def test_no_fold_s_model_has_seen_the_levels_of_the_series_that_it_hides():
         reported += completer.report["validation"]["rmse"]
         actual += completer.score(test)["rmse"]
     assert reported / actual == pytest.approx(1.05, abs=0.17)
+
+
+def test_a_table_s_empty_series_count_among_its_real_gaps():
+    array = walks((12, 200)).cumsum(axis=0).T  # Neighbouring columns are alike.
+    array[:, 5] = np.nan
+    frame = pd.DataFrame(array, pd.date_range("2024", periods=200, freq="h")).add_prefix("at_")
+    report = ft.Completer("interpolate", ordered=[0, 1]).fit(frame).report
+    assert {x["kind"]: x["share"] for x in report["validation"]["gaps"]}["empty series"] > 0.9
