@@ -64,11 +64,12 @@ def wild(folder: Path) -> None:
     name = "guangzhou_small"
     train, test = cases.split(name, 0.8)
     values, count = train.values.copy(), len(train) // 1000
-    values[np.random.default_rng(0).choice(len(train), count, replace=False)] = 999
+    rng = np.random.default_rng(0)
+    values[rng.choice(len(train), count, replace=False)] = rng.uniform(500, 1500, count)
     spoilt = cases.remembered(
         folder, f"{name}-wild-auto", lambda: measure(name, train.with_values(values), test)
     )
     print_header(f"{name} 80%", "RMSE", "Suspects")
     clean = on_split(folder, name, 0.8, "random", "auto-0")
-    for label, run in (("clean", clean), (f"{count} values set to 999", spoilt)):
+    for label, run in (("clean", clean), (f"{count} wild values", spoilt)):
         print_row(label, f"{run['rmse']:.3f}", run["report"]["suspect_count"])
