@@ -48,4 +48,6 @@ for epoch in range(options.epochs):
 
 if me == 0:
     safetensors.torch.save_file(model.state_dict(), options.folder / "model.safetensors")
+# Gloo's threads must let go of the last gradients before Python exits, or the process aborts.
+distributed.barrier()
 distributed.destroy_process_group()
