@@ -27,8 +27,7 @@ def followed(predictor: Predictor, first: int, stop: int) -> Predictor:
     for _ in range(_MOST_SHIFTS):
         assert predictor.known is not None
         data = predictor.known.data
-        recent = np.flatnonzero(data.indices[:, records] >= first)
-        recent = recent[data.indices[recent, records] < stop]
+        recent = predictor.known.in_rows(records, first, stop)
         latest = recent[data.indices[recent, records] >= stop + _MOST_STEPS // -each]
         if (cell := _worst_series(predictor, latest)) is None:
             break

@@ -24,7 +24,7 @@ from fasttucker.data.observations import Observations
 
 # Values that differ by less than this share are one value, stored in two precisions.
 _SAME = 1e-6
-_MIN_EVENT = 3
+_MIN_EVENT, _WORTH_SPARING = 3, 100_000
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def conditioned(
         for m, (a, b) in enumerate(zip(data.shape, fitted.shape, strict=True))
     )
     is_in_place = others_stay and all(rows is None for rows in arrival.moved)
-    if is_in_place and not unrelated and digest_of(arrival.data) == outline.digest:
+    if is_in_place and (
+        not len(data) or (not unrelated and digest_of(arrival.data) == outline.digest)
+    ):
         return fitted, cells
     asked = np.append(data.indices[:, records], cells[:, records])
     first, stop = int(asked.min()), int(asked.max()) + 1
@@ -82,7 +84,9 @@ def conditioned(
         old, changed, window = old.take(slice(0)), data, (first, stop)
     else:
         changed = _without_wild(fitted, data.take(differs | (match < 0)))
-        if is_in_place and not len(changed):
+        # After an update, the whole of a long record would have to be smoothed again.
+        spared = len(fitted.known.data) - len(old) if fitted.known and not outline.digest else 0
+        if is_in_place and not len(changed) and spared < _WORTH_SPARING:
             return fitted, cells
         # Where a record has other values now, what was known of its gaps no longer holds.
         stale = _matches(old, cells[np.isin(cells[:, records], data.indices[differs, records])])
@@ -152,16 +156,22 @@ def _compared(
 
 
 def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
-    """The model with the new entries as its own. Only their rows are estimated again."""
+    """The model with the new entries as its own. Only their rows are estimated again, and the
+    old entries are only copied if some are replaced or moved."""
     data, records = _usable(fitted, arrival), fitted.outline.records
-    old = _old_entries(fitted, arrival, 0, data.shape[records])
-    rows = old.indices[:, records]
-    near = np.flatnonzero(rows >= data.indices[:, records].min(initial=data.shape[records]))
-    match = _matches(old.take(near), data.indices)
-    same = (match >= 0) & (np.isclose(np.append(old.values[near], 0)[match], data.values, 1e-12, 0))
-    old = _without(old, near[match[(match >= 0) & ~same]])
+    rows, every = data.indices[:, records], (0, data.shape[records])
+    near = _old_entries(
+        fitted, arrival, int(rows.min(initial=every[1])), int(rows.max(initial=0)) + 1
+    )
+    match = _matches(near, data.indices)
+    same = (match >= 0) & np.isclose(np.append(near.values, 0)[match], data.values, 1e-12, 0)
+    replaced, old = data.indices[(match >= 0) & ~same], None
+    if len(replaced) or not fitted.known or any(x is not None for x in arrival.moved):
+        old = _old_entries(fitted, arrival, *every)
+        at = np.flatnonzero(np.isin(old.indices[:, records], replaced[:, records]))
+        old = _without(old, at[_matches(old.take(at), replaced)])
     changed = _without_wild(fitted, data.take(~same))
-    whole = _carried(fitted, arrival, old, changed, (0, data.shape[records]), 0, False)
+    whole = _carried(fitted, arrival, old, changed, every, 0, False)
     # A change that arrives one row at a time is believed once it has gone on for long enough.
     wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
     is_wild = len(changed) < np.count_nonzero(~same)
@@ -169,25 +179,36 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
 
 
 def _carried(
-    fitted: Predictor, arrival: Arrival, old: Observations, changed: Observations,
+    fitted: Predictor, arrival: Arrival, old: Observations | None, changed: Observations,
     window: tuple[int, int], origin: int, unrelated: bool,
 ) -> Predictor:  # fmt: skip
-    """The model on a window of the records, with the rows of `changed` estimated again."""
+    """The model on a window of the records, with the rows of `changed` estimated again.
+
+    `old` are the other entries in the window, or None for all the fitted ones.
+    """
     outline, axis, records = fitted.outline, fitted.gaps.axis, fitted.outline.records
     parts = [
-        slice(*window) if mode == records else slice(0, size) for mode, size in enumerate(old.shape)
+        slice(*window) if mode == records else slice(0, size)
+        for mode, size in enumerate(changed.shape)
     ]
     rows = tuple(
-        _fitted_rows(*x) for x in zip(parts, arrival.moved, fitted.shape, old.shape, strict=True)
+        _fitted_rows(*x)
+        for x in zip(parts, arrival.moved, fitted.shape, changed.shape, strict=True)
     )
     if unrelated:
         rows[records].fill(-1)
     elif axis and (moved := arrival.moved[records]) is not None:
-        origin -= int(moved[0]) * axis_length(old.shape, axis[1:])
-    indices = _shifted(np.concatenate([old.indices, changed.indices]), records, window[0])
-    data = Observations(indices, np.append(old.values, changed.values), tuple(map(len, rows)), True)
-    free, counts, touched = [], [], np.zeros(len(data), bool)
-    for mode, added in enumerate(count_rows(data.take(slice(len(old), None)))):
+        origin -= int(moved[0]) * axis_length(changed.shape, axis[1:])
+
+    def placed(data: Observations) -> Observations:
+        indices = _shifted(data.indices, records, window[0])
+        return Observations(indices, data.values, tuple(map(len, rows)), assume_unique=True)
+
+    changed, kept = placed(changed), fitted.known if old is None else SeriesIndex(placed(old), {})
+    assert kept is not None
+    known = kept.joined(changed, {mode: x[parts[mode]] for mode, x in arrival.positions.items()})
+    data, free, counts = known.data, [], []
+    for mode, added in enumerate(count_rows(changed)):
         had = np.where(rows[mode] < 0, 0, fitted.calibration.row_counts[mode][rows[mode]]).astype(
             int
         )
@@ -196,10 +217,7 @@ def _carried(
             (rows[mode] < 0) | ((added > 0) & ((mode == records) | (added >= had) & (had < 255)))
         )
         counts.append(np.minimum(had + added, 255).astype(np.uint8))
-        if free[-1].any():
-            touched |= free[-1][indices[:, mode]]
-    known = SeriesIndex(data, {mode: x[parts[mode]] for mode, x in arrival.positions.items()})
-    new = NewData(known, data.take(touched), rows, tuple(free), outline.ordered, origin)
+    new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
     # A row that had no entries until now is as good as new.
     unseen = (
@@ -218,7 +236,7 @@ def _carried(
         blends.append(
             blend.condition(replace(new, known=meanings.channel(known, channel), recent=recent))
         )
-    span = [*steps_along(indices[len(old) :], data.shape, axis).tolist()] if axis else [0]
+    span = [*steps_along(changed.indices, data.shape, axis).tolist()] if axis else [0]
     span += [] if unrelated else [step - origin for step in outline.span]
     features = {mode: x[parts[mode]] for mode, x in arrival.features.items()}
     return replace(
@@ -237,6 +255,17 @@ def _carried(
     )
 
 
+def _entries_of(known: SeriesIndex, rows: list[np.ndarray]) -> Observations:
+    """Those in any of the marked rows."""
+    found = np.zeros(0, np.intp)
+    for mode, marked in enumerate(rows):
+        if len(ends := np.flatnonzero(marked)):
+            at = known.in_rows(mode, ends[0], ends[-1] + 1)
+            at = at[marked[known.data.indices[at, mode]]]
+            found = np.union1d(found, at) if len(found) else at
+    return known.data.take(found)
+
+
 def _fitted_rows(part: slice, moved: np.ndarray | None, before: int, after: int) -> np.ndarray:
     if moved is None:
         rows = np.arange(part.start, part.stop)
@@ -250,12 +279,13 @@ def _old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> 
     """The kept entries of these records, on the grown axes."""
     if fitted.known is None:
         return arrival.data.take(slice(0))
-    indices, values = _moved(fitted.known.data.indices, arrival.moved), fitted.known.data.values
-    if (first, stop) != (0, arrival.data.shape[fitted.outline.records]):
-        at = np.flatnonzero(indices[:, fitted.outline.records] >= first)
-        at = at[indices[at, fitted.outline.records] < stop]
-        indices, values = indices[at], values[at]
-    return Observations(indices, values, arrival.data.shape, assume_unique=True)
+    records, data = fitted.outline.records, fitted.known.data
+    if (moved := arrival.moved[records]) is not None:
+        first, stop = np.searchsorted(moved, [first, stop]).tolist()
+    if first > 0 or stop < data.shape[records]:
+        data = data.take(fitted.known.in_rows(records, first, stop))
+    indices = _moved(data.indices, arrival.moved)
+    return Observations(indices, data.values, arrival.data.shape, assume_unique=True)
 
 
 def _matches(old: Observations, indices: np.ndarray) -> np.ndarray:

@@ -15,8 +15,8 @@ from fasttucker.completion.analysis.outline import Outline
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.beyond.borrowing import Borrowing
-from fasttucker.completion.beyond.forecast import Forecast
-from fasttucker.completion.beyond.history import MAX_CELLS
+from fasttucker.completion.beyond.forecast import Forecast, Lessons
+from fasttucker.completion.beyond.window import Window
 from fasttucker.completion.blend import Blend
 from fasttucker.completion.intervals import Calibration
 from fasttucker.completion.state import State
@@ -28,6 +28,7 @@ from fasttucker.data.observations import Observations, as_indices, check_range
 # Queries are taken in chunks, so that temporaries stay small and Ctrl-C gets through.
 _CHUNK = 1 << 16
 _CODED = ("angle", "category")
+_CURVE_CELLS = 1_500_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Predictor:
     """There is a blend for each channel of the `meanings`. `known` is None when no prediction
     looks at the observed entries. With `median`, fills aim at it and not at the mean.
 
-    The `shifts` have been taken out of the entries in `known`.
+    The `shifts` have been taken out of the entries in `known`. The forecasts' `lessons` pass on to
+    the models that new data makes of this one.
     """
 
     shape: tuple[int, ...]
@@ -48,6 +50,7 @@ class Predictor:
     dependence: Dependence | None
     median: bool
     shifts: Shifts
+    lessons: dict[tuple[int, bool], Lessons] = field(default_factory=dict)
     _forecasts: dict[tuple[int, bool], Forecast | None] = field(default_factory=dict, init=False)
 
     @property
@@ -178,9 +181,36 @@ class Predictor:
     def _cell_by_cell(
         self, indices: np.ndarray, levels: np.ndarray, ahead: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        queries = Queries(self.within(indices) if ahead else indices, self.known, self.gaps)
         if self.median:
             levels = np.vstack([levels, np.broadcast_to(MIDDLE, (2, len(indices)))])
+        predicted, offsets = self._forecast_alone(indices, levels) or self._blended(
+            indices, levels, ahead
+        )
+        ends = predicted + offsets
+        if self.median:
+            return self.meanings.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
+        return predicted, ends
+
+    def _forecast_alone(
+        self, indices: np.ndarray, levels: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """If all the cells are plain forecasts. The blend would first smooth the whole record."""
+        if not (self.known and self.gaps.axis and len(indices)) or self.meanings.is_coded:
+            return None
+        if steps_along(indices, self.shape, self.gaps.axis).min() <= self.outline.span[1]:
+            return None
+        forecast, lent = self._forecast(0, False), self._borrowings[0]
+        if not (forecast and forecast.claims(indices).all()) or any(
+            x.claims(indices).any() for x in lent
+        ):
+            return None
+        predicted, offsets = forecast.estimate(indices, levels)
+        return self.meanings.decode(indices, [predicted]), offsets
+
+    def _blended(
+        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        queries = Queries(self.within(indices) if ahead else indices, self.known, self.gaps)
         # The first channel comes last, as the intervals read its components' answers.
         found = [
             self._channel(x, queries, indices, levels) for x in reversed(range(len(self.blends)))
@@ -192,10 +222,7 @@ class Predictor:
         own[:, self.meanings.of_kind(indices, *_CODED)] = np.nan
         if self.known is None:  # A forecast only knows how well it extends the model's curves.
             own = np.copysign(np.hypot(own, offsets), levels)
-        ends = predicted + np.where(np.isnan(own), offsets, own)
-        if self.median:
-            return self.meanings.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
-        return predicted, ends
+        return predicted, np.where(np.isnan(own), offsets, own)
 
     def _channel(
         self,
@@ -227,29 +254,30 @@ class Predictor:
             yield np.arange(len(indices)), borrowing
 
     def _forecast(self, channel: int, backward: bool) -> Forecast | None:
-        if (channel, backward) not in self._forecasts:
-            axis, history = (
-                self.gaps.axis,
-                self.blends[channel].known or self._curves(channel, backward),
-            )
-            settings = self.meanings.variables, self.median, backward
-            is_even = history is not None and axis[0] not in history.positions
-            self._forecasts[channel, backward] = (
-                Forecast(history, axis, *settings) if history and is_even else None
-            )
-        return self._forecasts[channel, backward]
+        key, axis, known = (channel, backward), self.gaps.axis, self.blends[channel].known
+        if key not in self._forecasts:
+            known, span = (known, self.outline.span) if known else self._curves(*key)
+            is_even = known is not None and axis[0] not in known.positions
+            window = Window.of(known, axis, span, backward) if known and is_even else None
+            settings = self.meanings.variables, self.median, backward, self.lessons.get(key)
+            forecast = self._forecasts[key] = Forecast(window, *settings) if window else None
+            if forecast:
+                self.lessons[key] = forecast.lessons
+        return self._forecasts[key]
 
-    def _curves(self, channel: int, backward: bool) -> SeriesIndex | None:
+    def _curves(self, channel: int, backward: bool) -> tuple[SeriesIndex | None, tuple[int, int]]:
         """The model's own values near one end of the record, for want of the entries."""
         axis, (first, last) = self.gaps.axis, self.outline.span
         sizes = [1 if mode in axis else size for mode, size in enumerate(self.shape)]
-        if (length := min(last - first + 1, MAX_CELLS // math.prod(sizes))) < 8:
-            return None
+        if (length := min(last - first + 1, _CURVE_CELLS // math.prod(sizes))) < 8:
+            return None, (first, last)
+        first = first if backward else last + 1 - length
         heads = np.indices(sizes, np.int32).reshape(len(sizes), -1).T
-        steps = np.tile(np.arange(length) + (first if backward else last + 1 - length), len(heads))
+        steps = np.tile(np.arange(length) + first, len(heads))
         cells = at_steps(np.repeat(heads, length, axis=0), self.shape, axis, steps)
         values = self.blends[channel].predict(Queries(cells, None, self.gaps))
-        return SeriesIndex(Observations(cells, values, self.shape, assume_unique=True), {})
+        curves = Observations(cells, values, self.shape, assume_unique=True)
+        return SeriesIndex(curves, {}), (first, first + length - 1)
 
     @cached_property
     def _bare(self) -> Any:

@@ -1,5 +1,6 @@
 """Entries arranged as series along an axis, and linear interpolation within them."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +11,13 @@ import numpy as np
 
 from fasttucker.completion.state import State
 from fasttucker.data.groups import flat_keys
+from fasttucker.data.growing import appended
 from fasttucker.data.observations import Observations
 
 # One mode, or a slow and a fast one that together count time, such as (day, hour).
 Axis = tuple[int, ...]
 Positions = Mapping[int, np.ndarray]
+_BLOCK = 8192
 
 
 def steps_along(indices: np.ndarray, shape: Sequence[int], axis: Axis) -> np.ndarray:
@@ -75,7 +78,7 @@ class Series:
         period: int = 1,
         order: np.ndarray | None = None,
     ) -> None:
-        self.axis, self._shape, self._period = axis, data.shape, period
+        self.axis, self.shape, self._period = axis, data.shape, period
         self._positions = positions.get(axis[0]) if len(axis) == period == 1 else None
         self._others = other_modes(data.order, axis)
         self.length = -(-axis_length(data.shape, axis) // period)
@@ -149,7 +152,7 @@ class Series:
         names = np.zeros((len(self._sizes), len(indices)), np.int32)
         for at, mode in enumerate(self._others):
             names[at] = indices[:, mode]
-        steps = steps_along(indices, self._shape, self.axis)
+        steps = steps_along(indices, self.shape, self.axis)
         if self._period > 1:
             steps, names[-1] = divmod(steps, self._period)
         return names.T, steps
@@ -175,6 +178,31 @@ class SeriesIndex:
     positions: Positions
     _series: dict[tuple[Axis, int], Series] = field(default_factory=dict, init=False, repr=False)
     _whole: "tuple[SeriesIndex, np.ndarray] | None" = field(default=None, init=False, repr=False)
+    _extents: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def in_rows(self, mode: int, first: int, stop: int) -> np.ndarray:
+        """The entries in these rows of a mode. Each whole block of entries keeps its least and
+        greatest row, so that the latest entries of a long record are found without reading it."""
+        rows = self.data.indices[:, mode]
+        extents, whole = self._extents.get(mode, np.zeros((2, 0), np.int32)), len(rows) // _BLOCK
+        if (done := extents.shape[1]) < whole:
+            blocks = rows[done * _BLOCK : whole * _BLOCK].reshape(-1, _BLOCK)
+            more = [blocks.min(axis=1), blocks.max(axis=1)]
+            extents = self._extents[mode] = np.hstack([extents, more])
+        is_met = np.concatenate([[0], (extents[0] < stop) & (extents[1] >= first), [1, 0]])
+        runs = _BLOCK * np.flatnonzero(np.diff(is_met)).reshape(-1, 2)
+        return np.concatenate(
+            [a + np.flatnonzero((rows[a:b] >= first) & (rows[a:b] < stop)) for a, b in runs]
+        )
+
+    def joined(self, later: Observations, positions: Positions) -> "SeriesIndex":
+        """These entries and then others, whose shape may have grown. It takes as long as those."""
+        data = copy.copy(later)
+        data.indices = appended(self.data.indices, later.indices)
+        data.values = appended(self.data.values, later.values)
+        both = SeriesIndex(data, positions)
+        both._extents = dict(self._extents)
+        return both
 
     def along(self, axis: Axis, period: int = 1) -> Series:
         if (axis, period) not in self._series:
@@ -197,7 +225,7 @@ class SeriesIndex:
     def with_values(self, values: np.ndarray) -> "SeriesIndex":
         """Other values at the same coordinates, which share their arrangements."""
         other = SeriesIndex(self.data.with_values(values), self.positions)
-        other._series, other._whole = self._series, self._whole
+        other._series, other._whole, other._extents = self._series, self._whole, self._extents
         return other
 
     def interpolate(self, axis: Axis, queries: np.ndarray, flat_ends: bool = False) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from fasttucker.completion.analysis.effects import fill_empty_rows
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.state import State
+from fasttucker.data.growing import appended
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
 from fasttucker.training.gibbs import settle
@@ -16,6 +17,7 @@ from fasttucker.training.gibbs import settle
 # Gauss-Seidel passes over new rows that depend on each other: one a row, as more rows may hold
 # longer gaps, within these limits.
 _PASSES = (24, 120)
+_MIN_KEPT = 0.75
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Beliefs:
     precision: float
     weights: np.ndarray
     deviations: np.ndarray
+
+    def with_rows(self, kept: np.ndarray | None, count: int) -> "Beliefs":
+        """For some or all of the rows, and then `count` new ones."""
+        weights, deviations = (
+            x if kept is None else x[kept] for x in (self.weights, self.deviations)
+        )
+        weights = appended(weights, np.ones(count, np.float32))
+        deviations = appended(deviations, np.zeros((count, deviations.shape[1]), deviations.dtype))
+        return Beliefs(self.priors, self.precision, weights, deviations)
 
     def state(self) -> State:
         priors = [
@@ -89,35 +100,54 @@ class Posterior:
         return np.column_stack(found)
 
     def folded_in(self, new: NewData, working: Observations) -> "Posterior":
-        """Each sample's free rows move to their conditional means, given its other rows."""
-        places = np.concatenate([x[rows] for x, rows in zip(self.rows, new.rows, strict=True)])
-        starts = np.cumsum([0, *working.shape], dtype=np.int32)
-        rows = tuple(np.arange(*starts[m : m + 2], dtype=np.int32) for m in range(working.order))
-        if (beliefs := self.beliefs) is None:
-            if any(free.any() for free in new.free):
-                raise ValueError(
-                    "this model comes from a version 1 file, which lacks what new data needs; "
-                    "it needs refitting"
-                )
-            return Posterior(rows, self.table[places])
-        count, is_free = len(beliefs.priors), np.concatenate(new.free)
-        samples = self.table[places].reshape(len(places), count, -1).swapaxes(0, 1)
+        """The free rows are estimated again. If most rows stay, the table is only added to."""
+        places = tuple(x[rows] for x, rows in zip(self.rows, new.rows, strict=True))
+        every, is_free = np.concatenate(places), np.concatenate(new.free)
+        if (beliefs := self.beliefs) is None and is_free.any():
+            raise ValueError(
+                "this model comes from a version 1 file, which lacks what new data needs; "
+                "it needs refitting"
+            )
+        if beliefs is None or not is_free.any():
+            found = self.table[:0]
+        else:
+            found = self._estimated(beliefs, places, new, working)
+        kept = None
+        if len(every) - len(found) < _MIN_KEPT * len(self.table):
+            kept, every = every[~is_free], np.cumsum(~is_free, dtype=np.int32) - 1
+        table = appended(self.table if kept is None else self.table[kept], found)
+        every[is_free] = np.arange(len(table) - len(found), len(table))
+        beliefs = beliefs and beliefs.with_rows(kept, len(found))
+        return Posterior(tuple(np.split(every, np.cumsum(working.shape[:-1]))), table, beliefs)
+
+    def _estimated(
+        self, beliefs: Beliefs, places: tuple[np.ndarray, ...], new: NewData, working: Observations
+    ) -> np.ndarray:
+        """Each sample's free rows at their conditional means, given the rows that bear on them."""
+        parts = [
+            _around(new.free[mode], working.indices[:, mode], int(prior.lags[-1]))
+            for mode, prior in sorted(beliefs.priors[0].items())
+        ]
+        own, fitted, free = (
+            [x[part] for x, part in zip(tables, parts, strict=True)]
+            for tables in (places, new.rows, new.free)
+        )
+        indices = working.indices - np.array([part.start for part in parts], np.int32)
+        working = Observations(indices, working.values, tuple(map(len, own)), assume_unique=True)
+        every, is_free, count = np.concatenate(own), np.concatenate(free), len(beliefs.priors)
+        starts = np.cumsum([0, *working.shape])
+        samples = self.table[every].reshape(len(every), count, -1).swapaxes(0, 1)
         samples[:, : starts[1]] *= count
-        for mode in range(working.order):
-            unknown = new.rows[mode] < 0
+        for mode, rows in enumerate(fitted):
             priors = [by_mode[mode] for by_mode in beliefs.priors]
-            _start(samples[:, starts[mode] : starts[mode + 1]], np.flatnonzero(unknown), priors)
-        weights = np.where(is_free, np.float32(1), beliefs.weights[places])
-        free_modes = {mode: free for mode, free in enumerate(new.free) if free.any()}
+            _start(samples[:, starts[mode] : starts[mode + 1]], np.flatnonzero(rows < 0), priors)
+        free_modes = {mode: mask for mode, mask in enumerate(free) if mask.any()}
         linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
-        noise = beliefs.precision, weights
+        noise = beliefs.precision, np.where(is_free, np.float32(1), beliefs.weights[every])
         passes = int(np.clip(is_free.sum(), *_PASSES)) if linked else 1
         samples = settle(samples, working, beliefs.priors, *noise, free_modes, passes)
         samples[:, : starts[1]] /= count
-        deviations = beliefs.deviations[places]
-        deviations[is_free] = 0
-        table = samples.swapaxes(0, 1).reshape(len(places), -1)
-        return Posterior(rows, table, Beliefs(beliefs.priors, *noise, deviations))
+        return samples[:, is_free].swapaxes(0, 1).reshape(-1, self.table.shape[1])
 
     def state(self) -> State:
         beliefs = self.beliefs and self.beliefs.state()
@@ -146,6 +176,13 @@ def _pad(table: np.ndarray) -> np.ndarray:
     wide = padded(*table.shape)
     wide[:, : table.shape[1]] = table
     return wide
+
+
+def _around(free: np.ndarray, named: np.ndarray, lag: int) -> slice:
+    """The rows within a lag of the free ones, and those that their entries name."""
+    at = np.flatnonzero(free)
+    rows = np.concatenate([named, at - lag, at + lag]).clip(0, len(free) - 1)
+    return slice(int(rows.min()), int(rows.max()) + 1) if len(rows) else slice(0, 1)
 
 
 def _start(samples: np.ndarray, unknown: np.ndarray, priors: Sequence[Prior]) -> None:

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from numba import float32
+
 from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 
 
@@ -173,20 +175,21 @@ def predict_fibres(
 
 
 @kernel
-def running_means(values: Any, lag: int, decay: float, fallback: Any, out: Any) -> None:
+def running_means(
+    values: Any, decay: float, totals: Any, weights: Any, fallback: Any, out: Any
+) -> None:
     """Down each column, the mean of rows t, t − lag, … whose weights fall by `decay` a time.
 
-    NaN is skipped, and as the values grow stale the mean gives way to `fallback`.
+    `totals` and `weights` are lag rows of zeros. NaN is skipped, and as the values grow stale the
+    mean gives way to `fallback`, which may be a single row. All is float32.
     """
-    for column in range(0, values.shape[1], 16):
-        for phase in range(min(lag, len(values))):
-            for at in range(column, min(column + 16, values.shape[1])):
-                total = weight = 0.0
-                for row in range(phase, len(values), lag):
-                    total, weight = decay * total, decay * weight
-                    if not math.isnan(values[row, at]):
-                        total, weight = total + values[row, at], weight + 1
-                    elif weight < 1e-9:  # Denormal numbers are slow.
-                        total = weight = 0.0
-                    spare = 0.02 * max(1 - weight, 0.0)
-                    out[row, at] = (total + spare * fallback[row, at]) / (weight + spare)
+    one, tiny = float32(1), float32(1e-20)  # The latter keeps slow denormal numbers away.
+    for row in range(len(values)):
+        phase, other = row % len(totals), row % len(fallback)
+        for at in range(values.shape[1]):
+            value = values[row, at]
+            total = decay * totals[phase, at] + (tiny if math.isnan(value) else value + tiny)
+            weight = decay * weights[phase, at] + (tiny if math.isnan(value) else one)
+            totals[phase, at], weights[phase, at] = total, weight
+            spare = float32(0.02) * max(one - weight, float32(0))
+            out[row, at] = (total + spare * fallback[other, at]) / (weight + spare)
