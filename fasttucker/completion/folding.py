@@ -25,6 +25,8 @@ from fasttucker.data.observations import Observations
 # Values that differ by less than this share are one value, stored in two precisions.
 _SAME = 1e-6
 _MIN_EVENT, _WORTH_SPARING = 3, 100_000
+# Each time the record has grown by so many steps, at most so many before them are estimated again.
+_REVIEW_EVERY, _MOST_REVIEWED = 24, 180
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,8 @@ def _compared(
 
 
 def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
-    """The model with the new entries as its own. Only their rows are estimated again, and the
-    old entries are only copied if some are replaced or moved."""
+    """The model with the new entries as its own. The old ones are only copied if some are
+    replaced or moved."""
     data, records = _usable(fitted, arrival), fitted.outline.records
     rows, every = data.indices[:, records], (0, data.shape[records])
     near = _old_entries(
@@ -171,7 +173,7 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
         at = np.flatnonzero(np.isin(old.indices[:, records], replaced[:, records]))
         old = _without(old, at[_matches(old.take(at), replaced)])
     changed = _without_wild(fitted, data.take(~same))
-    whole = _carried(fitted, arrival, old, changed, every, 0, False)
+    whole = _carried(fitted, arrival, old, changed, every, 0, False, review=True)
     # A change that arrives one row at a time is believed once it has gone on for long enough.
     wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
     is_wild = len(changed) < np.count_nonzero(~same)
@@ -180,7 +182,7 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
 
 def _carried(
     fitted: Predictor, arrival: Arrival, old: Observations | None, changed: Observations,
-    window: tuple[int, int], origin: int, unrelated: bool,
+    window: tuple[int, int], origin: int, unrelated: bool, review: bool = False,
 ) -> Predictor:  # fmt: skip
     """The model on a window of the records, with the rows of `changed` estimated again.
 
@@ -217,6 +219,8 @@ def _carried(
             (rows[mode] < 0) | ((added > 0) & ((mode == records) | (added >= had) & (had < 255)))
         )
         counts.append(np.minimum(had + added, 255).astype(np.uint8))
+    if review:
+        free[records][_reviewed(fitted, changed)] = True
     new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
     # A row that had no entries until now is as good as new.
@@ -253,6 +257,21 @@ def _carried(
         ),
         dependence=fitted.dependence and fitted.dependence.on(data.shape),
     )
+
+
+def _reviewed(fitted: Predictor, changed: Observations) -> slice:
+    """The records before a record's new end, which were estimated without what followed them.
+    Left so, a gap that crosses an update is filled from one side, and errors build on errors."""
+    if not (fitted.known and fitted.gaps.axis and len(changed)):
+        return slice(0)
+    each, rows = (
+        axis_length(changed.shape, fitted.gaps.axis[1:]),
+        changed.indices[:, fitted.outline.records],
+    )
+    if (rows.max() + 1) * each // _REVIEW_EVERY <= (fitted.outline.span[1] + 1) // _REVIEW_EVERY:
+        return slice(0)
+    end = fitted.outline.span[1] // each + 1
+    return slice(max(end + min(fitted.outline.reach, _MOST_REVIEWED) // -each, 0), end)
 
 
 def _entries_of(known: SeriesIndex, rows: list[np.ndarray]) -> Observations:

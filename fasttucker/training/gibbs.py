@@ -19,6 +19,9 @@ _NOISE_EVIDENCE = 20.0
 _OVERSHOOT = 0.6
 # Rows start near a common value, so that each component is alive whatever the order.
 _START_SPREAD = 0.3
+# Steps smaller than these shares of the rows are float32's noise, and are not worth another pass.
+_RESOLUTION, _TOLERANCE = 1e-6, 1e-4
+_MEMORY = 16
 
 
 class Sampler:
@@ -124,7 +127,7 @@ def settle(
     free: Mapping[int, np.ndarray],
     passes: int,
 ) -> np.ndarray:
-    """Copies of the samples, with some rows moved to their conditional means `passes` times over.
+    """Copies of the samples, with some rows moved to their conditional means, in up to `passes`.
 
     `samples` is (samples, stacked rows, rank), and `weights` has one for each stacked row. Each
     sample has its `priors` by mode, of any padding. `free` maps modes to masks of the rows to move.
@@ -140,15 +143,42 @@ def settle(
     def entries(mode: int, *lags: int) -> Entries:
         return arrange(data.indices, data.values, first_rows, mode, lags, free[mode].astype(bool))
 
+    at = np.concatenate([first_rows[mode] + np.flatnonzero(mask) for mode, mask in free.items()])
     for table, own in zip(tables, priors, strict=True):
         turns = [(mode, padded_prior(own[mode], rank)) for mode in free if free[mode].any()]
-        last = table.copy()
-        for done in range(passes):
-            # News crosses a long gap one row a pass. With one mode free the problem is quadratic,
-            # and Nesterov's momentum safely takes the square root of the passes needed.
-            if len(turns) == 1 and done:
-                last, table[:] = table.copy(), table + (table - last) * (done / (done + 3))
+        # News crosses a long gap one row a pass. With one mode free a pass is a linear map, whose
+        # fixed point can be extrapolated.
+        mixing = _Mixing(len(at) * rank) if len(turns) == 1 and passes > 1 else None
+        for _ in range(passes):
+            before = table[at, :rank]
             for mode, prior in turns:
                 mode_entries = entries(mode, *prior.lags[1:].tolist())
                 kernels.draw_rows(table, rank, weights, mode_entries, prior, precision, None)
+            if mixing:
+                table[at, :rank] = mixing.next(before, table[at, :rank])
+                if mixing.has_converged:
+                    break
     return tables[..., :rank]
+
+
+class _Mixing:
+    """Anderson's acceleration: the mix of the last few results whose steps cancel best.
+
+    Momentum would be simpler, but it diverges on Gauss-Seidel passes, which are not symmetric.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._results, self._steps = np.zeros((2, _MEMORY, size))
+        self._products, self._count = np.zeros((_MEMORY, _MEMORY)), 0
+        self.has_converged = False
+
+    def next(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        slot, self._count = self._count % _MEMORY, self._count + 1
+        self._results[slot], self._steps[slot] = after.ravel(), (after - before).ravel()
+        self._products[slot] = self._products[:, slot] = self._steps @ self._steps[slot]
+        kept = min(self._count, _MEMORY)
+        size, products = self._results[slot] @ self._results[slot], self._products[:kept, :kept]
+        self.has_converged = bool(products[slot, slot] <= _TOLERANCE**2 * size)
+        noise = 1e-9 * products.diagonal() + _RESOLUTION**2 * size + 1e-100
+        shares = np.linalg.solve(products + np.diag(noise), np.ones(kept))
+        return (shares / shares.sum() @ self._results[:kept]).reshape(after.shape)
