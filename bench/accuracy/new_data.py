@@ -57,7 +57,7 @@ def _daily_totals(name: str) -> list[float]:
 
 
 def new_data(folder: Path) -> None:
-    names = ("beijing_pm25", "traffic", "ETTh2")
+    names = ("beijing_pm25", "traffic", "electricity", "guangzhou", "climate", "bafu", "ETTh2")
     print_header(
         "RMSE of the last month", "Model", "Refit", "`complete`, to refit", "30 updates, to refit"
     )
@@ -74,47 +74,49 @@ def new_data(folder: Path) -> None:
         print_row(name, f"{covered:.0%}", *(f"{x:.2f}" for x in spreads))
 
 
-def _rolling_taxi() -> dict[str, list[float]]:
-    """By the steps forecast at a time: RMSE, that of repeating the last day and the last week, and
-    the least and greatest coverage over the horizons. A repeat looks further back past a gap."""
-    truth = masks.dense("nyc_taxi")
-    first = truth.shape[2] - _WEEK
-    completer, found = ft.Completer(progress=False).fit(truth[..., :first], time=2), {}
-    for now in range(first, truth.shape[2], 2):
+def rolling(truth: np.ndarray, day: int) -> dict[str, list[float]]:
+    """Over the last 168 steps of the last mode, by the steps forecast at a time: RMSE, that of
+    repeating the last day and the last week, and the least and greatest coverage by horizon."""
+    first, time = truth.shape[-1] - _WEEK, truth.ndim - 1
+    completer, found = ft.Completer(progress=False).fit(truth[..., :first], time=time), {}
+    for now in range(first, truth.shape[-1], 2):
         found[now - first] = np.array(completer.forecast(6, interval=0.9))
-        completer.update(ft.Observations(*_entries(truth, now, now + 2), (30, 30, now + 2)))
+        cells = np.argwhere(~np.isnan(truth[..., now : now + 2]))
+        cells[:, -1] += now
+        completer.update(ft.Observations(cells, truth[*cells.T], (*truth.shape[:-1], now + 2)))
     actual, results = truth[..., first:], {}
+    rivals = [_repeated(truth, first, period) for period in (day, 7 * day)]
     for steps in (2, 4, 6):
         values, low, high = np.concatenate(
-            [found[x][..., :steps] for x in range(0, _WEEK, steps)], axis=3
+            [found[x][..., :steps] for x in range(0, _WEEK, steps)], axis=-1
         )
         scored = ~np.isnan(actual) & ~np.isnan(values)
         covered = np.where(scored, (low <= actual) & (actual <= high), np.nan)
         by_horizon = np.nanmean(covered.reshape(-1, steps), axis=0)
-        rivals = (_repeated(truth, first, period) for period in (24, _WEEK))
         errors = [metrics.rmse(actual[scored], x[scored]) for x in (values, *rivals)]
         results[str(steps)] = [*errors, by_horizon.min(), by_horizon.max()]
     return results
 
 
-def _entries(truth: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-    cells = np.argwhere(~np.isnan(truth[..., start:stop])) + np.array([0, 0, start])
-    return cells, truth[*cells.T]
-
-
 def _repeated(truth: np.ndarray, first: int, period: int) -> np.ndarray:
+    """It looks further back past a gap, and takes the least value if it finds none."""
     found = np.full(truth[..., first:].shape, np.nan)
     for back in range(period, first, period):
         found = np.where(np.isnan(found), truth[..., first - back : -back], found)
-    return np.nan_to_num(found, nan=1)
+    return np.nan_to_num(found, nan=np.nanmin(truth))
 
 
 def forecasts(folder: Path) -> None:
-    print_header("Steps", "RMSE", "The last day's", "The last week's", "Coverage by horizon")
-    for steps, (*errors, least, most) in cases.remembered(
-        folder, "forecasts", _rolling_taxi
-    ).items():
-        print_row(steps, *(f"{x:.2f}" for x in errors), f"{least:.1%} to {most:.1%}")
+    def run(name: str) -> dict[str, list[float]]:
+        truth = masks.dense(name) if name == "nyc_taxi" else masks.matrix(name).T
+        return rolling(truth, 144 if name == "guangzhou" else 24)
+
+    print_header("RMSE", "2 steps", "4 steps", "6 steps", "Last day", "Last week", "Coverage")
+    for name in ("nyc_taxi", "traffic", "electricity", "guangzhou", "beijing_pm25", "ETTh2"):
+        found = cases.remembered(folder, f"forecasts-{name}", functools.partial(run, name))
+        table = np.array(list(found.values()))
+        errors = (f"{x:#.3g}" for x in (*table[:, 0], *table[0, 1:3]))
+        print_row(name, *errors, f"{table[:, 3].min():.0%} to {table[:, 4].max():.0%}")
 
 
 def _table(name: str) -> list[float]:

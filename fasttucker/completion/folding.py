@@ -1,50 +1,38 @@
 """Taking new entries into a fitted model: for one fill, or for good."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from fasttucker.completion.analysis.kinds import Meanings
 from fasttucker.completion.analysis.outline import digest_of
 from fasttucker.completion.analysis.series import (
-    Positions,
     SeriesIndex,
     axis_length,
-    other_modes,
     steps_along,
 )
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.analysis.transforms import extremes
+from fasttucker.completion.arrival import (
+    Arrival,
+    best_phase,
+    compared,
+    fitted_span,
+    matches,
+    moved_indices,
+    old_entries,
+    usable,
+    without_wild,
+)
 from fasttucker.completion.intervals import count_rows
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.predictor import Predictor
-from fasttucker.data.groups import flat_keys
 from fasttucker.data.observations import Observations
 
-# Values that differ by less than this share are one value, stored in two precisions.
-_SAME = 1e-6
-_MIN_EVENT, _WORTH_SPARING = 3, 100_000
+_WORTH_SPARING = 100_000
 # Each time the record has grown by so many steps, at most so many before them are estimated again.
 _REVIEW_EVERY, _MOST_REVIEWED = 24, 180
-
-
-@dataclass(frozen=True)
-class Arrival:
-    """New entries, on the fitted axes as they have grown to hold them.
-
-    Attributes:
-        moved: For each mode, the grown row of each fitted row, or None if they all stay.
-        positions: Of the grown modes that are uneven.
-        features: Side information for the grown modes that have any.
-        by_position: Whether the records only count, so that they may be other records.
-    """
-
-    data: Observations
-    moved: tuple[np.ndarray | None, ...]
-    positions: Positions
-    features: dict[int, np.ndarray]
-    by_position: bool
+_NO_ROWS = slice(0)
 
 
 def conditioned(
@@ -54,7 +42,7 @@ def conditioned(
 
     It holds just the stretch of time around them, so its cost does not grow with the history.
     """
-    data, outline, axis = _usable(fitted, arrival), fitted.outline, fitted.gaps.axis
+    data, outline, axis = usable(fitted, arrival), fitted.outline, fitted.gaps.axis
     records, later = outline.records, int(bool(axis))
     others_stay = all(
         a == b or (later and m == records)
@@ -76,26 +64,26 @@ def conditioned(
     else:
         window = 0, data.shape[records]
     old = (
-        _old_entries(fitted, arrival, *window)
+        old_entries(fitted, arrival, *window)
         if not (unrelated and len(data))
         else data.take(slice(0))
     )
-    match, differs, is_other = _compared(fitted, arrival, old, data)
+    match, differs, is_other = compared(fitted, arrival, old, data)
     unrelated |= is_other
     if unrelated and len(data):
         old, changed, window = old.take(slice(0)), data, (first, stop)
     else:
-        changed = _without_wild(fitted, data.take(differs | (match < 0)))
+        changed = without_wild(fitted, data.take(differs | (match < 0)))
         # After an update, the whole of a long record would have to be smoothed again.
         spared = len(fitted.known.data) - len(old) if fitted.known and not outline.digest else 0
         if is_in_place and not len(changed) and spared < _WORTH_SPARING:
             return fitted, cells
         # Where a record has other values now, what was known of its gaps no longer holds.
-        stale = _matches(old, cells[np.isin(cells[:, records], data.indices[differs, records])])
+        stale = matches(old, cells[np.isin(cells[:, records], data.indices[differs, records])])
         old = _without(old, np.append(match[differs], stale))
     origin = window[0] * axis_length(data.shape, axis[1:])
     if unrelated and arrival.by_position and len(data):
-        origin += _phase(fitted, data)
+        origin += best_phase(fitted, data)
     local = _carried(fitted, arrival, old, changed, window, origin, unrelated and len(data) > 0)
     return local, _shifted(cells, records, window[0])
 
@@ -110,8 +98,8 @@ def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, 
     cells, each = data.indices[entries], axis_length(data.shape, fitted.gaps.axis[1:])
     first = int(cells[:, records].min())
     window = max(first + fitted.outline.reach // -each, 0), int(cells[:, records].max()) + 1
-    old = _old_entries(fitted, arrival, *window)
-    old = _without(old, _matches(old, cells))
+    old = old_entries(fitted, arrival, *window)
+    old = _without(old, matches(old, cells))
     is_recent = old.indices[:, records] >= first
     local = _carried(
         fitted, arrival, old.take(~is_recent), old.take(is_recent), window, window[0] * each, False
@@ -133,47 +121,25 @@ def _no_arrival(fitted: Predictor) -> Arrival:
     return Arrival(nothing, stay, fitted.known.positions, fitted.outline.features, False)
 
 
-def holds_other_records(fitted: Predictor, arrival: Arrival, is_shorter: bool) -> bool:
-    """Whether the entries contradict the fitted ones at the same coordinates throughout. As many
-    records with the very same gaps are the fitted ones, revised."""
-    stop = int(arrival.data.indices[:, fitted.outline.records].max(initial=0)) + 1
-    match, _, is_other = _compared(
-        fitted, arrival, _old_entries(fitted, arrival, 0, stop), arrival.data
-    )
-    return (
-        (is_other or not len(match))
-        if is_shorter
-        else is_other and bool(fitted.known and (match < 0).any())
-    )
-
-
-def _compared(
-    fitted: Predictor, arrival: Arrival, old: Observations, data: Observations
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Each entry's old one or −1, whether its value has changed, and whether most have."""
-    match = _matches(old, data.indices)
-    differs = (match >= 0) & ~np.isclose(np.append(old.values, 0)[match], data.values, _SAME, 0)
-    agrees = (match >= 0) & ~differs & (data.values != 0)  # Any two dry days agree.
-    return match, differs, bool(differs.sum() > agrees.sum()) or _is_foreign(fitted, arrival)
-
-
 def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
     """The model with the new entries as its own. The old ones are only copied if some are
     replaced or moved."""
-    data, records = _usable(fitted, arrival), fitted.outline.records
+    data, records = usable(fitted, arrival), fitted.outline.records
     rows, every = data.indices[:, records], (0, data.shape[records])
-    near = _old_entries(
+    near = old_entries(
         fitted, arrival, int(rows.min(initial=every[1])), int(rows.max(initial=0)) + 1
     )
-    match = _matches(near, data.indices)
+    match = matches(near, data.indices)
     same = (match >= 0) & np.isclose(np.append(near.values, 0)[match], data.values, 1e-12, 0)
     replaced, old = data.indices[(match >= 0) & ~same], None
     if len(replaced) or not fitted.known or any(x is not None for x in arrival.moved):
-        old = _old_entries(fitted, arrival, *every)
+        old = old_entries(fitted, arrival, *every)
         at = np.flatnonzero(np.isin(old.indices[:, records], replaced[:, records]))
-        old = _without(old, at[_matches(old.take(at), replaced)])
-    changed = _without_wild(fitted, data.take(~same))
-    whole = _carried(fitted, arrival, old, changed, every, 0, False, review=True)
+        old = _without(old, at[matches(old.take(at), replaced)])
+    changed = without_wild(fitted, data.take(~same))
+    whole = _carried(
+        fitted, arrival, old, changed, every, 0, False, _reviewed(fitted, arrival, changed)
+    )
     # A change that arrives one row at a time is believed once it has gone on for long enough.
     wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
     is_wild = len(changed) < np.count_nonzero(~same)
@@ -182,7 +148,7 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
 
 def _carried(
     fitted: Predictor, arrival: Arrival, old: Observations | None, changed: Observations,
-    window: tuple[int, int], origin: int, unrelated: bool, review: bool = False,
+    window: tuple[int, int], origin: int, unrelated: bool, reviewed: slice = _NO_ROWS,
 ) -> Predictor:  # fmt: skip
     """The model on a window of the records, with the rows of `changed` estimated again.
 
@@ -199,7 +165,8 @@ def _carried(
     )
     if unrelated:
         rows[records].fill(-1)
-    elif axis and (moved := arrival.moved[records]) is not None:
+    start = origin
+    if axis and not unrelated and (moved := arrival.moved[records]) is not None:
         origin -= int(moved[0]) * axis_length(changed.shape, axis[1:])
 
     def placed(data: Observations) -> Observations:
@@ -219,8 +186,7 @@ def _carried(
             (rows[mode] < 0) | ((added > 0) & ((mode == records) | (added >= had) & (had < 255)))
         )
         counts.append(np.minimum(had + added, 255).astype(np.uint8))
-    if review:
-        free[records][_reviewed(fitted, changed)] = True
+    free[records][reviewed] = True
     new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
     # A row that had no entries until now is as good as new.
@@ -241,7 +207,7 @@ def _carried(
             blend.condition(replace(new, known=meanings.channel(known, channel), recent=recent))
         )
     span = [*steps_along(changed.indices, data.shape, axis).tolist()] if axis else [0]
-    span += [] if unrelated else [step - origin for step in outline.span]
+    span += [] if unrelated else [step - start for step in fitted_span(fitted, arrival)]
     features = {mode: x[parts[mode]] for mode, x in arrival.features.items()}
     return replace(
         fitted,
@@ -253,25 +219,24 @@ def _carried(
         calibration=fitted.calibration.on(new, tuple(counts)),
         shifts=replace(
             fitted.shifts,
-            cells=_shifted(_moved(fitted.shifts.cells, arrival.moved), records, window[0]),
+            cells=_shifted(moved_indices(fitted.shifts.cells, arrival.moved), records, window[0]),
         ),
         dependence=fitted.dependence and fitted.dependence.on(data.shape),
     )
 
 
-def _reviewed(fitted: Predictor, changed: Observations) -> slice:
+def _reviewed(fitted: Predictor, arrival: Arrival, changed: Observations) -> slice:
     """The records before a record's new end, which were estimated without what followed them.
     Left so, a gap that crosses an update is filled from one side, and errors build on errors."""
     if not (fitted.known and fitted.gaps.axis and len(changed)):
-        return slice(0)
-    each, rows = (
-        axis_length(changed.shape, fitted.gaps.axis[1:]),
-        changed.indices[:, fitted.outline.records],
+        return _NO_ROWS
+    each, last = axis_length(changed.shape, fitted.gaps.axis[1:]), fitted_span(fitted, arrival)[1]
+    stop = (changed.indices[:, fitted.outline.records].max() + 1) * each
+    if stop // _REVIEW_EVERY <= (last + 1) // _REVIEW_EVERY:
+        return _NO_ROWS
+    return slice(
+        max(last + 1 - min(fitted.outline.reach, _MOST_REVIEWED), 0) // each, last // each + 1
     )
-    if (rows.max() + 1) * each // _REVIEW_EVERY <= (fitted.outline.span[1] + 1) // _REVIEW_EVERY:
-        return slice(0)
-    end = fitted.outline.span[1] // each + 1
-    return slice(max(end + min(fitted.outline.reach, _MOST_REVIEWED) // -each, 0), end)
 
 
 def _entries_of(known: SeriesIndex, rows: list[np.ndarray]) -> Observations:
@@ -294,29 +259,6 @@ def _fitted_rows(part: slice, moved: np.ndarray | None, before: int, after: int)
     return rows[part]
 
 
-def _old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> Observations:
-    """The kept entries of these records, on the grown axes."""
-    if fitted.known is None:
-        return arrival.data.take(slice(0))
-    records, data = fitted.outline.records, fitted.known.data
-    if (moved := arrival.moved[records]) is not None:
-        first, stop = np.searchsorted(moved, [first, stop]).tolist()
-    if first > 0 or stop < data.shape[records]:
-        data = data.take(fitted.known.in_rows(records, first, stop))
-    indices = _moved(data.indices, arrival.moved)
-    return Observations(indices, data.values, arrival.data.shape, assume_unique=True)
-
-
-def _matches(old: Observations, indices: np.ndarray) -> np.ndarray:
-    """The old entry at each coordinate, or −1."""
-    if not len(old) or not len(indices) or (indices.min(axis=0) > old.indices.max(axis=0)).any():
-        return np.full(len(indices), -1)
-    keys, asked = np.split(flat_keys(np.concatenate([old.indices, indices]), old.shape), [len(old)])
-    order = np.argsort(keys, kind="stable")
-    found = order[np.minimum(np.searchsorted(keys, asked, sorter=order), len(old) - 1)]
-    return np.where(keys[found] == asked, found, -1)
-
-
 def _without(data: Observations, entries: np.ndarray) -> Observations:
     entries = entries[entries >= 0]
     return data.take(np.delete(np.arange(len(data)), entries)) if len(entries) else data
@@ -324,83 +266,6 @@ def _without(data: Observations, entries: np.ndarray) -> Observations:
 
 def _shifted(indices: np.ndarray, mode: int, first: int) -> np.ndarray:
     return indices - np.int32(first) * (np.arange(indices.shape[1]) == mode).astype(np.int32)
-
-
-def _moved(indices: np.ndarray, moved: tuple[np.ndarray | None, ...]) -> np.ndarray:
-    if all(rows is None for rows in moved):
-        return indices
-    pairs = zip(moved, indices.T, strict=True)
-    return np.column_stack([old if new is None else new[old] for new, old in pairs]).astype(
-        np.int32
-    )
-
-
-def _usable(fitted: Predictor, arrival: Arrival) -> Observations:
-    """The new entries as the model keeps them: without its shifts, and without any category that
-    the fit never saw, which has no code."""
-    data, shifts = (
-        arrival.data,
-        replace(fitted.shifts, cells=_moved(fitted.shifts.cells, arrival.moved)),
-    )
-    if shifts:
-        data = data.with_values(data.values - shifts.at(data.indices, data.shape, fitted.gaps.axis))
-    rows, unknown = fitted.meanings.variables.of(data.indices), np.zeros(len(data), bool)
-    for variable, seen in fitted.meanings.categories.items():
-        unknown |= (rows == variable) & ~np.isin(data.values, seen)
-    return data.take(~unknown) if unknown.any() else data
-
-
-def _without_wild(fitted: Predictor, data: Observations) -> Observations:
-    """Less the readings far beyond all that was fitted, unless they vary as a real change does."""
-    transform = getattr(next(iter(fitted.blends[0].components.values())), "transform", None)
-    if transform is None or fitted.model is not None or fitted.meanings.is_coded:
-        return data
-    rows = transform.variables.of(data.indices)
-    is_fitted, rows = rows < len(transform.low), np.minimum(rows, len(transform.low) - 1)
-    room = (transform.high - transform.low)[rows]
-    beyond: Any = is_fitted & (
-        (data.values > transform.high[rows]) | (data.values < transform.low[rows] - room / 3)
-    )
-    is_wild = (
-        beyond.any() and len({*data.values[beyond].tolist(), *fitted.outline.wild}) < _MIN_EVENT
-    )
-    return data.take(~beyond) if is_wild else data
-
-
-def _is_foreign(fitted: Predictor, arrival: Arrival) -> bool:
-    """For a model that kept no entries: whether most lie far outside its intervals."""
-    if fitted.known is not None or not arrival.by_position:
-        return False
-    data = arrival.data.take(slice(None, None, 1 + len(arrival.data) // 1000))
-    data = data.take(np.flatnonzero((data.indices < fitted.shape).all(axis=1)))
-    low, high = fitted.interval(data.indices, 0.9)
-    return bool(np.count_nonzero((data.values < low) | (data.values > high)) > len(data) / 3)
-
-
-def _phase(fitted: Predictor, data: Observations) -> int:
-    """The step of the cycle at which records that only count resemble the fitted ones most."""
-    if not fitted.outline.periods or fitted.known is None:
-        return 0
-    period, axis, spectra = fitted.outline.periods[-1], fitted.gaps.axis, []
-    others = other_modes(data.order, axis)
-    for part in (fitted.known.data, data):
-        part = part.take(slice(None, None, 1 + len(part) // 200_000))
-        series = flat_keys(part.indices, data.shape, others)
-        count, phases = (
-            axis_length(data.shape, tuple(others)),
-            steps_along(part.indices, data.shape, axis) % period,
-        )
-        if count * period > 1 << 24:
-            return 0
-        sizes = np.bincount(series, minlength=count) + 1e-9
-        values = part.values - (np.bincount(series, part.values, count) / sizes)[series]
-        values /= (np.bincount(series, np.abs(values), count) / sizes)[series] + 1e-300
-        cells = series * period + phases
-        profile = np.bincount(cells, values, count * period) / np.bincount(
-            cells, minlength=count * period
-        ).clip(1)
-        spectra.append(np.fft.rfft(profile.reshape(count, period)))
-    return int(np.fft.irfft((spectra[0] * spectra[1].conj()).sum(axis=0), period).argmax())
 
 
 def _meanings(fitted: Meanings, new: NewData) -> Meanings:

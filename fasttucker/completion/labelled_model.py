@@ -10,6 +10,7 @@ from numba import NumbaError
 from fasttucker.completion import folding
 from fasttucker.completion.analysis.series import axis_length
 from fasttucker.completion.analysis.structure import in_steps
+from fasttucker.completion.arrival import Arrival, holds_other_records
 from fasttucker.completion.drift import followed
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.labelling import labelled_report, with_hints
@@ -90,7 +91,7 @@ class LabelledModel:
         ]
         along = shorter[0] if len(shorter) == 1 else mode
         is_placed = alignment.by_position[along] and source.data.is_laid_out
-        if is_placed and folding.holds_other_records(self.predictor, arrival, along in shorter):
+        if is_placed and holds_other_records(self.predictor, arrival, along in shorter):
             alignment, arrival = self._aligned(source.data, options, following=(along,))
         predictor, record = folding.updated(self.predictor, arrival), self.record
         predictor = followed(
@@ -161,7 +162,7 @@ class LabelledModel:
 
     def _aligned(
         self, data: Labelled, options: Options, following: tuple[int, ...] = ()
-    ) -> tuple[Alignment, folding.Arrival]:
+    ) -> tuple[Alignment, Arrival]:
         outline, known = self.predictor.outline, self.predictor.known
         alignment = align(self.axes, data, following, outline.ordered)
         axes, positions = alignment.axes, {}
@@ -185,9 +186,7 @@ class LabelledModel:
             alignment.coordinates(data.indices), data.values, alignment.shape, True
         )
         by_position = alignment.by_position[outline.records]
-        return alignment, folding.Arrival(
-            entries, alignment.moved, positions, features, by_position
-        )
+        return alignment, Arrival(entries, alignment.moved, positions, features, by_position)
 
 
 def _wanted(source: Source) -> np.ndarray | None:

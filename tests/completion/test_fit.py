@@ -199,3 +199,13 @@ def test_queries_are_checked(model, dtype):
         predictor.predict(np.array([[0, 0, 9]], dtype))
     with pytest.raises(ValueError, match="level"):
         predictor.interval([[0, 0, 0]], 90)
+
+
+def test_a_wild_reading_at_the_peak_of_a_cycle_does_not_pass_for_an_event():
+    rng, hours = np.random.default_rng(0), np.arange(1000)[:, None]
+    values = (
+        20 + np.sin(2 * np.pi * hours / 24) * [3, 4, 5, 6, 7, 8] + rng.normal(0, 0.3, (1000, 6))
+    )
+    values[[116, 333, 980], [0, 1, 2]] = 4321.5
+    model = fitted(values, "interpolate", effort="fast", time=[0], variable_mode=1)
+    assert model.report["suspect_count"] == 3

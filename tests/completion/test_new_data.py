@@ -1,5 +1,6 @@
 """A fitted model on other data: filling it, taking it in, and drawing samples."""
 
+import copy
 import functools
 import pickle
 
@@ -137,7 +138,7 @@ def test_a_slope_pooled_by_rubins_rules_covers():
         copies = (
             ft.Completer(effort="fast", unordered=[0], variable_mode=1).fit(given).sample(given, 12)
         )
-        fits = [np.polyfit(*copy.T, 1, cov=True) for copy in copies]
+        fits = [np.polyfit(*one.T, 1, cov=True) for one in copies]
         slopes, variances = np.array([[line[0], cov[0, 0]] for line, cov in fits]).T
         covered.append(
             (slopes.mean() - 2) / np.sqrt(variances.mean() + 13 / 12 * slopes.var(ddof=1))
@@ -180,3 +181,33 @@ def test_a_steady_reading_in_new_data_is_no_sentinel_but_a_code_is():
         filled = ft.Completer("interpolate").fit(frame[:200]).complete(new)
     assert filled["a"].equals(new["a"])
     assert filled["b"].min() > -30
+
+
+def test_updates_share_the_old_entries_and_copies_of_a_model_part_ways():
+    completer = fitted().update(GIVEN[1080:1104])
+    before, other = completer.predictor.known.data.values, copy.copy(completer)
+    after = completer.update(GIVEN[1104:1128]).predictor.known.data.values
+    assert np.shares_memory(before, after)
+    other.update(GIVEN[1104:1128] + 1)
+    assert after[-1] == GIVEN[:1128].stack().dropna().iloc[-1]
+    assert other.predictor.known.data.values[-1] == after[-1] + 1
+
+
+@pytest.mark.parametrize("step", [1, 24])
+def test_a_gap_that_crosses_an_update_is_filled_from_both_sides(step):
+    given, gap = GIVEN[1080:1152].copy(), slice(16, 26)
+    given[gap] = np.nan
+    completer = fitted("bayes")
+    for start in range(0, 72, step):
+        completer.update(given[start : start + step])
+    whole, parts = (x.complete(given)[gap] for x in (fitted("bayes").update(given), completer))
+    assert rms(whole - parts) < 0.2
+
+
+def test_a_new_hour_in_a_grid_of_days_and_hours_keeps_the_forecast_in_step():
+    grid = TRUTH.to_numpy()[:720].reshape(30, 24, 5)
+    completer = ft.Completer("interpolate").fit(grid[:-1, :23], time=[0, 1])
+    late = np.argwhere(np.ones((20, 1, 5))) + np.array([0, 23, 0])
+    completer.update(ft.Observations(late, grid[*late.T], (29, 24, 5)))
+    assert completer.predictor.outline.span == (0, 28 * 24 + 22)
+    assert rms(completer.forecast(1) - grid[-1:]) < 0.7 * grid.std()

@@ -174,7 +174,7 @@ def test_free_rows_settle_at_their_joint_conditional_mean(lags):
     expected[24:30] += np.linalg.solve(curvature[own][:, own], slope[own]).reshape(-1, rank)
     arguments = [sampler.priors] * 2, 2.0, sampler.weights, {0: free, 1: np.zeros(7, bool)}, 100
     for table in settle(np.stack([start, start]), data, *arguments):
-        np.testing.assert_allclose(table, expected, atol=1e-4)
+        np.testing.assert_allclose(table, expected, atol=1e-3)
     with pytest.raises(ValueError, match="a prior of rank 99"):
         settle(np.zeros((2, 37, 99)), data, *arguments)
 

@@ -60,7 +60,7 @@ def _far_from_effects(data: Observations, structure: Structure) -> tuple[np.ndar
     scores = (bent - middle) / span
     # The second fit leaves out what the first found, which had dragged its rows along.
     trusted, doubtful = scores.clip(-2, 2), np.zeros(len(data), bool)
-    for _ in range(2):
+    for turn in range(2):
         expected = fit_row_effects(data.with_values(trusted).take(~doubtful)).predict(data.indices)
         sizes = np.abs(scores - expected)
         usual = row_quantiles(rows, sizes, variables.count, _TAIL)[0]
@@ -68,6 +68,9 @@ def _far_from_effects(data: Observations, structure: Structure) -> tuple[np.ndar
         doubtful &= (variables.counts(data.indices) >= _MIN_ENTRIES)[rows] & np.isfinite(span)
         if not doubtful.any():
             break
+        # The others at its step look doubtful too, and without them the step would seem an event.
+        if not turn and (is_far := doubtful & (scores != trusted)).any():
+            doubtful = is_far
     expected = middle[doubtful] + expected[doubtful] * span[doubtful]
     unbent = np.sinh(expected, out=expected.copy(), where=skewed[doubtful]) * knee[rows[doubtful]]
     return doubtful, np.where(skewed[doubtful], unbent, expected)

@@ -78,8 +78,8 @@ class Forecast:
         # After each small product, BLAS's threads would go on spinning beside the kernels'.
         with threadpool_limits(1, "blas"):
             predicted, offsets = self._from(origins, series, horizons, levels)
-        scale = window.scale[series]
-        return window.centre[series] + scale * predicted, scale * offsets
+        scale, trend = window.scale[series], window.slope[series] * (origins + horizons)
+        return window.centre[series] + trend + scale * predicted, scale * offsets
 
     def _from(
         self, origins: np.ndarray, series: np.ndarray, horizons: np.ndarray, levels: np.ndarray

@@ -22,11 +22,15 @@ _MAX_CELLS_PER_ENTRY = 50
 _PARTS = 16
 # An unsettled value this many deviations out shows that its series has yet to be learnt.
 _SURPRISE = 30
+# A jump is a move this many times larger than all but a few, with some entries after it.
+_JUMP, _MOST_JUMPS, _MIN_AFTER = 3, 4, 3
+_MIN_RISES = 24
 
 
 @dataclass(frozen=True)
 class Window:
-    """`values[step, series]` is (value − centre) / scale, or NaN. The last step is `end`.
+    """`values[step, series]` is (value − centre − slope × step) / scale, or NaN. Its last step is
+    `end` in the record. Only a running total has a slope, which would drown its cycles.
 
     Whatever is learnt comes from the `settled` steps. Those stay the same while a few more arrive,
     so it need not be learnt again after each update, and still depends on the entries alone.
@@ -34,6 +38,7 @@ class Window:
 
     values: np.ndarray
     centre: np.ndarray
+    slope: np.ndarray
     scale: np.ndarray
     series: Series
     end: int
@@ -67,22 +72,52 @@ class Window:
         numbers, keys = pd.factorize(flat_keys(data.indices, data.shape, others), sort=True)
         examples, table = np.empty(len(keys), int), np.full((end - start + 1, len(keys)), np.nan)
         examples[numbers], table[steps, numbers] = np.arange(len(data)), data.values
+        series = Series(data.take(examples), axis, {})
+        moves = np.diff(pd.DataFrame(table, copy=False).ffill().to_numpy(), axis=0)
+        _level_jumps(table, moves)
+        is_total = ((moves < 0).sum(axis=0) <= _MOST_JUMPS) & (
+            (moves > 0).sum(axis=0) >= _MIN_RISES
+        )
         for settled in (len(table) - unsettled, len(table)):
-            values, centre, scale = _standardised(table, settled)
+            values, centre, slope, scale = _standardised(table, settled, is_total)
             if not (np.abs(values[settled:]) > _SURPRISE).any():
                 break
-        return cls(values, centre, scale, Series(data.take(examples), axis, {}), end, settled)
+        return cls(values, centre, slope, scale, series, end, settled)
 
 
-def _standardised(table: np.ndarray, settled: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _level_jumps(table: np.ndarray, moves: np.ndarray) -> None:
+    """Move what came before a repair or a meter's reset to the present level, in place."""
+    sizes = np.abs(moves)
+    is_jump = sizes > np.fmax.reduce(sizes, axis=0, initial=0) / _JUMP
+    counts, lag = is_jump.sum(axis=0), len(table) // 8 + 1
+    for series in np.flatnonzero((counts > 0) & (counts <= _MOST_JUMPS)).tolist():
+        values, own = table[:, series], np.nan_to_num(moves[:, series])
+        levelled = values.copy()
+        for at in np.flatnonzero(is_jump[:, series]).tolist():
+            if np.isfinite(values[at + 1 :]).sum() >= _MIN_AFTER:
+                levelled[: at + 1] += own[at] - np.median(own[max(at - 2, 0) : at + 3])
+        # A flood starts with a jump too, but it ebbs, and levelling would leave a step behind.
+        changes = np.array([x[lag:] - x[:-lag] for x in (levelled, values)])
+        changes = changes[:, np.isfinite(changes[1])] / np.abs(own).max()
+        if changes.shape[1] >= 8 * _MOST_JUMPS and changes[0].var() < changes[1].var():
+            values[:] = levelled
+
+
+def _standardised(table: np.ndarray, settled: int, is_total: np.ndarray) -> tuple[np.ndarray, ...]:
+    slope = np.zeros(len(is_total))
+    for series in np.flatnonzero(is_total):
+        if len(at := np.flatnonzero(np.isfinite(table[:settled, series]))) > 1:
+            slope[series] = (table[at[-1], series] - table[at[0], series]) / (at[-1] - at[0])
+    if slope.any():
+        table = table - slope * np.arange(len(table))[:, None]
     counts = np.isfinite(table[:settled]).sum(axis=0).clip(1)
     centre = np.nansum(table[:settled], axis=0) / counts
     centred = table - centre
     # Dividing by the range first keeps squares from overflowing or vanishing.
     scale = np.fmax.reduce(np.abs(centred[:settled]), axis=0, initial=0)
-    scale += 1e-12 * np.abs(centre) + 1e-200
+    scale += 1e-12 * (np.abs(centre) + np.abs(slope) * settled) + 1e-200
     with np.errstate(over="ignore"):
         values = (centred / scale).astype(np.float32)
         deviation = np.sqrt(np.nansum(values[:settled] ** 2, axis=0) / counts) + np.float32(1e-3)
         values /= deviation.astype(np.float32)
-    return values, centre, scale * deviation
+    return values, centre, slope, scale * deviation
