@@ -41,3 +41,16 @@ def test_it_works_in_a_pipeline_on_two_processes():
         make_pipeline(imputer, Ridge()), holed(frame.iloc[:, :3], 0.3), frame.d, cv=2, n_jobs=2
     )
     assert scores.min() > 0.97
+
+
+@pytest.mark.parametrize("name", ["wine", "diabetes"])
+def test_rows_are_filled_as_well_alone_as_in_the_fit(name):
+    truth = np.random.default_rng(0).permutation(getattr(datasets, f"load_{name}")().data)
+    hidden = np.random.default_rng(1).random(truth.shape) < 0.2
+    given = np.where(hidden, np.nan, truth)
+    imputer = ft.Imputer(time=False).fit(given)
+    alone, fitted = (
+        rms(((x - truth) / truth.std(axis=0))[hidden])
+        for x in (imputer.transform(given), imputer.completer_.complete(given))
+    )
+    assert alone < 1.005 * fitted

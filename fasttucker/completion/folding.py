@@ -181,10 +181,10 @@ def _carried(
         had = np.where(rows[mode] < 0, 0, fitted.calibration.row_counts[mode][rows[mode]]).astype(
             int
         )
-        # A station's row is settled by its history, unless that is shorter than the news.
-        free.append(
-            (rows[mode] < 0) | ((added > 0) & ((mode == records) | (added >= had) & (had < 255)))
-        )
+        # A station's row is settled by its history, unless that is shorter than the news
+        # and is still at hand.
+        is_young = (added >= had) & (had < (1 if unrelated else 255))
+        free.append((rows[mode] < 0) | ((added > 0) & ((mode == records) | is_young)))
         counts.append(np.minimum(had + added, 255).astype(np.uint8))
     free[records][reviewed] = True
     new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)

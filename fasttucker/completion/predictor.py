@@ -16,6 +16,7 @@ from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_le
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.beyond.borrowing import Borrowing
 from fasttucker.completion.beyond.forecast import Forecast, Lessons
+from fasttucker.completion.beyond.steady import Standstills
 from fasttucker.completion.beyond.window import Window
 from fasttucker.completion.blend import Blend
 from fasttucker.completion.intervals import Calibration
@@ -216,6 +217,8 @@ class Predictor:
             self._channel(x, queries, indices, levels) for x in reversed(range(len(self.blends)))
         ]
         predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
+        if self._standstills:
+            self._hold(queries, indices, predicted, self._standstills)
         if not len(levels):
             return predicted, np.zeros(levels.shape)
         offsets, own = self.calibration.offsets(queries, predicted, levels), found[-1][1]
@@ -223,6 +226,27 @@ class Predictor:
         if self.known is None:  # A forecast only knows how well it extends the model's curves.
             own = np.copysign(np.hypot(own, offsets), levels)
         return predicted, np.where(np.isnan(own), offsets, own)
+
+    def _hold(
+        self, queries: Queries, indices: np.ndarray, predicted: np.ndarray, standstills: Standstills
+    ) -> None:
+        """Within the record, move fills in place to the value at which their series stands still,
+        unless that is a bound, where series often rest."""
+        held, chances = standstills.around(queries.neighbours(self.gaps.axis))
+        steps, (first, last) = steps_along(indices, self.shape, self.gaps.axis), self.outline.span
+        low, high = (
+            self.meanings.variables.spread(x, indices)
+            for x in (self.meanings.low, self.meanings.high)
+        )
+        chances *= (low < held) & (held < high) & (first <= steps) & (steps <= last)
+        coded = self.meanings.of_kind(indices, *_CODED)
+        chances[coded] = chances[coded].round()
+        predicted[:] = chances * held + (1 - chances) * predicted
+
+    @cached_property
+    def _standstills(self) -> Standstills | None:
+        is_ours = self.known and self.gaps.axis and self.model is None
+        return Standstills(self.known, self.gaps.axis) if self.known and is_ours else None
 
     def _channel(
         self,

@@ -1,4 +1,5 @@
-"""Cells that lie beyond the reach of the blend: outside the record, or in a series with no values.
+"""Cells that lie beyond the reach of the blend: outside the record, in a series with no values, or
+where one stands still.
 
-Each is predicted from the kept entries when it is first asked for, and judged by its own trials.
+Each is predicted from the kept entries when it is first asked for.
 """

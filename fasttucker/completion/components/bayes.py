@@ -13,16 +13,16 @@ from fasttucker.completion.analysis.structure import thinned
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.corrected import Corrected
 from fasttucker.completion.components.correction import directions_of
-from fasttucker.completion.components.posterior import Beliefs, Posterior, SampledRows
+from fasttucker.completion.components.posterior import Beliefs, Posterior, SampledRows, pad
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu.bayes.gibbs import Prior
+from fasttucker.kernels.cpu.bayes.gibbs import Prior, sum_of_products
 from fasttucker.training.gibbs import Sampler
 from fasttucker.training.history import History
 
 _RANKS = (4, 16, 32, 64)
-_PILOT_ENTRIES = 200_000
+_PILOT_ENTRIES, _NOISE_ENTRIES = 200_000, 50_000
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
 _KEPT_SAMPLES, _KEPT_DRAWS, _KEPT_BYTES = 10, 4, 64 << 20
 _MIN_GAIN, _CLOSE_FIT = 0.01, 1.15
@@ -132,10 +132,25 @@ class _Chains:
         beliefs = Beliefs(
             tuple(sample.priors for sample in samples),
             float(first.precision),
-            self._rows.with_average_rows(first.weights),
+            self._rows.with_average_rows(self._weights(samples, working)),
             self._rows.with_average_rows(deviations, len(samples)).astype(np.float16),
         )
         return self._posterior(samples, beliefs)
+
+    def _weights(self, samples: list[_Sample], working: Observations) -> np.ndarray:
+        """The rows' weights, for new rows. In a table, a sweep may hold a column's noise in a
+        factor of its own, which the mean of sweeps loses, so the means' errors count too."""
+        sampler, structure = self.best.sampler, self._validation.structure
+        if structure.axis or structure.variables.mode is None:
+            return sampler.weights
+        working = thinned(working, _NOISE_ENTRIES, 0)
+        places = (working.indices + sampler.first_rows[:-1]).astype(np.int32)
+        errors = [working.values - sum_of_products(pad(x.mean), places) for x in samples]
+        squares = np.mean(np.square(errors), axis=0) * sampler.weights[places].prod(axis=1) ** 2
+        rows, size = places[:, structure.variables.mode], len(sampler.weights)
+        excess = sampler.precision * np.bincount(rows, squares, size)
+        excess /= np.bincount(rows, minlength=size) + 1
+        return sampler.weights / np.sqrt(excess.clip(1), dtype=np.float32)
 
     def _another(self, working: Observations) -> Sampler | None:
         """A chain from another start, if it soon fits as closely as the chosen one."""

@@ -95,7 +95,7 @@ class Posterior:
             mean, deviation = (
                 x[:, first : first + rank] for x in (self.table, self.beliefs.deviations)
             )
-            ends = [sum_of_products(_pad(table), places) for table in (mean + deviation, mean)]
+            ends = [sum_of_products(pad(table), places) for table in (mean + deviation, mean)]
             found.append((ends[0] - ends[1]) * len(self.beliefs.priors))
         return np.column_stack(found)
 
@@ -160,7 +160,7 @@ class Posterior:
 
     @cached_property
     def _padded(self) -> np.ndarray:
-        return _pad(self.table)
+        return pad(self.table)
 
     def _places(self, indices: np.ndarray) -> np.ndarray:
         places = np.empty((len(indices), len(self.rows)), np.int32)
@@ -172,7 +172,7 @@ class Posterior:
         return int(self.table.shape[1]) // len(beliefs.priors)
 
 
-def _pad(table: np.ndarray) -> np.ndarray:
+def pad(table: np.ndarray) -> np.ndarray:
     wide = padded(*table.shape)
     wide[:, : table.shape[1]] = table
     return wide
