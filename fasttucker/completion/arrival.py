@@ -7,6 +7,7 @@ import numpy as np
 
 from fasttucker.completion.analysis.series import (
     Positions,
+    SeriesIndex,
     at_steps,
     axis_length,
     other_modes,
@@ -18,7 +19,7 @@ from fasttucker.data.observations import Observations
 
 # Values that differ by less than this share are one value, stored in two precisions.
 _SAME = 1e-6
-_MIN_EVENT = 3
+_MIN_EVENT, _EARLY_ENTRIES = 3, 50_000
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,16 @@ def old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> O
         data = data.take(fitted.known.in_rows(records, first, stop))
     indices = moved_indices(data.indices, arrival.moved)
     return Observations(indices, data.values, arrival.data.shape, assume_unique=True)
+
+
+def early_entries(fitted: Predictor, arrival: Arrival) -> SeriesIndex | None:
+    """Some kept entries from the start of the record, on the grown axes."""
+    assert fitted.known is not None
+    axis, shape = fitted.gaps.axis, arrival.data.shape
+    first = fitted_span(fitted, arrival)[0] // axis_length(shape, axis[1:])
+    rows = 1 + _EARLY_ENTRIES * fitted.shape[axis[0]] // len(fitted.known.data)
+    early = old_entries(fitted, arrival, first, first + rows)
+    return SeriesIndex(early, {}) if len(early) else None
 
 
 def matches(old: Observations, indices: np.ndarray) -> np.ndarray:

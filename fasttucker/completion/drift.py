@@ -20,7 +20,7 @@ _LEVEL, _MOST_SHIFTS = 0.99, 3
 def followed(predictor: Predictor, first: int, stop: int) -> Predictor:
     """The predictor, with any jumps within these new records taken into account."""
     axis, records = predictor.gaps.axis, predictor.outline.records
-    if predictor.known is None or not axis or predictor.model is not None:
+    if not predictor.follows_series:
         return predictor
     each = axis_length(predictor.shape, axis[1:])
     first = min(first, stop + _STEPS // -each)

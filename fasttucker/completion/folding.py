@@ -17,6 +17,7 @@ from fasttucker.completion.arrival import (
     Arrival,
     best_phase,
     compared,
+    early_entries,
     fitted_span,
     matches,
     moved_indices,
@@ -24,6 +25,7 @@ from fasttucker.completion.arrival import (
     usable,
     without_wild,
 )
+from fasttucker.completion.beyond.steady import Standstills, repeated_share
 from fasttucker.completion.intervals import count_rows
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.predictor import Predictor
@@ -143,7 +145,9 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
     # A change that arrives one row at a time is believed once it has gone on for long enough.
     wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
     is_wild = len(changed) < np.count_nonzero(~same)
-    return replace(whole, outline=replace(whole.outline, wild=tuple(wild) if is_wild else ()))
+    return replace(
+        whole, early=None, outline=replace(whole.outline, wild=tuple(wild) if is_wild else ())
+    )
 
 
 def _carried(
@@ -189,6 +193,13 @@ def _carried(
     free[records][reviewed] = True
     new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
+    early = fitted.early
+    if fitted.follows_series and len(recent := new.recent):
+        still = Standstills(SeriesIndex(recent, {}), axis, meanings).entries
+        # A stuck sensor would drag the others' fills along. A price always stands still.
+        if len(still) and (early := early or early_entries(fitted, arrival)):
+            stuck = still[repeated_share(early, axis, recent.indices[still]) < 0.5]
+            new = replace(new, recent=_without(recent, stuck))
     # A row that had no entries until now is as good as new.
     unseen = (
         np.where(x & (fitted.calibration.row_counts[m][rows[m]] == 0), -1, rows[m])
@@ -214,6 +225,7 @@ def _carried(
         shape=data.shape,
         blends=tuple(blends),
         meanings=meanings,
+        early=early,
         known=fitted.known and known,
         outline=replace(outline, span=(min(span), max(span)), features=features, digest=None),
         calibration=fitted.calibration.on(new, tuple(counts)),

@@ -38,7 +38,8 @@ class Predictor:
     looks at the observed entries. With `median`, fills aim at it and not at the mean.
 
     The `shifts` have been taken out of the entries in `known`. The forecasts' `lessons` pass on to
-    the models that new data makes of this one.
+    the models that new data makes of this one. One that holds a stretch of a longer record may
+    have that record's `early` entries, which show what is usual.
     """
 
     shape: tuple[int, ...]
@@ -52,6 +53,7 @@ class Predictor:
     median: bool
     shifts: Shifts
     lessons: dict[tuple[int, bool], Lessons] = field(default_factory=dict)
+    early: SeriesIndex | None = None
     _forecasts: dict[tuple[int, bool], Forecast | None] = field(default_factory=dict, init=False)
 
     @property
@@ -218,7 +220,10 @@ class Predictor:
         ]
         predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
         if self._standstills:
-            self._hold(queries, indices, predicted, self._standstills)
+            axis, (first, last) = self.gaps.axis, self.outline.span
+            steps = steps_along(indices, self.shape, axis)
+            held = self._standstills.held(queries.neighbours(axis), predicted)
+            predicted = np.where((first <= steps) & (steps <= last), held, predicted)
         if not len(levels):
             return predicted, np.zeros(levels.shape)
         offsets, own = self.calibration.offsets(queries, predicted, levels), found[-1][1]
@@ -227,26 +232,16 @@ class Predictor:
             own = np.copysign(np.hypot(own, offsets), levels)
         return predicted, np.where(np.isnan(own), offsets, own)
 
-    def _hold(
-        self, queries: Queries, indices: np.ndarray, predicted: np.ndarray, standstills: Standstills
-    ) -> None:
-        """Within the record, move fills in place to the value at which their series stands still,
-        unless that is a bound, where series often rest."""
-        held, chances = standstills.around(queries.neighbours(self.gaps.axis))
-        steps, (first, last) = steps_along(indices, self.shape, self.gaps.axis), self.outline.span
-        low, high = (
-            self.meanings.variables.spread(x, indices)
-            for x in (self.meanings.low, self.meanings.high)
-        )
-        chances *= (low < held) & (held < high) & (first <= steps) & (steps <= last)
-        coded = self.meanings.of_kind(indices, *_CODED)
-        chances[coded] = chances[coded].round()
-        predicted[:] = chances * held + (1 - chances) * predicted
+    @property
+    def follows_series(self) -> bool:
+        """Whether it watches single series for jumps and standstills, as no paper's model does."""
+        return bool(self.known and self.gaps.axis) and self.model is None
 
     @cached_property
     def _standstills(self) -> Standstills | None:
-        is_ours = self.known and self.gaps.axis and self.model is None
-        return Standstills(self.known, self.gaps.axis) if self.known and is_ours else None
+        if self.known and self.follows_series:
+            return Standstills(self.known, self.gaps.axis, self.meanings)
+        return None
 
     def _channel(
         self,

@@ -6,42 +6,57 @@ It is too rare for held-out entries to teach, and the blend would fill in the us
 import numpy as np
 import pandas as pd
 
-from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex
+from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex, ranges
 
 _MIN_ENTRIES = 24
 
 
 class Standstills:
-    """The long runs of one value. A value that a series holds again and again is a habit, like a
-    dry spell or a set point, which the blend has learnt."""
+    """The long runs of one number. Resting on a bound, or at one value again and again, is a habit
+    like a dry spell or a set point, which the blend has learnt."""
 
-    def __init__(self, known: SeriesIndex, axis: Axis) -> None:
+    def __init__(self, known: SeriesIndex, axis: Axis, meanings: Meanings) -> None:
         series = known.along(axis)
-        values = known.data.values[series.order]
+        self._order, values = series.order, known.data.values[series.order]
         is_first = np.append(True, values[1:] != values[:-1])
         is_first[series.starts[:-1]] = True
         firsts = np.flatnonzero(is_first)
         lengths = np.diff(firsts, append=len(values))
         firsts, lengths = (x[lengths >= _MIN_ENTRIES] for x in (firsts, lengths))
-        if len(firsts) > 1:
-            held = pd.DataFrame({"series": series.numbers[firsts], "value": values[firsts]})
-            is_once = ~held.duplicated(keep=False).to_numpy()
-            firsts, lengths = firsts[is_once], lengths[is_once]
+        if len(firsts):
+            held, cells = values[firsts], known.data.indices[series.order[firsts]]
+            low, high = (meanings.variables.spread(x, cells) for x in (meanings.low, meanings.high))
+            pairs = pd.DataFrame({"series": series.numbers[firsts], "value": held})
+            is_odd = (low < held) & (held < high) & ~pairs.duplicated(keep=False).to_numpy()
+            is_odd[meanings.of_kind(cells, "angle", "category")] = False
+            firsts, lengths = firsts[is_odd], lengths[is_odd]
         self._firsts, self._lengths, self._values = firsts, lengths, values[firsts]
 
     def __len__(self) -> int:
         return len(self._firsts)
 
-    def around(self, neighbours: Neighbours) -> tuple[np.ndarray, np.ndarray]:
-        """The value that each cell's series held there, and the chance that the cell has it."""
+    @property
+    def entries(self) -> np.ndarray:
+        return self._order[ranges(self._firsts, self._lengths)]
+
+    def held(self, neighbours: Neighbours, fills: np.ndarray) -> np.ndarray:
+        """The fills, moved to their series' value there by the chance that it still holds."""
         before, after, since, until = neighbours
-        before, after = (
+        left, right = (
             np.where(np.isinf(since), after, before),
             np.where(np.isinf(until), before, after),
         )
-        run = np.searchsorted(self._firsts, before, side="right") - 1
+        run = np.searchsorted(self._firsts, left, side="right") - 1
         length, distance = self._lengths[run], neighbours.distance
-        is_within = (run >= 0) & (after < self._firsts[run] + length)
         # Past a series' end, it is as likely to go on for as long again as not.
         chances = np.where(np.isinf(since + until), length / (length + distance), distance < length)
-        return self._values[run], chances * is_within
+        chances *= (run >= 0) & (right < self._firsts[run] + length)
+        return chances * self._values[run] + (1 - chances) * fills
+
+
+def repeated_share(known: SeriesIndex, axis: Axis, cells: np.ndarray) -> np.ndarray:
+    """The share of the entries of each cell's series that repeat the last; 1 without any."""
+    series = known.along(axis)
+    is_repeat = np.diff(known.data.values[series.order], prepend=np.nan) == 0
+    return np.append(np.bincount(series.numbers, is_repeat) / series.lengths, 1)[series.find(cells)]
