@@ -11,6 +11,7 @@ REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
     "local": ("local.Local", ("auto", "interpolate")),
     "seasonal": ("seasonal.Seasonal", ("auto", "interpolate")),
     "bayes": ("bayes.Bayes", ("auto", "bayes")),
+    "levels": ("levels.Levels", ("auto",)),
     **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},
     "linear": ("linear.Linear", ("auto", "interpolate")),
     "similar": ("similar.Similar", ("auto",)),
