@@ -181,8 +181,7 @@ class Completer:
     def forecast_fill(self, steps: int, level: float | None) -> tuple[Source, Fill]:
         check_whole("`steps`", steps, 1)
         check_level("`interval`", level)
-        axis = self.predictor.gaps.axis
-        mode = (*axis[:-1], *time_modes(self.axes), *axis, None)[0]
+        mode = (*time_modes(self.axes), *self.predictor.gaps.axis, None)[0]
         source = blank_future(self.form, self.axes, steps, mode)
         return source, self.impute(source, Extent("none"), level, False)
 

@@ -7,6 +7,7 @@ import numpy as np
 from fasttucker.completion.analysis.kinds import Meanings
 from fasttucker.completion.analysis.outline import digest_of
 from fasttucker.completion.analysis.series import (
+    Series,
     SeriesIndex,
     axis_length,
     steps_along,
@@ -91,20 +92,24 @@ def conditioned(
 
 
 def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, np.ndarray]:
-    """The model around some of its own entries as if they were missing, and their coordinates.
+    """The model around some of its own entries, as if their series had ended before them, and
+    their coordinates.
 
     It predicts values as they are kept, without the shifts.
     """
     assert fitted.known is not None
     data, records, arrival = fitted.known.data, fitted.outline.records, _no_arrival(fitted)
     cells, each = data.indices[entries], axis_length(data.shape, fitted.gaps.axis[1:])
-    first = int(cells[:, records].min())
+    first = _first_spoilt(fitted, cells)
     window = max(first + fitted.outline.reach // -each, 0), int(cells[:, records].max()) + 1
     old = old_entries(fitted, arrival, *window)
-    old = _without(old, matches(old, cells))
-    is_recent = old.indices[:, records] >= first
+    firsts = Series(data.take(entries), fitted.gaps.axis, {}).heads
+    is_later = (
+        Shifts(firsts, np.ones(len(firsts))).at(old.indices, data.shape, fitted.gaps.axis) > 0
+    )
+    old, spoilt = old.take(~is_later), slice(first - window[0], None)
     local = _carried(
-        fitted, arrival, old.take(~is_recent), old.take(is_recent), window, window[0] * each, False
+        fitted, arrival, old, arrival.data, window, window[0] * each, False, spoilt, True
     )
     return replace(local, shifts=Shifts.none(data.order)), _shifted(cells, records, window[0])
 
@@ -114,7 +119,14 @@ def with_values(fitted: Predictor, entries: np.ndarray, values: np.ndarray) -> P
     assert fitted.known is not None
     data, whole = fitted.known.data, (0, fitted.shape[fitted.outline.records])
     changed = data.take(entries).with_values(values)
-    return _carried(fitted, _no_arrival(fitted), _without(data, entries), changed, whole, 0, False)
+    old, spoilt = _without(data, entries), slice(_first_spoilt(fitted, changed.indices), None)
+    return _carried(fitted, _no_arrival(fitted), old, changed, whole, 0, False, spoilt, True)
+
+
+def _first_spoilt(fitted: Predictor, cells: np.ndarray) -> int:
+    """The first record whose estimate wrong values at these cells may have swayed."""
+    each = axis_length(fitted.shape, fitted.gaps.axis[1:])
+    return max(int(cells[:, fitted.outline.records].min()) + _REVIEW_EVERY // -each, 0)
 
 
 def _no_arrival(fitted: Predictor) -> Arrival:
@@ -153,10 +165,12 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
 def _carried(
     fitted: Predictor, arrival: Arrival, old: Observations | None, changed: Observations,
     window: tuple[int, int], origin: int, unrelated: bool, reviewed: slice = _NO_ROWS,
+    afresh: bool = False,
 ) -> Predictor:  # fmt: skip
     """The model on a window of the records, with the rows of `changed` estimated again.
 
-    `old` are the other entries in the window, or None for all the fitted ones.
+    `old` are the other entries in the window, or None for all the fitted ones. With `afresh`, the
+    rows forget their estimates, which wrong values have spoilt.
     """
     outline, axis, records = fitted.outline, fitted.gaps.axis, fitted.outline.records
     parts = [
@@ -201,16 +215,13 @@ def _carried(
             stuck = still[repeated_share(early, axis, recent.indices[still]) < 0.5]
             new = replace(new, recent=_without(recent, stuck))
     # A row that had no entries until now is as good as new.
-    unseen = (
-        np.where(x & (fitted.calibration.row_counts[m][rows[m]] == 0), -1, rows[m])
-        for m, x in enumerate(free)
-    )
+    forgotten = [
+        afresh if m in outline.ordered else fitted.calibration.row_counts[m][x] == 0
+        for m, x in enumerate(rows)
+    ]
     new = replace(
         new,
-        rows=tuple(
-            x if m in outline.ordered else fresh
-            for m, (x, fresh) in enumerate(zip(rows, unseen, strict=True))
-        ),
+        rows=tuple(np.where(a & b, -1, x) for a, b, x in zip(free, forgotten, rows, strict=True)),
     )
     for channel, blend in enumerate(fitted.blends):
         recent = new.recent.with_values(meanings.encode(new.recent, channel))

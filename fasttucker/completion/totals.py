@@ -31,7 +31,10 @@ def rising(
     np.maximum.at(lengths, gap, stop - start)
     owner = np.repeat(firsts, lengths)
     cells = at_steps(indices[owner], known.data.shape, axis, ranges(start[firsts], lengths))
-    fills = pd.Series(predict(cells).clip(least[owner], greatest[owner]))
+    guesses = predict(cells).clip(least[owner], greatest[owner])
+    # A gap starts at the entry before it, whose own prediction must not raise all that follow.
+    is_entry = has_before[owner] & (np.diff(owner, prepend=-1) != 0)
+    fills = pd.Series(np.where(is_entry, values[around.before[owner]], guesses))
     upward, downward = (
         fills.groupby(owner).cummax(),
         fills[::-1].groupby(owner[::-1]).cummin()[::-1],

@@ -30,8 +30,8 @@ class Shifts:
             total[is_later & (indices[:, others] == cell[others]).all(axis=1)] += size
         return total
 
-    def with_another(self, cell: np.ndarray, size: float) -> "Shifts":
-        return Shifts(np.vstack([self.cells, cell]), np.append(self.sizes, size))
+    def and_also(self, others: "Shifts") -> "Shifts":
+        return Shifts(np.vstack([self.cells, others.cells]), np.append(self.sizes, others.sizes))
 
     def state(self) -> State:
         return {"cells": self.cells, "sizes": self.sizes}

@@ -1,6 +1,5 @@
 """What the entries say about their modes: which are ordered, and which holds the variables."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +24,7 @@ _SURVEY_ENTRIES = 150_000
 _SIGNIFICANCE = 3.0
 # A short mode in one unit still holds different variables if its rows' roughness differs so much.
 _FEW_VARIABLES, _ROUGHNESS_RATIO = 12, 2.5
-_TABLE_COLUMNS, _MIN_JOINS = 32, 12
+_TABLE_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,9 @@ def _structure(
         }
     )
     slow_modes = set(range(data.order)) - {*options.unordered, variables.mode}
-    axes = [_longest_axis(known.data, mode, slow_modes - {mode}, options.time) for mode in ordered]
+    # Series that are sorted by size also seem to run on, so a named time only joins another.
+    joinable = [{*options.time} if mode in options.time else slow_modes for mode in ordered]
+    axes = [_longest_axis(known.data, m, x - {m}) for m, x in zip(ordered, joinable, strict=True)]
     if (
         len(named := tuple(options.time[-2:])) == 2
         and not {named, named[::-1]} & {*axes}
@@ -178,7 +179,7 @@ def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) 
     return bool(near.mean() < 0.93 * far.mean()) and _is_positive(gains)
 
 
-def _longest_axis(data: Observations, fast: int, slow_modes: set[int], time: Sequence[int]) -> Axis:
+def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
     """(slow, fast) if the fast mode's end runs on into its start in the slow mode's next row."""
     best: Axis = (fast,)
     best_ratio = 0.9
@@ -195,11 +196,6 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int], time: Seq
         joins = np.flatnonzero((np.diff(number[heads]) == 0) & (np.diff(rows[heads]) == 1))
         onward = np.abs(values[tails[joins]] - values[heads[joins + 1]])
         backward = np.abs(values[heads[joins]] - values[tails[joins + 1]])
-        # Series that are sorted by size also seem to run on, so a named time needs more evidence.
-        if fast in time and slow not in time:
-            within = np.delete(np.abs(np.diff(values)), heads[1:] - 1)
-            if min(len(joins), len(within)) < _MIN_JOINS or onward.mean() > 2 * within.mean():
-                continue
         if _is_positive(backward - onward) and onward.mean() < best_ratio * backward.mean():
             best, best_ratio = (slow, fast), onward.mean() / backward.mean()
     return best

@@ -24,13 +24,14 @@ _PARTS = 16
 _SURPRISE = 30
 # A jump is a move this many times larger than all but a few, with some entries after it.
 _JUMP, _MOST_JUMPS, _MIN_AFTER = 3, 4, 3
-_MIN_RISES = 24
+# A trend is steady if the rises between so many stretches average so many standard errors.
+_STRETCHES, _STEADY = 8, 4
 
 
 @dataclass(frozen=True)
 class Window:
     """`values[step, series]` is (value − centre − slope × step) / scale, or NaN. Its last step is
-    `end` in the record. Only a running total has a slope, which would drown its cycles.
+    `end` in the record. Only a steady trend is taken out, as it would drown the cycles.
 
     Whatever is learnt comes from the `settled` steps. Those stay the same while a few more arrive,
     so it need not be learnt again after each update, and still depends on the entries alone.
@@ -73,28 +74,29 @@ class Window:
         examples, table = np.empty(len(keys), int), np.full((end - start + 1, len(keys)), np.nan)
         examples[numbers], table[steps, numbers] = np.arange(len(data)), data.values
         series = Series(data.take(examples), axis, {})
-        moves = np.diff(pd.DataFrame(table, copy=False).ffill().to_numpy(), axis=0)
-        _level_jumps(table, moves)
-        is_total = ((moves < 0).sum(axis=0) <= _MOST_JUMPS) & (
-            (moves > 0).sum(axis=0) >= _MIN_RISES
-        )
+        _level_jumps(table)
         for settled in (len(table) - unsettled, len(table)):
-            values, centre, slope, scale = _standardised(table, settled, is_total)
+            values, centre, slope, scale = _standardised(table, settled)
             if not (np.abs(values[settled:]) > _SURPRISE).any():
                 break
         return cls(values, centre, slope, scale, series, end, settled)
 
 
-def _level_jumps(table: np.ndarray, moves: np.ndarray) -> None:
+def _level_jumps(table: np.ndarray) -> None:
     """Move what came before a repair or a meter's reset to the present level, in place."""
+    moves = np.diff(pd.DataFrame(table, copy=False).ffill().to_numpy(), axis=0)
     sizes = np.abs(moves)
     is_jump = sizes > np.fmax.reduce(sizes, axis=0, initial=0) / _JUMP
     counts, lag = is_jump.sum(axis=0), len(table) // 8 + 1
     for series in np.flatnonzero((counts > 0) & (counts <= _MOST_JUMPS)).tolist():
         values, own = table[:, series], np.nan_to_num(moves[:, series])
-        levelled = values.copy()
+        # A meter's fall is a reset at once.
+        levelled, needed = (
+            values.copy(),
+            1 if (own < 0).sum() == 1 < (own > 0).sum() else _MIN_AFTER,
+        )
         for at in np.flatnonzero(is_jump[:, series]).tolist():
-            if np.isfinite(values[at + 1 :]).sum() >= _MIN_AFTER:
+            if np.isfinite(values[at + 1 :]).sum() >= needed:
                 levelled[: at + 1] += own[at] - np.median(own[max(at - 2, 0) : at + 3])
         # A flood starts with a jump too, but it ebbs, and levelling would leave a step behind.
         changes = np.array([x[lag:] - x[:-lag] for x in (levelled, values)])
@@ -103,11 +105,24 @@ def _level_jumps(table: np.ndarray, moves: np.ndarray) -> None:
             values[:] = levelled
 
 
-def _standardised(table: np.ndarray, settled: int, is_total: np.ndarray) -> tuple[np.ndarray, ...]:
-    slope = np.zeros(len(is_total))
-    for series in np.flatnonzero(is_total):
-        if len(at := np.flatnonzero(np.isfinite(table[:settled, series]))) > 1:
-            slope[series] = (table[at[-1], series] - table[at[0], series]) / (at[-1] - at[0])
+def _steady_slopes(table: np.ndarray) -> np.ndarray:
+    """Each series' slope between some stretches of its life, or 0 if that is not steady."""
+    seen, steps = np.isfinite(table), np.arange(len(table))[:, None]
+    first, stop = seen.argmax(axis=0), len(table) - seen[::-1].argmax(axis=0)
+    edges = first + np.arange(_STRETCHES + 1)[:, None] * (stop - first) // _STRETCHES
+    totals = np.zeros((3, len(table) + 1, table.shape[1]))
+    for total, terms in zip(totals, (1, table, steps), strict=True):
+        np.cumsum(np.where(seen, terms, 0), axis=0, out=total[1:])
+    counts, *sums = np.diff(np.take_along_axis(totals, edges[None], 1), axis=1)
+    with np.errstate(all="ignore"):
+        slopes = np.ma.masked_invalid(np.divide(*np.diff(np.divide(sums, counts), axis=1)))
+        mean, spread = slopes.mean(axis=0), (slopes / slopes.mean(axis=0)).std(axis=0, ddof=1)
+    is_steady = (_STEADY * spread < np.sqrt(slopes.count(axis=0))) & (slopes.count(axis=0) > 3)
+    return np.ma.filled(mean * is_steady, 0)
+
+
+def _standardised(table: np.ndarray, settled: int) -> tuple[np.ndarray, ...]:
+    slope = _steady_slopes(table[:settled])
     if slope.any():
         table = table - slope * np.arange(len(table))[:, None]
     counts = np.isfinite(table[:settled]).sum(axis=0).clip(1)

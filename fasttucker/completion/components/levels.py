@@ -42,11 +42,12 @@ class Levels:
         sizes = [data.shape[mode] for mode in other_modes(data.order, axis)]
         if not (axis and len(sizes) == 2 and validation.holdouts.hides_whole(axis[-1])):
             return None
-        first = _means(validation.folds[0].known, axis) if math.prod(sizes) <= _MAX_SERIES else []
         is_dense = sum(sizes) * axis_length(data.shape, axis) <= _MAX_CELLS_PER_ENTRY * len(data)
-        if np.count_nonzero(first) < _MIN_SERIES or not is_dense or data.values.min() < 0:
+        if math.prod(sizes) > _MAX_SERIES or not is_dense or data.values.min() < 0:
             return None
-        shares = _kriged(np.asarray(first), None)[1]
+        if np.count_nonzero(first := _means(validation.folds[0].known, axis)) < _MIN_SERIES:
+            return None
+        shares = _kriged(first, None)[1]
 
         def on(known: SeriesIndex) -> "Levels":
             return cls(_kriged(_means(known, axis), shares)[0], axis, known)
@@ -111,22 +112,22 @@ def _kriged(means: np.ndarray, shares: np.ndarray | None) -> tuple[np.ndarray, n
     seen = means > 0
     at, logs = np.flatnonzero(seen), np.log(means[seen])
     kernels, centred = _kernels(np.log(np.where(seen, means, 1)), seen), logs - logs.mean()
-    own = [kernel[at] for kernel in kernels]
     if shares is None:
+        own = kernels[:, at]
         shares = np.full(len(own), centred.var() / len(own) + 1e-9)
         for _ in range(_ROUNDS):  # MacKay's fixed point of the likelihood.
-            inverse = np.linalg.inv(sum(x * k for x, k in zip(shares, own, strict=True)))
+            inverse = np.linalg.inv(np.tensordot(shares, own, 1))
             pull = inverse @ centred
             shares = shares * [pull @ k @ pull / (np.vdot(inverse, k) + 1e-300) for k in own]
             shares = np.maximum(shares, 1e-4 * shares.sum() + 1e-12)
-    covariance = sum(x * k for x, k in zip(shares, kernels, strict=True))
+    covariance = np.tensordot(shares, kernels, 1)
     found = covariance @ scipy.linalg.solve(covariance[at], centred, assume_a="pos") + logs.mean()
     return np.where(
         seen, means, np.exp(found.clip(logs.min(), logs.max() + 1)).reshape(seen.shape)
     ), shares
 
 
-def _kernels(logs: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
+def _kernels(logs: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """(series, seen series) tables of what two may share: the row, the column, everything, rows
     and columns that resemble each other, and in a square grid the way back and the diagonal."""
     rows, columns = np.indices(seen.shape).reshape(2, -1, 1)
@@ -141,7 +142,7 @@ def _kernels(logs: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
         kernels.append((rows == columns) & (their_rows == their_columns))
     alike = _likeness(rest, counts), _likeness(rest.T, counts.T)
     kernels.append(alike[0][rows, their_rows] * alike[1][columns, their_columns])
-    return [kernel.astype(float) for kernel in kernels]
+    return np.array(kernels, float)
 
 
 def _likeness(table: np.ndarray, seen: np.ndarray) -> np.ndarray:

@@ -151,7 +151,7 @@ class Axis:
             raise complain(
                 rows < 0,
                 f"is not a label of {self.name!r} that was seen in fitting"
-                + ", or a later step" * ahead,
+                + f", or one of the next {MAX_NEW_STEPS:,} steps" * ahead,
             )
         return Rows(rows[codes])
 

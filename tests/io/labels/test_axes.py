@@ -201,7 +201,7 @@ def test_later_steps_have_the_rows_after_the_last():
     axis = axis_of(pd.bdate_range("2024-01-01", periods=20))
     asked = pd.DataFrame({"when": ["2024-01-26", "2024-01-29", "2024-06-03"]})
     assert axis.locate(asked, ahead=True).tolist() == [19, 20, 110]
-    with pytest.raises(ValueError, match=r"'2024-02-03' is not a label .* or a later step"):
+    with pytest.raises(ValueError, match=r"'2024-02-03' is not a label .* or one of the next"):
         axis.locate(pd.DataFrame({"when": ["2024-02-03"]}), ahead=True)
 
 
