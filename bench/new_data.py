@@ -10,7 +10,11 @@ from scipy import signal
 
 import fasttucker as ft
 
-SIZES = {"a month × 5 stations": (30, 5), "a year × 36 stations": (365, 36)}
+SIZES = {
+    "a month × 5 stations": (30, 5),
+    "a year × 36 stations": (365, 36),
+    "five years × 36": (1825, 36),
+}
 
 
 def readings(days: int, stations: int) -> pd.DataFrame:
@@ -36,19 +40,20 @@ def seconds(call: Callable[[int], object], turns: int) -> float:
 
 
 def timings(days: int, stations: int) -> dict[str, float]:
-    frame, end = readings(days + 9, stations), 24 * days
+    frame, end = readings(days + 18, stations), 24 * days
     history, day, model = frame[:end], frame[end : end + 24], ft.Completer(progress=False)
     row, imputer = day[:1].assign(site_0=np.nan), ft.Imputer(time=False, effort="fast").fit(history)
     calls: dict[str, tuple[Callable[[int], object], int]] = {
-        "`fit`": (lambda _: model.fit(history), 3),
+        "`fit`": (lambda _: model.fit(history), 3 if days < 1000 else 1),
         "`complete`, a new row": (lambda _: model.complete(row), 41),
         "`complete`, a new day": (lambda _: model.complete(day), 9),
         "`sample`, 20 copies of a new day": (lambda _: model.sample(day, 20), 9),
         "`sample`, 20 copies of everything": (lambda _: model.sample(history, 20), 3),
         "`update`, a day": (lambda turn: model.update(frame[end + 24 * turn :][:24]), 9),
-        "`update` and `forecast`, 24 steps": (
-            lambda turn: model.update(day + turn).forecast(24),
-            3,
+        "`forecast`, 24 steps, the first": (lambda _: model.forecast(24), 1),
+        "`update`, a day, and `forecast`": (
+            lambda turn: model.update(frame[end + 24 * (9 + turn) :][:24]).forecast(24),
+            9,
         ),
         "`Imputer(time=False).transform`, 24 rows": (lambda _: imputer.transform(day), 9),
     }

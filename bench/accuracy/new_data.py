@@ -67,7 +67,7 @@ def new_data(folder: Path) -> None:
             refit, *others = cases.remembered(folder, f"month-{name}-{model}", run)
             print_row(name, model, f"{refit:#.3g}", *(f"{x / refit:.2f}" for x in others))
     print_header("100 samples", "Daily totals covered", "Spread, to the truth's", "The mean fill's")
-    for name in names:
+    for name in ("beijing_pm25", "traffic", "ETTh2"):
         covered, *spreads = cases.remembered(
             folder, f"totals-{name}", functools.partial(_daily_totals, name)
         )
@@ -115,12 +115,12 @@ def forecasts(folder: Path) -> None:
     for name in ("nyc_taxi", "traffic", "electricity", "guangzhou", "beijing_pm25", "ETTh2"):
         found = cases.remembered(folder, f"forecasts-{name}", functools.partial(run, name))
         table = np.array(list(found.values()))
-        errors = (f"{x:#.3g}" for x in (*table[:, 0], *table[0, 1:3]))
+        errors = (f"{x:#.3g}".rstrip(".") for x in (*table[:, 0], *table[0, 1:3]))
         print_row(name, *errors, f"{table[:, 3].min():.0%} to {table[:, 4].max():.0%}")
 
 
-def _table(name: str) -> list[float]:
-    truth, rng = getattr(datasets, f"load_{name}")().data, np.random.default_rng(1)
+def _table(name: str, seed: int) -> list[float]:
+    truth, rng = getattr(datasets, f"load_{name}")().data, np.random.default_rng(seed)
     truth, hidden = rng.permutation(truth), rng.random(truth.shape) < 0.2
     centre, scale = truth.mean(axis=0), 1 if name == "digits" else truth.std(axis=0)
     given = np.where(hidden, np.nan, truth)
@@ -136,5 +136,6 @@ def _table(name: str) -> list[float]:
 def plain_tables(folder: Path) -> None:
     print_header("RMSE", "`ft.Imputer`", "`IterativeImputer`", "`KNNImputer`")
     for name in ("iris", "wine", "diabetes", "breast_cancer", "digits"):
-        errors = cases.remembered(folder, f"table-{name}", functools.partial(_table, name))
+        runs = {f"table-{name}-{seed}": functools.partial(_table, name, seed) for seed in range(5)}
+        errors = np.mean([cases.remembered(folder, *run) for run in runs.items()], axis=0)
         print_row(name, *(f"{x:.3f}" for x in errors))

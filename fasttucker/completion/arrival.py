@@ -19,7 +19,7 @@ from fasttucker.data.observations import Observations
 
 # Values that differ by less than this share are one value, stored in two precisions.
 _SAME = 1e-6
-_MIN_EVENT, _EARLY_ENTRIES = 3, 50_000
+_MIN_EVENT, _WILD_RECORDS, _EARLY_ENTRIES = 3, 8, 50_000
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,25 @@ def usable(fitted: Predictor, arrival: Arrival) -> Observations:
     return data.take(~unknown) if unknown.any() else data
 
 
+def with_recent_wild(fitted: Predictor, arrival: Arrival, data: Observations) -> Observations:
+    """And the readings that were left out just before, so that a change that arrives one row at a
+    time is believed, whole, once it has gone on for long enough."""
+    if not fitted.outline.wild:
+        return data
+    table, records = np.array(fitted.outline.wild), fitted.outline.records
+    cells = moved_indices(table[:, :-1].astype(np.int32), arrival.moved)
+    is_recent = (
+        cells[:, records]
+        >= data.indices[:, records].min(initial=data.shape[records]) - _WILD_RECORDS
+    )
+    kept = is_recent & (matches(data, cells) < 0)
+    indices, values = (
+        np.vstack([cells[kept], data.indices]),
+        np.append(table[kept, -1], data.values),
+    )
+    return Observations(indices, values, data.shape, assume_unique=True)
+
+
 def without_wild(fitted: Predictor, data: Observations) -> Observations:
     """Less the readings far beyond all that was fitted, unless they vary as a real change does."""
     transform = getattr(next(iter(fitted.blends[0].components.values())), "transform", None)
@@ -141,9 +160,7 @@ def without_wild(fitted: Predictor, data: Observations) -> Observations:
     beyond: Any = is_fitted & (
         (data.values > transform.high[rows]) | (data.values < transform.low[rows] - room / 3)
     )
-    is_wild = (
-        beyond.any() and len({*data.values[beyond].tolist(), *fitted.outline.wild}) < _MIN_EVENT
-    )
+    is_wild = beyond.any() and len(np.unique(data.values[beyond])) < _MIN_EVENT
     return data.take(~beyond) if is_wild else data
 
 

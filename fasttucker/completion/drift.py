@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
-from fasttucker.completion.analysis.series import Series, at_steps, axis_length
+from fasttucker.completion.analysis.series import Series, axis_length
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.folding import with_values, without_entries
 from fasttucker.completion.predictor import Predictor
@@ -17,78 +18,91 @@ from fasttucker.completion.predictor import Predictor
 # A jump is judged by so many entries after it, at least and at most.
 _AFTER, _MOST_AFTER = 4, 24
 # A move is looked into if it is this many times the root mean square of its series' others.
-_SUDDEN = 4
+_SUDDEN = 6
+# If a greater share of the series move with it, it is an event that they all tell of.
+_MOST_COMPANY = 0.2
 _LEVEL, _FAR = 0.99, 2.5
 _MOST_SUSPECTS, _MOST_ROUNDS = 8, 3
 
 
 class _Jump(NamedTuple):
-    """Where a sudden move took effect, and the first entries after it."""
+    """The first entries after a sudden move."""
 
-    step: int
     entries: np.ndarray
     size: float
     is_reset: bool
 
 
-def followed(predictor: Predictor, first: int, stop: int) -> Predictor:
+def followed(predictor: Predictor, later: range) -> Predictor:
     """The predictor, with any jumps in these new records, or just before, taken into account."""
-    for _ in range(_MOST_ROUNDS if predictor.follows_series else 0):
-        if not (jumps := _confirmed(predictor, _sudden_moves(predictor, first, stop))):
+    for _ in range(_MOST_ROUNDS if later and predictor.follows_series else 0):
+        if not (jumps := _confirmed(predictor, _sudden_moves(predictor, later))):
             break
         assert predictor.known is not None
         data, axis = predictor.known.data, predictor.gaps.axis
         cells = data.indices[[jump.entries[0] for jump in jumps]]
-        cells = at_steps(cells, data.shape, axis, np.array([jump.step for jump in jumps]))
         found = Shifts(cells, np.array([jump.size for jump in jumps]))
-        later = predictor.known.in_rows(axis[0], cells[:, axis[0]].min(), data.shape[axis[0]])
-        sizes = found.at(data.indices[later], data.shape, axis)
-        later, sizes = later[sizes != 0], sizes[sizes != 0]
+        at = predictor.known.in_rows(axis[0], cells[:, axis[0]].min(), data.shape[axis[0]])
+        sizes = found.at(data.indices[at], data.shape, axis)
+        at, sizes = at[sizes != 0], sizes[sizes != 0]
         shifts = predictor.shifts.and_also(found)
-        predictor = replace(
-            with_values(predictor, later, data.values[later] - sizes), shifts=shifts
-        )
+        predictor = replace(with_values(predictor, at, data.values[at] - sizes), shifts=shifts)
     return predictor
 
 
-def _sudden_moves(predictor: Predictor, first: int, stop: int) -> list[_Jump]:
+def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:
     """In the series that moved most suddenly, the first move that is near the largest."""
     known, axis = predictor.known, predictor.gaps.axis
     assert known is not None
     each = axis_length(predictor.shape, axis[1:])
-    first += _MOST_AFTER // -each
-    at = known.in_rows(axis[0], first + 2 * _MOST_AFTER // -each, stop)
+    first = later.start * each - _MOST_AFTER
+    at = known.in_rows(axis[0], (first - 2 * _MOST_AFTER) // each, later.stop)
     if not len(at):
         return []
     series = Series(known.data.take(at), axis, {})
-    at, starts = at[series.order], series.starts[:-1]
-    moves = np.diff(known.data.values[at].astype(np.float64), prepend=0)
+    at, starts, numbers = at[series.order], series.starts[:-1], series.numbers
+    values = known.data.values[at].astype(np.float64)
+    moves, gaps = np.diff(values, prepend=0), np.diff(series.steps, prepend=0).clip(1)
     moves[starts] = 0
-    units = np.maximum.reduceat(np.abs(moves), starts)[series.numbers] + 1e-300
-    squares, is_meter = (moves / units) ** 2, np.zeros(len(starts), bool)
+    scores = _suddenness(series, values, moves, gaps)
+    is_meter = np.zeros(len(starts), bool)
     is_meter[predictor.meanings.of_kind(series.heads, "cumulative")] = True
-    is_reset = is_meter & (np.add.reduceat(moves < 0, starts) == 1)
-    remaining = series.starts[series.numbers + 1] - np.arange(len(at))
-    is_open = np.where(is_meter[series.numbers], moves < 0, remaining >= _AFTER)
-    recent = squares * (is_open & (series.steps >= first * each))
-    largest, totals = np.maximum.reduceat(recent, starts), np.add.reduceat(squares, starts)
-    scores = (
-        largest * (series.lengths - _AFTER) / (totals - largest + 1e-9) * (is_meter == is_reset)
-    )
-    scores[predictor.meanings.of_kind(series.heads, "angle", "category")] = 0
+    is_reset = (is_meter & (np.add.reduceat(moves < 0, starts) == 1))[numbers] & (moves < 0)
+    # A trial is slow, and no interval would leave a small move far outside.
+    errors = predictor.calibration.variables.spread(predictor.calibration.unit, series.heads)
+    is_open = np.abs(moves) > np.where(is_meter, np.inf, 4 * _FAR * errors)[numbers]
+    is_open &= series.starts[numbers + 1] - np.arange(len(at)) >= _AFTER
+    is_open = (is_open | is_reset) & (scores > _SUDDEN) & (series.steps >= first)
+    largest = np.maximum.reduceat(scores * is_open, starts)
+    largest[predictor.meanings.of_kind(series.heads, "angle", "category")] = 0
     # Most series must stay in sight, to show whether all have moved.
-    suspects, jumps = np.argsort(-scores)[: np.clip(len(starts) // 3, 1, _MOST_SUSPECTS)], []
-    for number in suspects[scores[suspects] > _SUDDEN**2].tolist():
+    suspects, jumps = np.argsort(-largest)[: np.clip(len(starts) // 3, 1, _MOST_SUSPECTS)], []
+    for number in suspects[largest[suspects] > 0].tolist():
         own = slice(*series.starts[number : number + 2])
-        cut = own.start + int(np.argmax(recent[own] > largest[number] / 2))
-        size = float(moves[cut] - np.median(moves[own]))
-        # The first readings after it may have been left out as wild, and left a short gap.
+        cut = own.start + int(np.argmax(is_open[own] & (scores[own] > largest[number] / 2)))
         before, step = series.steps[cut - 1 : cut + 1].tolist()
-        step = before + 1 if step - before <= _AFTER + 1 and not is_reset[number] else step
-        jumps.append(
-            _Jump(step, at[cut : min(cut + _MOST_AFTER, own.stop)], size, is_reset[number])
-        )
+        meanwhile = (series.steps > before) & (series.steps - gaps < step)
+        company = len(np.unique(numbers[meanwhile & (scores > _SUDDEN)])) - 1
+        if is_reset[cut] or company <= _MOST_COMPANY * len(starts):
+            size, entries = moves[cut] - np.median(moves[own]), at[cut : own.stop][:_MOST_AFTER]
+            jumps.append(_Jump(entries, float(size), bool(is_reset[cut])))
     return jumps
+
+
+def _suddenness(
+    series: Series, values: np.ndarray, moves: np.ndarray, gaps: np.ndarray
+) -> np.ndarray:
+    """Each move over the root mean square of its series' others. Across a gap a series wanders
+    further, but seldom by more than a third of its range so far."""
+    starts, numbers = series.starts[:-1], series.numbers
+    units = np.maximum.reduceat(np.abs(moves), starts)[numbers] + 1e-300
+    squares, earlier = (moves / units) ** 2 / gaps, pd.Series(values / units).groupby(numbers)
+    usual = (np.add.reduceat(squares, starts)[numbers] - squares) / (series.lengths - 1).clip(1)[
+        numbers
+    ]
+    ranged = np.roll((earlier.cummax() - earlier.cummin()).to_numpy(), 1)
+    reach = np.clip(ranged / 3, np.sqrt(usual), np.sqrt(usual * gaps))
+    return np.abs(moves) / units / (reach + 1e-6) * (series.lengths > 2 * _AFTER)[numbers]
 
 
 def _confirmed(predictor: Predictor, jumps: list[_Jump]) -> list[_Jump]:

@@ -24,6 +24,7 @@ from fasttucker.completion.arrival import (
     moved_indices,
     old_entries,
     usable,
+    with_recent_wild,
     without_wild,
 )
 from fasttucker.completion.beyond.steady import Standstills, repeated_share
@@ -40,8 +41,9 @@ _NO_ROWS = slice(0)
 
 def conditioned(
     fitted: Predictor, arrival: Arrival, cells: np.ndarray, unrelated: bool = False
-) -> tuple[Predictor, np.ndarray]:
-    """A predictor for the `cells` that knows the new entries, and the cells in its coordinates.
+) -> tuple[Predictor, np.ndarray, range]:
+    """A predictor for the `cells` that knows the new entries, the cells in its coordinates, and
+    its records that came after the fitted ones or in their place.
 
     It holds just the stretch of time around them, so its cost does not grow with the history.
     """
@@ -55,7 +57,7 @@ def conditioned(
     if is_in_place and (
         not len(data) or (not unrelated and digest_of(arrival.data) == outline.digest)
     ):
-        return fitted, cells
+        return fitted, cells, range(0)
     asked = np.append(data.indices[:, records], cells[:, records])
     first, stop = int(asked.min()), int(asked.max()) + 1
     if axis:
@@ -80,7 +82,7 @@ def conditioned(
         # After an update, the whole of a long record would have to be smoothed again.
         spared = len(fitted.known.data) - len(old) if fitted.known and not outline.digest else 0
         if is_in_place and not len(changed) and spared < _WORTH_SPARING:
-            return fitted, cells
+            return fitted, cells, range(0)
         # Where a record has other values now, what was known of its gaps no longer holds.
         stale = matches(old, cells[np.isin(cells[:, records], data.indices[differs, records])])
         old = _without(old, np.append(match[differs], stale))
@@ -88,7 +90,12 @@ def conditioned(
     if unrelated and arrival.by_position and len(data):
         origin += best_phase(fitted, data)
     local = _carried(fitted, arrival, old, changed, window, origin, unrelated and len(data) > 0)
-    return local, _shifted(cells, records, window[0])
+    news = range(*window) if unrelated else _later(fitted, arrival, changed)
+    return (
+        local,
+        _shifted(cells, records, window[0]),
+        range(news.start - window[0], news.stop - window[0]),
+    )
 
 
 def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, np.ndarray]:
@@ -135,9 +142,9 @@ def _no_arrival(fitted: Predictor) -> Arrival:
     return Arrival(nothing, stay, fitted.known.positions, fitted.outline.features, False)
 
 
-def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
-    """The model with the new entries as its own. The old ones are only copied if some are
-    replaced or moved."""
+def updated(fitted: Predictor, arrival: Arrival) -> tuple[Predictor, range]:
+    """The model with the new entries as its own, and the records that they add at its end. The old
+    entries are only copied if some are replaced or moved."""
     data, records = usable(fitted, arrival), fitted.outline.records
     rows, every = data.indices[:, records], (0, data.shape[records])
     near = old_entries(
@@ -150,16 +157,16 @@ def updated(fitted: Predictor, arrival: Arrival) -> Predictor:
         old = old_entries(fitted, arrival, *every)
         at = np.flatnonzero(np.isin(old.indices[:, records], replaced[:, records]))
         old = _without(old, at[matches(old.take(at), replaced)])
-    changed = without_wild(fitted, data.take(~same))
-    whole = _carried(
-        fitted, arrival, old, changed, every, 0, False, _reviewed(fitted, arrival, changed)
+    offered = with_recent_wild(fitted, arrival, data.take(~same))
+    changed = without_wild(fitted, offered)
+    later = _later(fitted, arrival, changed)
+    whole = _carried(fitted, arrival, old, changed, every, 0, False, _reviewed(fitted, later))
+    wild = offered.take(
+        matches(changed, offered.indices) < 0 if len(changed) < len(offered) else slice(0)
     )
-    # A change that arrives one row at a time is believed once it has gone on for long enough.
-    wild = {*fitted.outline.wild, *np.setdiff1d(data.values[~same], changed.values).tolist()}
-    is_wild = len(changed) < np.count_nonzero(~same)
-    return replace(
-        whole, early=None, outline=replace(whole.outline, wild=tuple(wild) if is_wild else ())
-    )
+    table = np.column_stack([wild.indices, wild.values])
+    outline = replace(whole.outline, wild=tuple(map(tuple, table.tolist())))
+    return replace(whole, early=None, outline=outline), later
 
 
 def _carried(
@@ -248,17 +255,28 @@ def _carried(
     )
 
 
-def _reviewed(fitted: Predictor, arrival: Arrival, changed: Observations) -> slice:
-    """The records before a record's new end, which were estimated without what followed them.
-    Left so, a gap that crosses an update is filled from one side, and errors build on errors."""
-    if not (fitted.known and fitted.gaps.axis and len(changed)):
-        return _NO_ROWS
-    each, last = axis_length(changed.shape, fitted.gaps.axis[1:]), fitted_span(fitted, arrival)[1]
-    stop = (changed.indices[:, fitted.outline.records].max() + 1) * each
-    if stop // _REVIEW_EVERY <= (last + 1) // _REVIEW_EVERY:
+def _later(fitted: Predictor, arrival: Arrival, changed: Observations) -> range:
+    """From the fitted record's end to the last with a changed entry, if that lies later."""
+    if not (axis := fitted.gaps.axis) or not len(changed):
+        return range(0)
+    last = fitted_span(fitted, arrival)[1]
+    if steps_along(changed.indices, changed.shape, axis).max() <= last:
+        return range(0)
+    first = (last + 1) // axis_length(changed.shape, axis[1:])
+    return range(first, int(changed.indices[:, axis[0]].max()) + 1)
+
+
+def _reviewed(fitted: Predictor, later: range) -> slice:
+    """The records before the `later` ones, which were estimated without them. Left so, a gap that
+    crosses an update is filled from one side, and errors build on errors."""
+    each = axis_length(fitted.shape, fitted.gaps.axis[1:])
+    if (
+        not fitted.known
+        or later.start * each // _REVIEW_EVERY == later.stop * each // _REVIEW_EVERY
+    ):
         return _NO_ROWS
     return slice(
-        max(last + 1 - min(fitted.outline.reach, _MOST_REVIEWED), 0) // each, last // each + 1
+        max(later.start + min(fitted.outline.reach, _MOST_REVIEWED) // -each, 0), later.start
     )
 
 

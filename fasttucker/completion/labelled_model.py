@@ -8,7 +8,6 @@ import numpy as np
 from numba import NumbaError
 
 from fasttucker.completion import folding
-from fasttucker.completion.analysis.series import axis_length
 from fasttucker.completion.analysis.structure import in_steps
 from fasttucker.completion.arrival import Arrival, holds_other_records
 from fasttucker.completion.drift import followed
@@ -30,8 +29,6 @@ from fasttucker.io.source import Source
 from fasttucker.training.progress import Report
 
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
-# Fewer new steps than this are too few to show that a model no longer fits.
-_MIN_CHECKED_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -64,23 +61,10 @@ class LabelledModel:
     ) -> tuple[Predictor, np.ndarray]:
         """A predictor that knows `data`, and the coordinates in it of those cells of the data."""
         alignment, arrival = self._aligned(data, options)
-        local, at = folding.conditioned(
+        local, at, later = folding.conditioned(
             self.predictor, arrival, alignment.coordinates(cells), unrelated
         )
-        mode = self.predictor.outline.records
-        count = len(alignment.rows[mode])
-        if (
-            local is not self.predictor
-            and count * axis_length(local.shape, local.gaps.axis[1:]) >= _MIN_CHECKED_STEPS
-        ):
-            stop = int(
-                at[0, mode]
-                + alignment.rows[mode].max()
-                + 1
-                - alignment.coordinates(cells[:1])[0, mode]
-            )
-            local = followed(local, stop - count, stop)
-        return local, at
+        return followed(local, later), at
 
     def updated(self, source: Source, options: Options) -> "LabelledModel":
         alignment, arrival = self._aligned(source.data, options)
@@ -93,10 +77,7 @@ class LabelledModel:
         is_placed = alignment.by_position[along] and source.data.is_laid_out
         if is_placed and holds_other_records(self.predictor, arrival, along in shorter):
             alignment, arrival = self._aligned(source.data, options, following=(along,))
-        predictor, record = folding.updated(self.predictor, arrival), self.record
-        predictor = followed(
-            predictor, int(alignment.rows[mode].min()), int(alignment.rows[mode].max()) + 1
-        )
+        predictor, record = followed(*folding.updated(self.predictor, arrival)), self.record
         if any(moved is not None for moved in arrival.moved):
             record = record.with_rows_moved(arrival.moved)
         modes = [

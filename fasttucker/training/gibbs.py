@@ -175,10 +175,13 @@ class _Mixing:
     def next(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         slot, self._count = self._count % _MEMORY, self._count + 1
         self._results[slot], self._steps[slot] = after.ravel(), (after - before).ravel()
-        self._products[slot] = self._products[:, slot] = self._steps @ self._steps[slot]
+        # BLAS's threads would go on spinning beside the kernel's.
+        self._products[slot] = self._products[:, slot] = np.einsum(
+            "ms,s", self._steps, self._steps[slot]
+        )
         kept = min(self._count, _MEMORY)
-        size, products = self._results[slot] @ self._results[slot], self._products[:kept, :kept]
+        size, products = np.square(self._results[slot]).sum(), self._products[:kept, :kept]
         self.has_converged = bool(products[slot, slot] <= _TOLERANCE**2 * size)
         noise = 1e-9 * products.diagonal() + _RESOLUTION**2 * size + 1e-100
         shares = np.linalg.solve(products + np.diag(noise), np.ones(kept))
-        return (shares / shares.sum() @ self._results[:kept]).reshape(after.shape)
+        return np.einsum("m,ms", shares / shares.sum(), self._results[:kept]).reshape(after.shape)

@@ -211,3 +211,27 @@ def test_a_new_hour_in_a_grid_of_days_and_hours_keeps_the_forecast_in_step():
     completer.update(ft.Observations(late, grid[*late.T], (29, 24, 5)))
     assert completer.predictor.outline.span == (0, 28 * 24 + 22)
     assert rms(completer.forecast(1) - grid[-1:]) < 0.7 * grid.std()
+
+
+@pytest.mark.parametrize("step", [1, 24])
+def test_a_large_jump_spoils_no_fill_however_it_arrives(step, tmp_path):
+    truth, completer = TRUTH.copy(), fitted()
+    truth.iloc[1102:, 0] += 200
+    given = truth.mask(GIVEN.isna())
+    given.iloc[1101:1103] = truth[1101:1103]
+    for start in range(1080, 1152, step):
+        completer.update(given[start : start + step])
+        if start == 1103:  # Two readings wait to be believed.
+            completer.save(tmp_path / "model")
+            completer = ft.Completer.load(tmp_path / "model")
+    assert np.abs(completer.complete(given[1080:1152]) - truth[1080:1152]).max(axis=None) < 3
+
+
+def test_a_meter_that_is_reset_in_new_data_is_followed():
+    truth = TRUTH.assign(e=(TRUTH.e + 20).cumsum())
+    truth.iloc[1100:, 4] -= truth.e.iloc[1099]
+    completer = ft.Completer(effort="fast").fit(truth[:1080]).update(truth[1080:1128])
+    day = truth[1128:1152].copy()
+    day.iloc[-1, 4] = np.nan
+    assert completer.complete(day).e.iloc[-1] == pytest.approx(truth.e.iloc[1151], abs=30)
+    assert rms((completer.forecast(6) - truth[1128:1134]).e) < 30

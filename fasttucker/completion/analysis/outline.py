@@ -27,7 +27,7 @@ class Outline:
     lending: For each mode whose rows can stand in for each other, whether they are in one unit.
     features: Side information, by mode.
     digest: Of the entries, to know them again.
-    wild: The readings that the latest updates left out.
+    wild: The coordinates and value of each reading that the latest updates left out.
     """
 
     span: tuple[int, int]
@@ -38,7 +38,7 @@ class Outline:
     lending: dict[int, bool]
     features: dict[int, np.ndarray]
     digest: int | None
-    wild: tuple[float, ...] = ()
+    wild: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def of(
@@ -99,7 +99,7 @@ class Outline:
             lending,
             features,
             state["digest"],
-            tuple(state["wild"]),
+            tuple(map(tuple, state["wild"])),
         )
 
 

@@ -167,7 +167,12 @@ class Forecast:
         moves = (self._window.values[targets, trials.series] - rows.latest).astype(np.float64)
         cases, changes = self._cases(rows, *cells), moves / rows.volatility
         weights = trials.weights * self._history.importance[trials.series]
-        settings = trials.stretches, self._groups.max() + 1, self._median
+        settings = (
+            trials.stretches,
+            len(np.unique(targets)),
+            self._groups.max() + 1,
+            self._median,
+        )
         rule, errors = fit_rule(cases, changes, weights / weights.mean(), *settings)
 
         clues = _clues(rows, cases, changes - errors)

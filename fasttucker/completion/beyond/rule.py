@@ -9,7 +9,9 @@ import numpy as np
 from fasttucker.training.perceptron import Perceptron, fit_perceptron
 
 STRETCHES, BLOCKS = 10, 5
-_RIDGES = (1e-6, 1e-4, 3e-3, 0.05, 1.0)
+_RIDGES = (1e-6, 1e-4, 3e-3, 0.05, 1.0, 10.0, 100.0)
+# Among few steps some fit always wins by luck, so each tenth of the ridge must earn 7 steps' error.
+_CAUTION = 3
 # How much each group leans on the regression that all share.
 _POOLING = (3.0, 0.5, 0.05)
 _LEVERAGE, _MIN_NETWORK_TRIALS = 3, 4000
@@ -50,14 +52,15 @@ class Rule:
 
 
 def fit_rule(
-    cases: Cases, changes: np.ndarray, weights: np.ndarray, stretches: np.ndarray, groups: int,
-    median: bool,
+    cases: Cases, changes: np.ndarray, weights: np.ndarray, stretches: np.ndarray, steps: int,
+    groups: int, median: bool,
 ) -> tuple[Rule, np.ndarray]:  # fmt: skip
-    """The rule, and the errors of rules that had not seen each trial's stretch."""
+    """The rule, and the errors of rules that had not seen each trial's stretch. The trials
+    aim at so many different `steps`."""
     # A series that wakes from a long calm has huge features, and must not decide for all.
     sizes = np.sqrt(np.einsum("ef,ef->e", cases.features, cases.features))
     weights = weights / np.maximum(sizes / (_LEVERAGE * typical_size(sizes)), 1) ** 2
-    ridge = _Ridge(cases, changes, stretches % BLOCKS, groups)
+    ridge = _Ridge(cases, changes, stretches % BLOCKS, groups, _CAUTION / steps)
     errors = ridge.fit(weights, _RIDGES[2:3], _POOLING[1:2])[1]
     # The second pass discounts a few storms or, for the median, every large error.
     knee = (0.3 if median else 5) * typical_size(errors)
@@ -119,7 +122,10 @@ def _earned_share(
 class _Ridge:
     """The trials sorted by group and block, so that each fit only sums a few Gram matrices."""
 
-    def __init__(self, cases: Cases, changes: np.ndarray, blocks: np.ndarray, groups: int) -> None:
+    def __init__(
+        self, cases: Cases, changes: np.ndarray, blocks: np.ndarray, groups: int, caution: float
+    ) -> None:
+        self._caution = caution
         keys = (cases.groups * BLOCKS + blocks).astype(np.int16)
         self._order, self._groups = np.argsort(keys, kind="stable"), groups
         both = np.column_stack([cases.features[self._order], changes[self._order]])
@@ -148,7 +154,9 @@ class _Ridge:
             left_out = found[:, :-1]
             return float(((own @ left_out[..., None])[..., 0] * left_out).sum()), ridge, found
 
-        best = min((solve(shared, ridge) for ridge in ridges), key=lambda x: x[0])
+        best = min(
+            (solve(shared, ridge) for ridge in ridges), key=lambda x: x[0] / x[1] ** self._caution
+        )
         pooled = (solve(rest + share * shared, best[1]) for share in pooling if count > 1)
         found, errors = min((best, *pooled), key=lambda x: x[0])[2], np.empty(len(weights))
         pairs = zip(self._parts, found[:, :-1].reshape(-1, width + 1), strict=True)

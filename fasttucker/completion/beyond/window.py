@@ -111,7 +111,7 @@ def _steady_slopes(table: np.ndarray) -> np.ndarray:
     first, stop = seen.argmax(axis=0), len(table) - seen[::-1].argmax(axis=0)
     edges = first + np.arange(_STRETCHES + 1)[:, None] * (stop - first) // _STRETCHES
     totals = np.zeros((3, len(table) + 1, table.shape[1]))
-    for total, terms in zip(totals, (1, table, steps), strict=True):
+    for total, terms in zip(totals, (seen, table, steps), strict=True):
         np.cumsum(np.where(seen, terms, 0), axis=0, out=total[1:])
     counts, *sums = np.diff(np.take_along_axis(totals, edges[None], 1), axis=1)
     with np.errstate(all="ignore"):

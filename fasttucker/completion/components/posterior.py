@@ -14,9 +14,9 @@ from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
 from fasttucker.training.gibbs import settle
 
-# Gauss-Seidel passes over new rows that depend on each other: one a row, as more rows may hold
+# Gauss-Seidel passes over rows that depend on each other: one a new row, as more rows may hold
 # longer gaps, within these limits.
-_PASSES = (24, 120)
+_PASSES = (32, 120)
 _MIN_KEPT = 0.75
 
 
@@ -144,7 +144,7 @@ class Posterior:
         free_modes = {mode: mask for mode, mask in enumerate(free) if mask.any()}
         linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
         noise = beliefs.precision, np.where(is_free, np.float32(1), beliefs.weights[every])
-        passes = int(np.clip(is_free.sum(), *_PASSES)) if linked else 1
+        passes = int(np.clip(sum((rows < 0).sum() for rows in fitted), *_PASSES)) if linked else 1
         samples = settle(samples, working, beliefs.priors, *noise, free_modes, passes)
         samples[:, : starts[1]] /= count
         return samples[:, is_free].swapaxes(0, 1).reshape(-1, self.table.shape[1])

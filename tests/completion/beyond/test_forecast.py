@@ -139,3 +139,23 @@ def test_stations_sorted_by_size_are_not_taken_for_days():
     model = ft.Completer(**QUICK).fit(truth[:, : -6 - 12], time=1)
     assert model.report["time_axis"] == [1]
     assert rms(model.forecast(6) - truth[:, -18:-12]) < 0.5
+
+
+@pytest.mark.parametrize("life", [600, 60])
+def test_a_steady_trend_with_gaps_is_carried_on(life):
+    truth = cycles()
+    truth[:, 0] -= 2 * np.arange(600)
+    given = np.where(np.random.default_rng(1).random(truth.shape) < 0.2, np.nan, truth)[:-24]
+    given[: 600 - life, 0] = np.nan
+    values = ft.Completer(**QUICK).fit(given, time=0).forecast(24)
+    assert rms((values - truth[-24:])[:, 0]) < (1 if life == 600 else 12)  # It falls by 48.
+
+
+def test_a_dozen_steps_do_not_run_away():
+    errors = []
+    for seed in range(8):
+        truth = np.random.default_rng(seed).normal(size=(18, 3)).cumsum(axis=0)
+        values = ft.Completer(**QUICK).fit(truth[:12], time=0).forecast(6)
+        errors.append([values - truth[12:], truth[11] - truth[12:]])
+    ours, last = np.swapaxes(errors, 0, 1)
+    assert rms(ours) < 1.1 * rms(last)
