@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
-from fasttucker.completion.analysis.series import Series, axis_length
+from fasttucker.completion.analysis.series import Series, axis_length, steps_along
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.folding import with_values, without_entries
 from fasttucker.completion.predictor import Predictor
@@ -23,6 +23,8 @@ _SUDDEN = 6
 _MOST_COMPANY = 0.2
 _LEVEL, _FAR = 0.99, 2.5
 _MOST_SUSPECTS, _MOST_ROUNDS = 8, 3
+# For so many steps, a shift is checked against every so many new entries.
+_ON_PROBATION, _LATEST = 180, 6
 
 
 class _Jump(NamedTuple):
@@ -35,19 +37,55 @@ class _Jump(NamedTuple):
 
 def followed(predictor: Predictor, later: range) -> Predictor:
     """The predictor, with any jumps in these new records, or just before, taken into account."""
-    for _ in range(_MOST_ROUNDS if later and predictor.follows_series else 0):
+    if not (later and predictor.follows_series):
+        return predictor
+    for _ in range(_MOST_ROUNDS):
         if not (jumps := _confirmed(predictor, _sudden_moves(predictor, later))):
             break
         assert predictor.known is not None
-        data, axis = predictor.known.data, predictor.gaps.axis
-        cells = data.indices[[jump.entries[0] for jump in jumps]]
+        cells = predictor.known.data.indices[[jump.entries[0] for jump in jumps]]
         found = Shifts(cells, np.array([jump.size for jump in jumps]))
-        at = predictor.known.in_rows(axis[0], cells[:, axis[0]].min(), data.shape[axis[0]])
-        sizes = found.at(data.indices[at], data.shape, axis)
-        at, sizes = at[sizes != 0], sizes[sizes != 0]
-        shifts = predictor.shifts.and_also(found)
-        predictor = replace(with_values(predictor, at, data.values[at] - sizes), shifts=shifts)
+        predictor = replace(_lowered(predictor, found), shifts=predictor.shifts.and_also(found))
+    if (ebbed := _ebbed(predictor, later)).any():
+        cells, sizes = predictor.shifts.cells, predictor.shifts.sizes
+        restored = _lowered(predictor, Shifts(cells[ebbed], -sizes[ebbed]))
+        return replace(restored, shifts=Shifts(cells[~ebbed], sizes[~ebbed]))
     return predictor
+
+
+def _shifted_entries(predictor: Predictor, shifts: Shifts) -> tuple[np.ndarray, np.ndarray]:
+    """The entries that the shifts move, and by how much."""
+    known, axis = predictor.known, predictor.gaps.axis
+    assert known is not None
+    at = known.in_rows(axis[0], shifts.cells[:, axis[0]].min(), predictor.shape[axis[0]])
+    sizes = shifts.at(known.data.indices[at], predictor.shape, axis)
+    return at[sizes != 0], sizes[sizes != 0]
+
+
+def _lowered(predictor: Predictor, shifts: Shifts) -> Predictor:
+    assert predictor.known is not None
+    at, sizes = _shifted_entries(predictor, shifts)
+    return with_values(predictor, at, predictor.known.data.values[at] - sizes)
+
+
+def _ebbed(predictor: Predictor, later: range) -> np.ndarray:
+    """A mask of the recent shifts whose series have crept back, as after a long traffic jam."""
+    shifts, axis, known = predictor.shifts, predictor.gaps.axis, predictor.known
+    start, stop = (x * axis_length(predictor.shape, axis[1:]) for x in (later.start, later.stop))
+    steps = steps_along(shifts.cells, predictor.shape, axis)
+    is_open = (steps > max(start - _ON_PROBATION, 0)) & (start // _LATEST < stop // _LATEST)
+    is_open[predictor.meanings.of_kind(shifts.cells, "cumulative")] = False
+    for number in np.flatnonzero(is_open)[-_MOST_SUSPECTS:].tolist():
+        assert known is not None
+        own = Shifts(shifts.cells[number : number + 1], shifts.sizes[number : number + 1])
+        at = _shifted_entries(predictor, own)[0]
+        at = at[np.argsort(steps_along(known.data.indices[at], predictor.shape, axis))]
+        if len(at) > _LATEST:
+            trial, cells = without_entries(predictor, at)
+            errors = known.data.values[at[-_LATEST:]] - trial.predict(cells[-_LATEST:])
+            if np.median(errors / own.sizes) < -0.5:
+                return np.arange(len(shifts)) == number
+    return np.zeros(len(shifts), bool)
 
 
 def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:

@@ -235,3 +235,12 @@ def test_a_meter_that_is_reset_in_new_data_is_followed():
     day.iloc[-1, 4] = np.nan
     assert completer.complete(day).e.iloc[-1] == pytest.approx(truth.e.iloc[1151], abs=30)
     assert rms((completer.forecast(6) - truth[1128:1134]).e) < 30
+
+
+def test_a_jump_that_creeps_back_is_forgotten():
+    truth, completer = TRUTH.copy(), fitted()
+    truth.iloc[1090:1150, 0] += np.minimum(np.linspace(60, 0, 60), 30)
+    assert completer.update(truth[1080:1110]).predictor.shifts
+    assert not completer.update(truth[1110:1134]).update(truth[1134:1176]).predictor.shifts
+    filled = completer.complete(truth[1176:1200].assign(a=np.nan))
+    assert rms(filled.a - truth.a[1176:1200]) < 2
