@@ -16,7 +16,7 @@ from fasttucker.completion.folding import with_values, without_entries
 from fasttucker.completion.predictor import Predictor
 
 # A jump is judged by so many entries after it, at least and at most.
-_AFTER, _MOST_AFTER = 4, 24
+MIN_AFTER, _MOST_AFTER = 4, 24
 # A move is looked into if it is this many times the root mean square of its series' others.
 _SUDDEN = 6
 # If a greater share of the series move with it, it is an event that they all tell of.
@@ -109,7 +109,7 @@ def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:
     # A trial is slow, and no interval would leave a small move far outside.
     errors = predictor.calibration.variables.spread(predictor.calibration.unit, series.heads)
     is_open = np.abs(moves) > np.where(is_meter, np.inf, 4 * _FAR * errors)[numbers]
-    is_open &= series.starts[numbers + 1] - np.arange(len(at)) >= _AFTER
+    is_open &= series.starts[numbers + 1] - np.arange(len(at)) >= MIN_AFTER
     is_open = (is_open | is_reset) & (scores > _SUDDEN) & (series.steps >= first)
     largest = np.maximum.reduceat(scores * is_open, starts)
     largest[predictor.meanings.of_kind(series.heads, "angle", "category")] = 0
@@ -121,6 +121,10 @@ def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:
         before, step = series.steps[cut - 1 : cut + 1].tolist()
         meanwhile = (series.steps > before) & (series.steps - gaps < step)
         company = len(np.unique(numbers[meanwhile & (scores > _SUDDEN)])) - 1
+        # Across a gap, the others may have made the same move step by step.
+        nets = np.abs(np.bincount(numbers, moves * meanwhile))
+        nets /= np.bincount(numbers, np.abs(moves) * ~meanwhile) + 1e-6 * nets + 1e-300
+        company = max(company, np.count_nonzero(nets > nets[number] / 3) - 1)
         if is_reset[cut] or company <= _MOST_COMPANY * len(starts):
             size, entries = moves[cut] - np.median(moves[own]), at[cut : own.stop][:_MOST_AFTER]
             jumps.append(_Jump(entries, float(size), bool(is_reset[cut])))
@@ -140,7 +144,7 @@ def _suddenness(
     ]
     ranged = np.roll((earlier.cummax() - earlier.cummin()).to_numpy(), 1)
     reach = np.clip(ranged / 3, np.sqrt(usual), np.sqrt(usual * gaps))
-    return np.abs(moves) / units / (reach + 1e-6) * (series.lengths > 2 * _AFTER)[numbers]
+    return np.abs(moves) / units / (reach + 1e-6) * (series.lengths > 2 * MIN_AFTER)[numbers]
 
 
 def _confirmed(predictor: Predictor, jumps: list[_Jump]) -> list[_Jump]:

@@ -8,9 +8,10 @@ import numpy as np
 from numba import NumbaError
 
 from fasttucker.completion import folding
+from fasttucker.completion.analysis.series import axis_length
 from fasttucker.completion.analysis.structure import in_steps
 from fasttucker.completion.arrival import Arrival, holds_other_records
-from fasttucker.completion.drift import followed
+from fasttucker.completion.drift import MIN_AFTER, followed
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.labelling import labelled_report, with_hints
 from fasttucker.completion.model_file import read_model, write_model
@@ -64,7 +65,8 @@ class LabelledModel:
         local, at, later = folding.conditioned(
             self.predictor, arrival, alignment.coordinates(cells), unrelated
         )
-        return followed(local, later), at
+        steps = len(later) * axis_length(local.shape, local.gaps.axis[1:])
+        return followed(local, later) if steps >= MIN_AFTER else local, at
 
     def updated(self, source: Source, options: Options) -> "LabelledModel":
         alignment, arrival = self._aligned(source.data, options)
