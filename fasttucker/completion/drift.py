@@ -124,7 +124,7 @@ def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:
         # Across a gap, the others may have made the same move step by step.
         nets = np.abs(np.bincount(numbers, moves * meanwhile))
         nets /= np.bincount(numbers, np.abs(moves) * ~meanwhile) + 1e-6 * nets + 1e-300
-        company = max(company, np.count_nonzero(nets > nets[number] / 3) - 1)
+        company = max(company, int(np.count_nonzero(nets > nets[number] / 3)) - 1)
         if is_reset[cut] or company <= _MOST_COMPANY * len(starts):
             size, entries = moves[cut] - np.median(moves[own]), at[cut : own.stop][:_MOST_AFTER]
             jumps.append(_Jump(entries, float(size), bool(is_reset[cut])))
