@@ -1,7 +1,6 @@
 """New entries beside the fitted ones: which are known already, which differ, and which to trust."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -149,19 +148,18 @@ def with_recent_wild(fitted: Predictor, arrival: Arrival, data: Observations) ->
     return Observations(indices, values, data.shape, assume_unique=True)
 
 
-def without_wild(fitted: Predictor, data: Observations) -> Observations:
-    """Less the readings far beyond all that was fitted, unless they vary as a real change does."""
+def wild_mask(fitted: Predictor, data: Observations) -> np.ndarray:
+    """The readings far beyond all that was fitted, unless they vary as a real change does."""
     transform = getattr(next(iter(fitted.blends[0].components.values())), "transform", None)
     if transform is None or fitted.model is not None or fitted.meanings.is_coded:
-        return data
+        return np.zeros(len(data), bool)
     rows = transform.variables.of(data.indices)
     is_fitted, rows = rows < len(transform.low), np.minimum(rows, len(transform.low) - 1)
     room = (transform.high - transform.low)[rows]
-    beyond: Any = is_fitted & (
+    beyond: np.ndarray = is_fitted & (
         (data.values > transform.high[rows]) | (data.values < transform.low[rows] - room / 3)
     )
-    is_wild = beyond.any() and len(np.unique(data.values[beyond])) < _MIN_EVENT
-    return data.take(~beyond) if is_wild else data
+    return beyond & (len(np.unique(data.values[beyond])) < _MIN_EVENT)
 
 
 def _is_foreign(fitted: Predictor, arrival: Arrival) -> bool:

@@ -46,11 +46,11 @@ def followed(predictor: Predictor, later: range) -> Predictor:
         cells = predictor.known.data.indices[[jump.entries[0] for jump in jumps]]
         found = Shifts(cells, np.array([jump.size for jump in jumps]))
         predictor = replace(_lowered(predictor, found), shifts=predictor.shifts.and_also(found))
-    if (ebbed := _ebbed(predictor, later)).any():
-        cells, sizes = predictor.shifts.cells, predictor.shifts.sizes
-        restored = _lowered(predictor, Shifts(cells[ebbed], -sizes[ebbed]))
-        return replace(restored, shifts=Shifts(cells[~ebbed], sizes[~ebbed]))
-    return predictor
+    if (number := _ebbed(predictor, later)) is None:
+        return predictor
+    cells, sizes = predictor.shifts.cells, predictor.shifts.sizes
+    restored = _lowered(predictor, Shifts(cells[[number]], -sizes[[number]]))
+    return replace(restored, shifts=Shifts(np.delete(cells, number, 0), np.delete(sizes, number)))
 
 
 def _shifted_entries(predictor: Predictor, shifts: Shifts) -> tuple[np.ndarray, np.ndarray]:
@@ -68,8 +68,8 @@ def _lowered(predictor: Predictor, shifts: Shifts) -> Predictor:
     return with_values(predictor, at, predictor.known.data.values[at] - sizes)
 
 
-def _ebbed(predictor: Predictor, later: range) -> np.ndarray:
-    """A mask of the recent shifts whose series have crept back, as after a long traffic jam."""
+def _ebbed(predictor: Predictor, later: range) -> int | None:
+    """The number of a recent shift whose series has crept back, as after a long traffic jam."""
     shifts, axis, known = predictor.shifts, predictor.gaps.axis, predictor.known
     start, stop = (x * axis_length(predictor.shape, axis[1:]) for x in (later.start, later.stop))
     steps = steps_along(shifts.cells, predictor.shape, axis)
@@ -84,8 +84,8 @@ def _ebbed(predictor: Predictor, later: range) -> np.ndarray:
             trial, cells = without_entries(predictor, at)
             errors = known.data.values[at[-_LATEST:]] - trial.predict(cells[-_LATEST:])
             if np.median(errors / own.sizes) < -0.5:
-                return np.arange(len(shifts)) == number
-    return np.zeros(len(shifts), bool)
+                return int(number)
+    return None
 
 
 def _sudden_moves(predictor: Predictor, later: range) -> list[_Jump]:

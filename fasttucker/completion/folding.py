@@ -24,8 +24,8 @@ from fasttucker.completion.arrival import (
     moved_indices,
     old_entries,
     usable,
+    wild_mask,
     with_recent_wild,
-    without_wild,
 )
 from fasttucker.completion.beyond.steady import Standstills, repeated_share
 from fasttucker.completion.intervals import count_rows
@@ -78,7 +78,8 @@ def conditioned(
     if unrelated and len(data):
         old, changed, window = old.take(slice(0)), data, (first, stop)
     else:
-        changed = without_wild(fitted, data.take(differs | (match < 0)))
+        offered = data.take(differs | (match < 0))
+        changed = offered.take(~wild_mask(fitted, offered))
         # After an update, the whole of a long record would have to be smoothed again.
         spared = len(fitted.known.data) - len(old) if fitted.known and not outline.digest else 0
         if is_in_place and not len(changed) and spared < _WORTH_SPARING:
@@ -158,13 +159,11 @@ def updated(fitted: Predictor, arrival: Arrival) -> tuple[Predictor, range]:
         at = np.flatnonzero(np.isin(old.indices[:, records], replaced[:, records]))
         old = _without(old, at[matches(old.take(at), replaced)])
     offered = with_recent_wild(fitted, arrival, data.take(~same))
-    changed = without_wild(fitted, offered)
+    is_wild = wild_mask(fitted, offered)
+    changed = offered.take(~is_wild)
     later = _later(fitted, arrival, changed)
     whole = _carried(fitted, arrival, old, changed, every, 0, False, _reviewed(fitted, later))
-    wild = offered.take(
-        matches(changed, offered.indices) < 0 if len(changed) < len(offered) else slice(0)
-    )
-    table = np.column_stack([wild.indices, wild.values])
+    table = np.column_stack([offered.indices[is_wild], offered.values[is_wild]])
     outline = replace(whole.outline, wild=tuple(map(tuple, table.tolist())))
     return replace(whole, early=None, outline=outline), later
 

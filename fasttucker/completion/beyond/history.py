@@ -12,7 +12,7 @@ from fasttucker.kernels.cpu.bayes.smoothing import running_means
 # Half-lives of the running means, from slow to fast: in cycles for a profile, and else in steps.
 _LEVELS, _PROFILES = (64, 16, 4, 1.2, 0.3), (20, 2.5, 0.2)
 _ANOMALIES, _RATIOS, _POOLED = (24, 3, 0.3), (8, 1), (8, 0.3)
-_LAGS, _SLOPES = (1, 2, 3), (200,)
+_LAGS, _SLOPE = (1, 2, 3), 200
 _MAX_RANK, _STEPS_PER_RANK = 32, 30
 # Series are taken a few at a time, as each needs some thirty tables. The first few are kept.
 _PART_CELLS, _KEPT_CELLS = 1 << 17, 400_000
@@ -46,7 +46,7 @@ class _Tables(NamedTuple):
     profiles: list[tuple[int, np.ndarray]]
     shifts: list[np.ndarray]
     ratios: list[np.ndarray]
-    slopes: list[np.ndarray]
+    slope: np.ndarray
     usual: np.ndarray
     filled: np.ndarray
     volatility: np.ndarray
@@ -112,7 +112,7 @@ class History:
 
         *columns, latest = (table.take(at) for table in tables.levels)
         columns += [tables.filled.take(back(lag)) for lag in _LAGS]
-        phases = {period: back(horizons % -period * -1) for period in (1, *self.periods)}
+        phases = {period: back(-horizons % period) for period in (1, *self.periods)}
         columns += [table.take(phases[period]) for period, table in tables.profiles]
         columns = [column - latest for column in columns]
         for period, table in tables.profiles[: -1 : len(_PROFILES)]:  # Smooths the slow ones.
@@ -122,7 +122,7 @@ class History:
         columns += [table.take(at) for table in tables.shifts]
         columns += [size * table.take(at) for table in tables.ratios]
         reach = np.minimum(horizons, self.window.settled // 2).astype(np.float32)
-        columns += [reach * table.take(at) for table in tables.slopes]
+        columns.append(reach * tables.slope.take(at))
         for group, shifts, ratios in self._pooled:
             own = origins * shifts.shape[1] + group[series]
             columns += [shifts.take(own), size * ratios.take(own)]
@@ -152,9 +152,9 @@ class History:
         is_gap, steps = np.isnan(values), np.arange(len(values), dtype=np.int32)[:, None]
         filled = np.where(is_gap, levels[-1], values)
         last_seen = np.maximum.accumulate(np.where(is_gap, np.int32(-1), steps), axis=0)
-        slopes = _means(_less(filled, filled, 1), _SLOPES)
+        slope = _means(_less(filled, filled, 1), (_SLOPE,))[0]
         return _Tables(
-            levels, profiles, shifts, ratios, slopes, usual, filled, volatility, last_seen
+            levels, profiles, shifts, ratios, slope, usual, filled, volatility, last_seen
         )
 
     def _slow_profile(self, values: np.ndarray) -> np.ndarray:

@@ -2,11 +2,12 @@
 what those miss. Stretches of the record are left out in turn, to choose and to judge both."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fasttucker.training.perceptron import Perceptron, fit_perceptron
+if TYPE_CHECKING:
+    from fasttucker.training.perceptron import Perceptron
 
 STRETCHES, BLOCKS = 10, 5
 _RIDGES = (1e-6, 1e-4, 3e-3, 0.05, 1.0, 10.0, 100.0)
@@ -38,7 +39,7 @@ class Rule:
     """`standard` has the centre and scale of each input, and `gain` scales the networks' sum."""
 
     coefficients: np.ndarray
-    networks: tuple[Perceptron, ...] = ()
+    networks: "tuple[Perceptron, ...]" = ()
     standard: tuple[np.ndarray, ...] = ()
     gain: float = 0.0
 
@@ -67,6 +68,8 @@ def fit_rule(
     coefficients, errors = ridge.fit(weights / np.maximum(np.abs(errors) / knee, 1))
     if len(errors) < _MIN_NETWORK_TRIALS or np.bincount(stretches % 2, minlength=2).min() == 0:
         return Rule(coefficients), errors
+
+    from fasttucker.training.perceptron import fit_perceptron  # Its kernels would slow every start.
 
     inputs, sizes = _inputs(cases, changes - errors)
     standard = inputs[::5].mean(axis=0), np.maximum(inputs[::5].std(axis=0), 0.25)
