@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fasttucker.kernels.gpu.passes import Batch
@@ -13,6 +14,7 @@ def forward(
     indices: Tensor | None,
     bias: Tensor | None,
     sigmoid: bool = False,
+    kept: dict[str, object] | None = None,
 ) -> Tensor:
     scores = Batch(indices, factors, core, bias).forward()
     return scores.sigmoid_() if sigmoid else scores
@@ -24,7 +26,11 @@ def backward(
     core: Tensor,
     indices: Tensor | None,
     needs: Sequence[bool],
+    squashed: Tensor | None = None,
+    kept: dict[str, object] | None = None,
 ) -> list[Tensor | None]:
     """The gradients of (*factors, core, bias), or None for those not needed."""
+    if squashed is not None:
+        grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
     shapes = (*(factor.shape for factor in factors), core.shape, (1,))
     return Batch(indices, factors, core).backward(grad, shapes, needs)
