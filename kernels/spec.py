@@ -61,7 +61,8 @@ class Score:
     and of the `structure`. A new family needs that file and nothing else. `row_tables` are more
     tables that indices pick rows from, one for each mode. With `nonnegative` the score uses the
     absolute value of every parameter. With `graphs` the factors first pass through graph
-    convolutions, and `shared` holds each mode's weights.
+    convolutions, and `shared` holds each mode's weights. With `sigmoid` the prediction is the
+    sigmoid of the score.
     """
 
     family: str
@@ -71,6 +72,7 @@ class Score:
     structure: Any = None
     nonnegative: bool = False
     graphs: GraphSchedule | None = None
+    sigmoid: bool = False
 
     @property
     def parameters(self) -> list[Tensor]:

@@ -68,7 +68,7 @@ class KaBiN(TensorModel):
         fits = self.core.shape == tuple(factor.shape[-1] for factor in self.factors)
         if not fits or (self.bias is not None and self.bias.numel() != 1):
             return None
-        return Score("tucker", tuple(self.factors), shared=(self.core, self.bias))
+        return Score("tucker", tuple(self.factors), shared=(self.core, self.bias), sigmoid=True)
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         """Also take the layer names of the public research code."""

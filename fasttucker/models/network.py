@@ -51,7 +51,9 @@ class NetworkModel(TensorModel):
             tuple(getattr(p, "shape", ()) for p in group) for group in (factors, products, shared)
         )
         network = _network(*shapes, self._convolved)
-        return network and Score("network", factors, products, shared, network)
+        return network and Score(
+            "network", factors, products, shared, network, sigmoid=not self._convolved
+        )
 
 
 @functools.lru_cache(maxsize=256)

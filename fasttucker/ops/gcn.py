@@ -37,7 +37,10 @@ def gcn_propagate(
     tensors, dtype = _checks.kernel_inputs([h] if weight is None else [h, weight], "h and weight")
     matrix, transpose = graph.in_precision(dtype)
     weight = None if weight is None else tensors[1]
-    output = GCNPropagate.apply(matrix, transpose, tensors[0], weight, relu)
+    if _backend.is_traced(h) or _backend.needs_autograd():
+        output = GCNPropagate.apply(matrix, transpose, tensors[0], weight, relu)
+    else:
+        output = _forward(matrix, transpose, tensors[0], weight, relu)
     return output if output.dtype == dtype else output.to(dtype)
 
 

@@ -64,10 +64,11 @@ class TuckerDot(torch.autograd.Function):
         bias: Tensor | None,
         *factors: Tensor,
     ) -> Tensor:
+        ctx.kept = {}
         if _backend.is_traced(core):
             scores = torch.ops.fasttucker.tucker_dot(factors, core, indices, bias)
         else:
-            scores = _forward(factors, core, indices, bias, sigmoid)
+            scores = _forward(factors, core, indices, bias, sigmoid, ctx.kept)
         ctx.save_for_backward(scores if sigmoid else None, indices, core, *factors)
         return scores
 
@@ -82,10 +83,10 @@ def _gradients(ctx: Any, grad: Tensor, needs: list[bool]) -> list[Tensor | None]
     """For the factors, the core and the bias, in that order."""
     _backend.refuse_second_derivative("tucker_dot")
     squashed, indices, core, *factors = ctx.saved_tensors
+    if not _backend.is_traced(grad):
+        return _backward(grad, factors, core, indices, needs, squashed, ctx.kept)
     if squashed is not None:
         grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
-    if not _backend.is_traced(grad):
-        return _backward(grad, factors, core, indices, needs)
     grads = torch.ops.fasttucker.tucker_dot_backward(grad, factors, core, indices, needs)
     return _backend.in_place_of_needs(grads, needs)
 
@@ -96,18 +97,25 @@ def _forward(
     indices: Tensor | None,
     bias: Tensor | None,
     sigmoid: bool = False,
+    kept: dict[str, object] | None = None,
 ) -> Tensor:
     factors = [factor.contiguous() for factor in factors]
     kernels = _backend.launchers("tucker", core.device)
-    return kernels.forward(factors, core.contiguous(), indices, bias, sigmoid)
+    return kernels.forward(factors, core.contiguous(), indices, bias, sigmoid, kept)
 
 
 def _backward(
-    grad: Tensor, factors: list[Tensor], core: Tensor, indices: Tensor | None, needs: list[bool]
+    grad: Tensor,
+    factors: list[Tensor],
+    core: Tensor,
+    indices: Tensor | None,
+    needs: list[bool],
+    squashed: Tensor | None = None,
+    kept: dict[str, object] | None = None,
 ) -> list[Tensor | None]:
     factors = [factor.contiguous() for factor in factors]
     kernels = _backend.launchers("tucker", core.device)
-    return kernels.backward(grad, factors, core.contiguous(), indices, needs)
+    return kernels.backward(grad, factors, core.contiguous(), indices, needs, squashed, kept)
 
 
 def _fake_forward(factors: Any, core: Tensor, indices: Tensor | None, bias: Any) -> Tensor:
@@ -122,6 +130,7 @@ def _fake_backward(grad: Tensor, factors: Any, core: Tensor, _: Any, needs: Any)
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     factors, core, indices, bias = inputs
     ctx.save_for_backward(None, indices, core, *factors)
+    ctx.kept = None
     ctx.needs = [tensor is not None and tensor.requires_grad for tensor in (*factors, core, bias)]
 
 

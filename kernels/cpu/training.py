@@ -121,7 +121,7 @@ class FusedTrainer:
                 encoder,
                 by_rows.address,
             ),
-            (settings.lr, settings.l2, settings.loss_scale),
+            (settings.lr, settings.l2, settings.loss_scale, int(score.sigmoid)),
             tuple(map(memory.address, self._arrays)),
         )
         users = layout, self._shuffler, self._encoder, by_rows

@@ -1,6 +1,6 @@
 """Launchers for the Tucker op.
 
-Its `Score` is sigmoid(core · (a ∘ b ∘ …) + bias), and shares the core and a bias or None.
+Its `Score` is core · (a ∘ b ∘ …) + bias, and shares the core and a bias or None.
 """
 
 import functools
@@ -48,6 +48,7 @@ def forward(
     indices: Tensor | None,
     bias: Tensor | None,
     sigmoid: bool = False,
+    kept: dict[str, object] | None = None,
 ) -> Tensor:
     layout, params = _arrange(factors, core, indices)
     return forward_pass(layout, [*params, bias], indices, sigmoid)
@@ -59,7 +60,12 @@ def backward(
     core: Tensor,
     indices: Tensor | None,
     needs: Sequence[bool],
+    squashed: Tensor | None = None,
+    kept: dict[str, object] | None = None,
 ) -> list[Tensor | None]:
+    """`squashed` is the forward's output, if that had the sigmoid."""
+    if squashed is not None:
+        grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
     for grouped in (False, True):
         layout, params = _arrange(factors, core, indices, grouped)
         arranged = [*(needs[mode] for mode in layout.modes), *needs[-2:]]

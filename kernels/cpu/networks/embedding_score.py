@@ -122,7 +122,7 @@ def embedding_score(
         scores[entry] = output[entry]
     loss = 0.0
     if task == TRAIN:
-        loss = differentiate_loss(objective, sigmoid, scores, per_entry, slopes, count)
+        loss = differentiate_loss(objective, scores, per_entry, slopes, count)
     elif sigmoid:
         apply_sigmoid(scores, count)
     if task == PREDICT:

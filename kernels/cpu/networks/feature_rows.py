@@ -87,8 +87,8 @@ def _work(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                     targets[row] = output[entry]
             if parts:
                 slopes = output[STRIDE:]
-                objective = loss_kind, loss_scale, 1 / size, BLOCK
-                differentiate_loss(objective, False, output, wanted, slopes, count)
+                objective = loss_kind, loss_scale, 1 / size, BLOCK, 0
+                differentiate_loss(objective, output, wanted, slopes, count)
                 for entry in range(padded):
                     output[entry] = slopes[entry] if entry < count else float32(0)
                 tables = params, all_grads[task * params.size :]

@@ -162,7 +162,7 @@ def cp_score(
         return 0.0
     loss = 0.0
     if task == TRAIN:
-        loss = differentiate_loss(objective, False, scores, per_entry, slopes, count)
+        loss = differentiate_loss(objective, scores, per_entry, slopes, count)
     _differentiate(plan, (params, grads, entries[0], rank, slopes), count)
     for mode in range(biased_modes):
         bias_grad = grads[plan.order + mode]

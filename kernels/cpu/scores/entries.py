@@ -32,7 +32,7 @@ def _score_arguments(real: Any) -> tuple[Any, ...]:
     returns the summed loss when training. `sizes` starts with the ranks; the rest is its own.
     """
     whole, tables = types.int64, Span(Span(real))
-    objective = types.Tuple([whole, types.float64, types.float64, whole])
+    objective = types.Tuple([whole, types.float64, types.float64, whole, whole])
     batch = ENTRIES, whole, Span(real)
     return Span(whole), whole, tables, tables, *batch, objective, Span(types.uint8)
 
@@ -94,7 +94,7 @@ def finish_scores(task: int, finishing: Any, scores: Any, slopes: Any, count: in
         shifted = simd.load_first(scores, at, count - at, _LANES) + bias[0]
         simd.store_first(scores, at, count - at, shifted)
     if task == TRAIN:
-        loss = differentiate_loss(objective, True, scores, targets, slopes, count)
+        loss = differentiate_loss(objective, scores, targets, slopes, count)
     if bias_grad.size:
         bias_grad[0] += sum_of(slopes, count)
     return loss

@@ -46,7 +46,7 @@ def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free
     begin, end = part[0] * count // part[1], (part[0] + 1) * count // part[1]
     if begin == end:
         return 0.0
-    entries, objective = (records[begin * plan.order :], plan.order), (0, 0.0, 0.0, 0)
+    entries, objective = (records[begin * plan.order :], plan.order), (0, 0.0, 0.0, 0, 0)
     result = call_score(
         plan,
         score,

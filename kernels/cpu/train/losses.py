@@ -65,16 +65,14 @@ def apply_sigmoid(scores: Any, count: int) -> None:
 
 
 @subroutine
-def differentiate_loss(
-    objective: Any, sigmoid: bool, scores: Any, targets: Any, slopes: Any, count: int
-) -> float:
+def differentiate_loss(objective: Any, scores: Any, targets: Any, slopes: Any, count: int) -> float:
     """Return the summed loss, and write d(mean loss)/d(score) to `slopes`.
 
     `scores` is overwritten. `objective` is (loss number, loss scale, 1 / batch size, how far after
-    its target an entry's weight lies). Without weights that distance is 0.
+    its target an entry's weight lies, sigmoid). Without weights that distance is 0.
     """
-    kind, scale, per_entry, weights_at = objective
-    sigmoid = sigmoid and kind != _LOGISTIC
+    kind, scale, per_entry, weights_at, squashed = objective
+    sigmoid = squashed != 0 and kind != _LOGISTIC
     for at in range(0, count, _WIDTH):
         prediction = simd.load_first(scores, at, count - at, _WIDTH)
         if sigmoid:

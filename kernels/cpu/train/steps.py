@@ -71,7 +71,7 @@ def _fetch_table(plan: Any, values: Any, grad: Any) -> None:
 @subroutine
 def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     fixed, encoding, window, (first_batch, total, first_step), losses, _ = job
-    scoring, directories, phases, options, (lr, l2, loss_scale), arrays = fixed
+    scoring, directories, phases, options, (lr, l2, loss_scale, sigmoid), arrays = fixed
     batch_size, pitch, chunk, owner, loss_kind, nonnegative, sparse, encoder, by_rows = options
     score, grouped, sizes = scoring[0], scoring[1], span(scoring[2], types.int64)
     params, grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
@@ -106,7 +106,7 @@ def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
                     adam.update_part(plan, tables, table, task % parts, parts, rule)
         elif phase == SCORE:
             own_grads = score_grads[task * scored.size :]
-            objective, loss = (loss_kind, loss_scale, 1 / count, weights_at), 0.0
+            objective, loss = (loss_kind, loss_scale, 1 / count, weights_at, sigmoid), 0.0
             if owner < 0:
                 begin = start + task * count // phases[SCORE]
                 end = start + (task + 1) * count // phases[SCORE]
