@@ -11,8 +11,8 @@ PACKAGE = ROOT / "fasttucker"
 # From the bottom up. A module imports only from its own layer and from those below.
 LAYERS = """
     checks kernels.spec kernels.cpu.runtime kernels data metrics io datasets ops models reference
-    training completion.state completion.options completion.analysis completion.validation
-    completion.new_data completion.components completion.beyond
+    training completion.persistence completion.options completion.analysis completion.validation
+    completion.new_data completion.components completion.forecasting
     completion estimator plots selfcheck cli __main__
 """.split()  # noqa: SIM905
 

@@ -42,7 +42,7 @@ class Arrival:
 def holds_other_records(fitted: Predictor, arrival: Arrival, is_shorter: bool) -> bool:
     """Whether the entries contradict the fitted ones at the same coordinates throughout. As many
     records with the very same gaps are the fitted ones, revised."""
-    stop = int(arrival.data.indices[:, fitted.outline.records].max(initial=0)) + 1
+    stop = int(arrival.data.indices[:, fitted.metadata.records].max(initial=0)) + 1
     match, _, is_other = compared(
         fitted, arrival, old_entries(fitted, arrival, 0, stop), arrival.data
     )
@@ -68,7 +68,7 @@ def fitted_span(fitted: Predictor, arrival: Arrival) -> list[int]:
     if not (axis := fitted.gaps.axis):
         return [0]
     ends = np.zeros((2, len(fitted.shape)), np.int32)
-    ends = at_steps(ends, fitted.shape, axis, np.array(fitted.outline.span))
+    ends = at_steps(ends, fitted.shape, axis, np.array(fitted.metadata.span))
     return list(steps_along(moved_indices(ends, arrival.moved), arrival.data.shape, axis).tolist())
 
 
@@ -76,7 +76,7 @@ def old_entries(fitted: Predictor, arrival: Arrival, first: int, stop: int) -> O
     """The kept entries of these records, on the grown axes."""
     if fitted.known is None:
         return arrival.data.take(slice(0))
-    records, data = fitted.outline.records, fitted.known.data
+    records, data = fitted.metadata.records, fitted.known.data
     if (moved := arrival.moved[records]) is not None:
         first, stop = np.searchsorted(moved, [first, stop]).tolist()
     if first > 0 or stop < data.shape[records]:
@@ -132,9 +132,9 @@ def usable(fitted: Predictor, arrival: Arrival) -> Observations:
 def with_recent_wild(fitted: Predictor, arrival: Arrival, data: Observations) -> Observations:
     """And the readings that were left out just before, so that a change that arrives one row at a
     time is believed, whole, once it has gone on for long enough."""
-    if not fitted.outline.wild:
+    if not fitted.metadata.wild:
         return data
-    table, records = np.array(fitted.outline.wild), fitted.outline.records
+    table, records = np.array(fitted.metadata.wild), fitted.metadata.records
     cells = moved_indices(table[:, :-1].astype(np.int32), arrival.moved)
     is_recent = (
         cells[:, records]
@@ -174,9 +174,9 @@ def _is_foreign(fitted: Predictor, arrival: Arrival) -> bool:
 
 def best_phase(fitted: Predictor, data: Observations) -> int:
     """The step of the cycle at which records that only count resemble the fitted ones most."""
-    if not fitted.outline.periods or fitted.known is None:
+    if not fitted.metadata.periods or fitted.known is None:
         return 0
-    period, axis, spectra = fitted.outline.periods[-1], fitted.gaps.axis, []
+    period, axis, spectra = fitted.metadata.periods[-1], fitted.gaps.axis, []
     others = other_modes(data.order, axis)
     for part in (fitted.known.data, data):
         part = part.take(slice(None, None, 1 + len(part) // 200_000))

@@ -1,16 +1,13 @@
 """Fitted components and their weights."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.series import SeriesIndex
-from fasttucker.completion.components import component_class
 from fasttucker.completion.components.protocol import Component
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.mixture import Mixture
 
 
@@ -20,7 +17,7 @@ class Blend:
 
     components: dict[str, Component]
     mixture: Mixture
-    known: SeriesIndex | None
+    known: SeriesIndex | None = field(compare=False)
 
     def predict(self, queries: Queries) -> np.ndarray:
         """The blend. Each component's own answer is left in `queries`."""
@@ -38,15 +35,3 @@ class Blend:
     def condition(self, new: NewData) -> "Blend":
         components = {name: part.condition(new) for name, part in self.components.items()}
         return Blend(components, new.mixture(self.mixture), self.known and new.known)
-
-    def state(self) -> State:
-        parts = [{"name": name, "state": part.state()} for name, part in self.components.items()]
-        return {"components": parts, "mixture": self.mixture.state()}
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> "Blend":
-        components = {
-            part["name"]: component_class(part["name"]).from_state(part["state"], known, device)
-            for part in state["components"]
-        }
-        return cls(components, Mixture.from_state(state["mixture"]), known)

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from fasttucker.completion.analysis import suspects
 from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.kinds import Meanings, find_meanings
-from fasttucker.completion.analysis.outline import Outline
+from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.analysis.structure import Structure, survey
@@ -20,7 +20,7 @@ from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.intervals import calibrate
 from fasttucker.completion.options import NETWORKS, Options
 from fasttucker.completion.predictor import Predictor
-from fasttucker.completion.report import Record, describe
+from fasttucker.completion.report import FitRecord, describe
 from fasttucker.completion.validation.dependence import Dependence
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.holdout import Holdouts
@@ -45,7 +45,7 @@ def fit_predictor(
     options: Options,
     progress: bool | Report | None = None,
     wanted: np.ndarray | None = None,
-) -> tuple[Predictor, Record]:
+) -> tuple[Predictor, FitRecord]:
     """Fit `options.model` to the observed entries; `progress` is as in `fasttucker.fit`.
 
     `wanted` are the cells to fill, if not all that are missing.
@@ -63,7 +63,7 @@ def fit_predictor(
 
 def _fit(
     data: Observations, options: Options, progress: bool | Report | None, wanted: np.ndarray | None
-) -> tuple[Predictor, Record]:
+) -> tuple[Predictor, FitRecord]:
     structure = _best_structure(data, options)
     known = SeriesIndex(data, structure.positions)
     meanings = find_meanings(known, structure.variables, structure.axis, options)
@@ -106,7 +106,7 @@ def _fit(
     lag = max((x for lags in channels[0].search.choices["lags"].values() for x in lags), default=0)
     predictor = Predictor(
         data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,
-        Outline.of(data, structure, dict(options.features or {}), lag), calibration,
+        Metadata.of(data, structure, dict(options.features or {}), lag), calibration,
         Dependence.of(validation, ratios), options.metric == "mae", Shifts.none(data.order),
     )  # fmt: skip
     flagged = data.take(wild) if wild.any() else data.take(slice(0))

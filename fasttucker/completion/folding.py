@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fasttucker.completion.analysis.kinds import Meanings
-from fasttucker.completion.analysis.outline import digest_of
+from fasttucker.completion.analysis.metadata import digest_of
 from fasttucker.completion.analysis.series import (
     Series,
     SeriesIndex,
@@ -27,7 +27,7 @@ from fasttucker.completion.arrival import (
     wild_mask,
     with_recent_wild,
 )
-from fasttucker.completion.beyond.steady import Standstills, repeated_share
+from fasttucker.completion.forecasting.steady import Standstills, repeated_share
 from fasttucker.completion.intervals import count_rows
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.predictor import Predictor
@@ -47,24 +47,24 @@ def conditioned(
 
     It holds just the stretch of time around them, so its cost does not grow with the history.
     """
-    data, outline, axis = usable(fitted, arrival), fitted.outline, fitted.gaps.axis
-    records, later = outline.records, int(bool(axis))
+    data, metadata, axis = usable(fitted, arrival), fitted.metadata, fitted.gaps.axis
+    records, later = metadata.records, int(bool(axis))
     others_stay = all(
         a == b or (later and m == records)
         for m, (a, b) in enumerate(zip(data.shape, fitted.shape, strict=True))
     )
     is_in_place = others_stay and all(rows is None for rows in arrival.moved)
     if is_in_place and (
-        not len(data) or (not unrelated and digest_of(arrival.data) == outline.digest)
+        not len(data) or (not unrelated and digest_of(arrival.data) == metadata.digest)
     ):
         return fitted, cells, range(0)
     asked = np.append(data.indices[:, records], cells[:, records])
     first, stop = int(asked.min()), int(asked.max()) + 1
     if axis:
-        reach = -(-outline.reach // axis_length(data.shape, axis[1:]))
+        reach = -(-metadata.reach // axis_length(data.shape, axis[1:]))
         steps = [steps_along(x, data.shape, axis).max(initial=-1) for x in (cells, data.indices)]
         # A forecast learns from the whole record.
-        is_forecast = steps[0] > max(steps[1], outline.span[1])
+        is_forecast = steps[0] > max(steps[1], metadata.span[1])
         window = 0 if is_forecast else max(first - reach, 0), min(stop + reach, data.shape[records])
     else:
         window = 0, data.shape[records]
@@ -81,7 +81,7 @@ def conditioned(
         offered = data.take(differs | (match < 0))
         changed = offered.take(~wild_mask(fitted, offered))
         # After an update, the whole of a long record would have to be smoothed again.
-        spared = len(fitted.known.data) - len(old) if fitted.known and not outline.digest else 0
+        spared = len(fitted.known.data) - len(old) if fitted.known and not metadata.digest else 0
         if is_in_place and not len(changed) and spared < _WORTH_SPARING:
             return fitted, cells, range(0)
         # Where a record has other values now, what was known of its gaps no longer holds.
@@ -106,10 +106,10 @@ def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, 
     It predicts values as they are kept, without the shifts.
     """
     assert fitted.known is not None
-    data, records, arrival = fitted.known.data, fitted.outline.records, _no_arrival(fitted)
+    data, records, arrival = fitted.known.data, fitted.metadata.records, _no_arrival(fitted)
     cells, each = data.indices[entries], axis_length(data.shape, fitted.gaps.axis[1:])
     first = _first_spoilt(fitted, cells)
-    window = max(first + fitted.outline.reach // -each, 0), int(cells[:, records].max()) + 1
+    window = max(first + fitted.metadata.reach // -each, 0), int(cells[:, records].max()) + 1
     old = old_entries(fitted, arrival, *window)
     firsts = Series(data.take(entries), fitted.gaps.axis, {}).heads
     is_later = (
@@ -125,7 +125,7 @@ def without_entries(fitted: Predictor, entries: np.ndarray) -> tuple[Predictor, 
 def with_values(fitted: Predictor, entries: np.ndarray, values: np.ndarray) -> Predictor:
     """The model with other values for some of its own entries."""
     assert fitted.known is not None
-    data, whole = fitted.known.data, (0, fitted.shape[fitted.outline.records])
+    data, whole = fitted.known.data, (0, fitted.shape[fitted.metadata.records])
     changed = data.take(entries).with_values(values)
     old, spoilt = _without(data, entries), slice(_first_spoilt(fitted, changed.indices), None)
     return _carried(fitted, _no_arrival(fitted), old, changed, whole, 0, False, spoilt, True)
@@ -134,19 +134,19 @@ def with_values(fitted: Predictor, entries: np.ndarray, values: np.ndarray) -> P
 def _first_spoilt(fitted: Predictor, cells: np.ndarray) -> int:
     """The first record whose estimate wrong values at these cells may have swayed."""
     each = axis_length(fitted.shape, fitted.gaps.axis[1:])
-    return max(int(cells[:, fitted.outline.records].min()) + _REVIEW_EVERY // -each, 0)
+    return max(int(cells[:, fitted.metadata.records].min()) + _REVIEW_EVERY // -each, 0)
 
 
 def _no_arrival(fitted: Predictor) -> Arrival:
     assert fitted.known is not None
     nothing, stay = fitted.known.data.take(slice(0)), (None,) * len(fitted.shape)
-    return Arrival(nothing, stay, fitted.known.positions, fitted.outline.features, False)
+    return Arrival(nothing, stay, fitted.known.positions, fitted.metadata.features, False)
 
 
 def updated(fitted: Predictor, arrival: Arrival) -> tuple[Predictor, range]:
     """The model with the new entries as its own, and the records that they add at its end. The old
     entries are only copied if some are replaced or moved."""
-    data, records = usable(fitted, arrival), fitted.outline.records
+    data, records = usable(fitted, arrival), fitted.metadata.records
     rows, every = data.indices[:, records], (0, data.shape[records])
     near = old_entries(
         fitted, arrival, int(rows.min(initial=every[1])), int(rows.max(initial=0)) + 1
@@ -164,8 +164,8 @@ def updated(fitted: Predictor, arrival: Arrival) -> tuple[Predictor, range]:
     later = _later(fitted, arrival, changed)
     whole = _carried(fitted, arrival, old, changed, every, 0, False, _reviewed(fitted, later))
     table = np.column_stack([offered.indices[is_wild], offered.values[is_wild]])
-    outline = replace(whole.outline, wild=tuple(map(tuple, table.tolist())))
-    return replace(whole, early=None, outline=outline), later
+    metadata = replace(whole.metadata, wild=tuple(map(tuple, table.tolist())))
+    return replace(whole, early=None, metadata=metadata), later
 
 
 def _carried(
@@ -178,7 +178,7 @@ def _carried(
     `old` are the other entries in the window, or None for all the fitted ones. With `afresh`, the
     rows forget their estimates, which wrong values have spoilt.
     """
-    outline, axis, records = fitted.outline, fitted.gaps.axis, fitted.outline.records
+    metadata, axis, records = fitted.metadata, fitted.gaps.axis, fitted.metadata.records
     parts = [
         slice(*window) if mode == records else slice(0, size)
         for mode, size in enumerate(changed.shape)
@@ -211,7 +211,7 @@ def _carried(
         free.append((rows[mode] < 0) | ((added > 0) & ((mode == records) | is_young)))
         counts.append(np.minimum(had + added, 255).astype(np.uint8))
     free[records][reviewed] = True
-    new = NewData(known, _entries_of(known, free), rows, tuple(free), outline.ordered, origin)
+    new = NewData(known, _entries_of(known, free), rows, tuple(free), metadata.ordered, origin)
     meanings, blends = _meanings(fitted.meanings, new), []
     early = fitted.early
     if fitted.follows_series and len(recent := new.recent):
@@ -222,7 +222,7 @@ def _carried(
             new = replace(new, recent=_without(recent, stuck))
     # A row that had no entries until now is as good as new.
     forgotten = [
-        afresh if m in outline.ordered else fitted.calibration.row_counts[m][x] == 0
+        afresh if m in metadata.ordered else fitted.calibration.row_counts[m][x] == 0
         for m, x in enumerate(rows)
     ]
     new = replace(
@@ -244,7 +244,7 @@ def _carried(
         meanings=meanings,
         early=early,
         known=fitted.known and known,
-        outline=replace(outline, span=(min(span), max(span)), features=features, digest=None),
+        metadata=replace(metadata, span=(min(span), max(span)), features=features, digest=None),
         calibration=fitted.calibration.on(new, tuple(counts)),
         shifts=replace(
             fitted.shifts,
@@ -275,7 +275,7 @@ def _reviewed(fitted: Predictor, later: range) -> slice:
     ):
         return _NO_ROWS
     return slice(
-        max(later.start + min(fitted.outline.reach, _MOST_REVIEWED) // -each, 0), later.start
+        max(later.start + min(fitted.metadata.reach, _MOST_REVIEWED) // -each, 0), later.start
     )
 
 

@@ -23,7 +23,6 @@ from fasttucker.completion.analysis.gaps import (
 from fasttucker.completion.analysis.series import Series
 from fasttucker.completion.analysis.variables import Variables, row_quantiles
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.scores import Scores, independent
 from fasttucker.data.observations import Observations
@@ -128,31 +127,6 @@ class Calibration:
             edges={name: new.take(mode, x, new=x[len(x) // 2]) for name, x in self.edges.items()},
             log_size=replace(self.log_size, effects=tuple(effects)),
             bands=new.take(mode, self.bands),
-        )
-
-    def state(self) -> State:
-        return {
-            "variables": self.variables.state(),
-            "unit": self.unit,
-            "row_counts": self.row_counts,
-            "clues": list(self.edges.items()),
-            "log_size": self.log_size.state(),
-            "bands": self.bands,
-            "groups": self.groups,
-            "scores": [scores.state() for scores in self.scores],
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Calibration":
-        return cls(
-            Variables.from_state(state["variables"]),
-            state["unit"],
-            tuple(state["row_counts"]),
-            dict(state["clues"]),
-            RowEffects.from_state(state["log_size"]),
-            state["bands"],
-            state["groups"],
-            tuple(map(Scores.from_state, state["scores"])),
         )
 
 

@@ -14,10 +14,11 @@ from fasttucker.completion.arrival import Arrival, holds_other_records
 from fasttucker.completion.drift import MIN_AFTER, followed
 from fasttucker.completion.fit import fit_predictor
 from fasttucker.completion.labelling import labelled_report, with_hints
-from fasttucker.completion.model_file import read_model, write_model
 from fasttucker.completion.options import Options, check_device
+from fasttucker.completion.persistence.codec import decode, encode
+from fasttucker.completion.persistence.model_file import read_model, write_model
 from fasttucker.completion.predictor import Predictor
-from fasttucker.completion.report import Record
+from fasttucker.completion.report import FitRecord
 from fasttucker.data.observations import Observations
 from fasttucker.io.features import mode_features
 from fasttucker.io.files import naming
@@ -37,7 +38,7 @@ class LabelledModel:
     """`summary` tells what was read."""
 
     predictor: Predictor
-    record: Record
+    record: FitRecord
     axes: tuple[Axis, ...]
     form: Form
     summary: dict[str, Any]
@@ -70,7 +71,7 @@ class LabelledModel:
 
     def updated(self, source: Source, options: Options) -> "LabelledModel":
         alignment, arrival = self._aligned(source.data, options)
-        mode = self.predictor.outline.records
+        mode = self.predictor.metadata.records
         # Unlabelled rows that are not the fitted rows over again are the next ones.
         shorter = [
             m for m, rows in enumerate(alignment.rows) if len(rows) < self.predictor.shape[m]
@@ -108,8 +109,8 @@ class LabelledModel:
 
     def save(self, path: Path, options: Options) -> None:
         state = {
-            "predictor": self.predictor.state(),
-            "record": self.record.state(),
+            "predictor": encode(self.predictor),
+            "record": encode(self.record),
             "axes": [axis.state() for axis in self.axes],
             "form": self.form.state(),
             "data": self.summary,
@@ -124,13 +125,13 @@ class LabelledModel:
             try:
                 state = read_model(path)
                 predictor, axes = (
-                    Predictor.from_state(state["predictor"], device),
+                    Predictor.restore(state["predictor"], device),
                     tuple(map(Axis.from_state, state["axes"])),
                 )
                 predictor.check()
                 model = cls(
                     predictor,
-                    Record.from_state(state["record"]),
+                    decode(FitRecord, state["record"]),
                     axes,
                     Form.from_state(state["form"]),
                     state["data"],
@@ -146,10 +147,10 @@ class LabelledModel:
     def _aligned(
         self, data: Labelled, options: Options, following: tuple[int, ...] = ()
     ) -> tuple[Alignment, Arrival]:
-        outline, known = self.predictor.outline, self.predictor.known
-        alignment = align(self.axes, data, following, outline.ordered)
+        metadata, known = self.predictor.metadata, self.predictor.known
+        alignment = align(self.axes, data, following, metadata.ordered)
         axes, positions = alignment.axes, {}
-        for mode in outline.ordered:
+        for mode in metadata.ordered:
             if not axes[mode].even:
                 positions[mode] = in_steps(axes[mode].positions)
             elif known and (given := known.positions.get(mode)) is not None:
@@ -157,9 +158,9 @@ class LabelledModel:
                     given, given[-1] + np.arange(1, len(axes[mode]) - len(given) + 1)
                 )
         features = {}
-        if outline.features and (alignment.shape != self.predictor.shape or data.features):
+        if metadata.features and (alignment.shape != self.predictor.shape or data.features):
             features = mode_features(data, options.features, axes)
-        for mode, old in outline.features.items():
+        for mode, old in metadata.features.items():
             if (table := features.get(mode)) is None or table.shape[1] != old.shape[1]:
                 table = features[mode] = np.full((len(axes[mode]), old.shape[1]), np.nan)
             moved = alignment.moved[mode]
@@ -168,7 +169,7 @@ class LabelledModel:
         entries = Observations(
             alignment.coordinates(data.indices), data.values, alignment.shape, True
         )
-        by_position = alignment.by_position[outline.records]
+        by_position = alignment.by_position[metadata.records]
         return alignment, Arrival(entries, alignment.moved, positions, features, by_position)
 
 

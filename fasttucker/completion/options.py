@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.checks import check_choice, check_whole
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State
 
 NETWORKS = ("kabin", "neutucf", "cp", "tgl", "costco", "ncf", "neumf")
 MODELS = ("auto", *NETWORKS, "bayes", "interpolate")

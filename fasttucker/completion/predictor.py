@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,16 +11,17 @@ import numpy as np
 from fasttucker.checks import check_level
 from fasttucker.completion.analysis.gaps import Gaps, Queries
 from fasttucker.completion.analysis.kinds import Meanings
-from fasttucker.completion.analysis.outline import Outline
+from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
 from fasttucker.completion.analysis.shifts import Shifts
-from fasttucker.completion.beyond.borrowing import Borrowing
-from fasttucker.completion.beyond.forecast import Forecast, Lessons
-from fasttucker.completion.beyond.steady import Standstills
-from fasttucker.completion.beyond.window import Window
 from fasttucker.completion.blend import Blend
+from fasttucker.completion.components import component_class
+from fasttucker.completion.components.cold_start import ColdStart
+from fasttucker.completion.forecasting.forecast import Forecast, Lessons
+from fasttucker.completion.forecasting.steady import Standstills
+from fasttucker.completion.forecasting.window import Window
 from fasttucker.completion.intervals import Calibration
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State, decode, encode
 from fasttucker.completion.totals import rising
 from fasttucker.completion.validation.dependence import Dependence
 from fasttucker.completion.validation.scores import MIDDLE
@@ -47,14 +48,16 @@ class Predictor:
     meanings: Meanings
     known: SeriesIndex | None
     gaps: Gaps
-    outline: Outline
+    metadata: Metadata
     calibration: Calibration
     dependence: Dependence | None
     median: bool
     shifts: Shifts
-    lessons: dict[tuple[int, bool], Lessons] = field(default_factory=dict)
-    early: SeriesIndex | None = None
-    _forecasts: dict[tuple[int, bool], Forecast | None] = field(default_factory=dict, init=False)
+    lessons: dict[tuple[int, bool], Lessons] = field(default_factory=dict, compare=False)
+    early: SeriesIndex | None = field(default=None, compare=False)
+    _forecasts: dict[tuple[int, bool], Forecast | None] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @property
     def model(self) -> Any:
@@ -96,57 +99,40 @@ class Predictor:
             predicted[part], ends[:, part] = self._estimate(asked, levels[:, part], ahead)
         return predicted, ends
 
-    def state(self) -> State:
-        return {
-            "shape": self.shape,
-            "blends": [blend.state() for blend in self.blends],
-            "meanings": self.meanings.state(),
-            "entries": self.known and self.known.state(),
-            "gaps": self.gaps.state(),
-            "outline": self.outline.state(),
-            "intervals": self.calibration.state(),
-            "dependence": self.dependence and self.dependence.state(),
-            "median": self.median,
-            "shifts": self.shifts.state(),
-        }
-
     @classmethod
-    def from_state(cls, state: State, device: Any = None) -> "Predictor":
-        known = state["entries"] and SeriesIndex.from_state(state["entries"], state["shape"])
-        meanings = Meanings.from_state(state["meanings"])
-        blends = (
-            Blend.from_state(blend, known and meanings.channel(known, channel), device)
-            for channel, blend in enumerate(state["blends"])
-        )
-        return cls(
-            tuple(state["shape"]),
-            tuple(blends),
-            meanings,
-            known,
-            Gaps.from_state(state["gaps"]),
-            Outline.from_state(state["outline"]),
-            Calibration.from_state(state["intervals"]),
-            state["dependence"] and Dependence.from_state(state["dependence"]),
-            state["median"],
-            Shifts.from_state(state["shifts"], len(state["shape"])),
-        )
+    def restore(cls, state: State, device: Any) -> "Predictor":
+        """From what `encode` made of it. The blends and their components share the entries."""
+        bare = decode(cls, state, blends=())
+        blends = []
+        for channel, blend in enumerate(state["blends"]):
+            known = bare.known and bare.meanings.channel(bare.known, channel)
+            components = {
+                name: decode(component_class(name), part, known=known)
+                for name, part in blend["components"].items()
+            }
+            for part in components.values():
+                if device and hasattr(part, "module"):
+                    part.module.to(device)
+            blends.append(decode(Blend, blend, components=components, known=known))
+        return replace(bare, blends=tuple(blends))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Through the saved state, which leaves out the caches that predicting builds."""
         device = None if self.model is None else next(self.model.parameters()).device
-        return self.from_state, (self.state(), device)
+        return self.restore, (encode(self), device)
 
     def check(self) -> None:
         """Refuse a model whose parts do not belong together."""
-        if tuple(map(len, self.calibration.row_counts)) != self.shape:
+        entries = self.known.data.shape if self.known else self.shape
+        if not tuple(map(len, self.calibration.row_counts)) == entries == self.shape:
             raise ValueError("its parts disagree about their shapes")
-        outline = self.outline
+        metadata = self.metadata
         modes = {
             *self.gaps.axis,
-            outline.records,
-            *outline.ordered,
-            *outline.lending,
-            *outline.features,
+            metadata.records,
+            *metadata.ordered,
+            *metadata.donor_modes,
+            *metadata.features,
         }
         if not all(isinstance(mode, int) and 0 <= mode < len(self.shape) for mode in modes):
             raise ValueError("it names a mode that it does not have")
@@ -200,9 +186,9 @@ class Predictor:
         """If all the cells are plain forecasts. The blend would first smooth the whole record."""
         if not (self.known and self.gaps.axis and len(indices)) or self.meanings.is_coded:
             return None
-        if steps_along(indices, self.shape, self.gaps.axis).min() <= self.outline.span[1]:
+        if steps_along(indices, self.shape, self.gaps.axis).min() <= self.metadata.span[1]:
             return None
-        forecast, lent = self._forecast(0, False), self._borrowings[0]
+        forecast, lent = self._forecast(0, False), self._cold_starts[0]
         if not (forecast and forecast.claims(indices).all()) or any(
             x.claims(indices).any() for x in lent
         ):
@@ -220,7 +206,7 @@ class Predictor:
         ]
         predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
         if self._standstills:
-            axis, (first, last) = self.gaps.axis, self.outline.span
+            axis, (first, last) = self.gaps.axis, self.metadata.span
             steps = steps_along(indices, self.shape, axis)
             held = self._standstills.held(queries.neighbours(axis), predicted)
             predicted = np.where((first <= steps) & (steps <= last), held, predicted)
@@ -260,22 +246,22 @@ class Predictor:
 
     def _specialists(
         self, channel: int, indices: np.ndarray, borrow: bool
-    ) -> Iterator[tuple[np.ndarray, Forecast | Borrowing]]:
+    ) -> Iterator[tuple[np.ndarray, Forecast | ColdStart]]:
         if self.gaps.axis:
             steps, (first, last) = (
                 steps_along(indices, self.shape, self.gaps.axis),
-                self.outline.span,
+                self.metadata.span,
             )
             for backward, outside in ((False, steps > last), (True, steps < first)):
                 if outside.any() and (forecast := self._forecast(channel, backward)):
                     yield np.flatnonzero(outside), forecast
-        for borrowing in self._borrowings[channel] if borrow else ():
-            yield np.arange(len(indices)), borrowing
+        for cold_start in self._cold_starts[channel] if borrow else ():
+            yield np.arange(len(indices)), cold_start
 
     def _forecast(self, channel: int, backward: bool) -> Forecast | None:
         key, axis, known = (channel, backward), self.gaps.axis, self.blends[channel].known
         if key not in self._forecasts:
-            known, span = (known, self.outline.span) if known else self._curves(*key)
+            known, span = (known, self.metadata.span) if known else self._curves(*key)
             is_even = known is not None and axis[0] not in known.positions
             window = Window.of(known, axis, span, backward) if known and is_even else None
             settings = self.meanings.variables, self.median, backward, self.lessons.get(key)
@@ -286,7 +272,7 @@ class Predictor:
 
     def _curves(self, channel: int, backward: bool) -> tuple[SeriesIndex | None, tuple[int, int]]:
         """The model's own values near one end of the record, for want of the entries."""
-        axis, (first, last) = self.gaps.axis, self.outline.span
+        axis, (first, last) = self.gaps.axis, self.metadata.span
         sizes = [1 if mode in axis else size for mode, size in enumerate(self.shape)]
         if (length := min(last - first + 1, _CURVE_CELLS // math.prod(sizes))) < 8:
             return None, (first, last)
@@ -305,7 +291,7 @@ class Predictor:
         steps = axis_length(self.shape, self.gaps.axis)
         is_plain = not (
             others or self.known or meanings.is_coded or self.median
-        ) and self.outline.span == (
+        ) and self.metadata.span == (
             0,
             steps - 1,
         )
@@ -313,18 +299,18 @@ class Predictor:
         return component if is_plain and is_bounded(meanings.low, meanings.high) else None
 
     @cached_property
-    def _borrowings(self) -> list[list[Borrowing]]:
+    def _cold_starts(self) -> list[list[ColdStart]]:
         def fill(channel: int, cells: np.ndarray) -> np.ndarray:
             queries = Queries(self.within(cells), self.known, self.gaps)
             return self._channel(channel, queries, cells, np.zeros((0, len(cells))), False)[0]
 
         found, variables = (
-            list(self.outline.thin_rows(self.calibration.row_counts)),
+            list(self.metadata.sparse_rows(self.calibration.row_counts)),
             self.meanings.variables,
         )
         return [
             [
-                Borrowing(blend.known, *rows, variables, partial(fill, channel))
+                ColdStart(blend.known, *rows, variables, partial(fill, channel))
                 for rows in found
                 if blend.known
             ]

@@ -11,7 +11,6 @@ from fasttucker.completion.analysis.gaps import FAMILIES, FAMILY_OF_KIND
 from fasttucker.completion.analysis.series import at_steps, axis_length
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.predictor import Predictor
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.data.observations import Observations
 from fasttucker.training.history import History
@@ -23,14 +22,14 @@ _SAMPLED_CELLS, _LEVELS = 1000, (np.arange(200)[:, None] + 0.5) / 100 - 1
 
 
 @dataclass(frozen=True)
-class Record:
+class FitRecord:
     """`report` is ready for JSON. `held_out` is (actual, predicted) for some validation entries."""
 
     report: dict[str, Any]
     history: History
     held_out: tuple[np.ndarray, np.ndarray]
 
-    def with_rows_moved(self, moved: tuple[np.ndarray | None, ...]) -> "Record":
+    def with_rows_moved(self, moved: tuple[np.ndarray | None, ...]) -> "FitRecord":
         def place(mode: int, row: int) -> int:
             return row if (rows := moved[mode]) is None else int(rows[row])
 
@@ -39,36 +38,13 @@ class Record:
             suspect["index"] = [place(*at) for at in enumerate(suspect["index"])]
         for errors in report["validation"]["variables"]:
             errors["row"] = place(mode, errors["row"])
-        return Record(report, self.history, self.held_out)
-
-    def state(self) -> State:
-        history = self.history
-        return {
-            "report": self.report,
-            "history": {
-                "train": history.train_loss,
-                "valid": history.valid_loss,
-                "best": history.best_epoch,
-            },
-            "held_out": {"actual": self.held_out[0], "predicted": self.held_out[1]},
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Record":
-        history = History(*(state["history"][key] for key in ("train", "valid", "best")))
-        actual, predicted = state["held_out"]["actual"], state["held_out"]["predicted"]
-        if (
-            actual.shape != predicted.shape
-            or not np.isfinite(history.train_loss + history.valid_loss).all()
-        ):
-            raise ValueError("the saved model is damaged: its record is malformed")
-        return cls(dict(state["report"]), history, (actual, predicted))
+        return FitRecord(report, self.history, self.held_out)
 
 
 def describe(
     predictor: Predictor, search: Search, validation: Validation, predicted: np.ndarray,
     wild: Observations, expected: np.ndarray,
-) -> Record:  # fmt: skip
+) -> FitRecord:  # fmt: skip
     structure, truth, mixture = validation.structure, validation.truth, predictor.blends[0].mixture
     at = validation.kinds, mixture.variables.of(truth.indices)
     shares = {
@@ -105,7 +81,7 @@ def describe(
         ],
     }
     step = -(-len(truth) // _KEPT_HELD_OUT)
-    return Record(report, search.history, (truth.values[::step], predicted[::step]))
+    return FitRecord(report, search.history, (truth.values[::step], predicted[::step]))
 
 
 def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray) -> dict[str, Any]:
@@ -136,7 +112,7 @@ def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray)
         weights = np.append(weights, np.full(len(cells), count / len(cells)))
 
     def summary(part: np.ndarray, own: np.ndarray = weights) -> dict[str, Any]:
-        held, own = part[part < len(truth)], own + 1e-12 * own.mean()
+        held, own = part[part < len(truth)], own + 1e-12 * (own.mean() or 1)
         compared = lines is not None and len(held)
         return {
             "entries": len(held),
@@ -150,7 +126,10 @@ def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray)
     listed = [] if variables.mode is None else np.unique(rows)[:_MAX_LISTED].tolist()
     names = (*FAMILIES, "outside the record")
     by_family = [
-        {"kind": names[x], "share": round(float(weights[families == x].sum() / weights.sum()), 3)}
+        {
+            "kind": names[x],
+            "share": round(float(weights[families == x].sum() / (weights.sum() or 1)), 3),
+        }
         | summary(np.flatnonzero(families == x))
         for x in np.unique(families)
     ]
@@ -177,13 +156,13 @@ def _beyond_reach(
 ) -> list[tuple[int, np.ndarray, float]]:
     """Real gaps that no fold imitates: their family, a sample of their cells, and their number."""
     shape, axis, rng, found = predictor.shape, predictor.gaps.axis, np.random.default_rng(0), []
-    heads, (first, last) = validation.holdouts.known.along(axis).heads, predictor.outline.span
+    heads, (first, last) = validation.holdouts.known.along(axis).heads, predictor.metadata.span
     if outside := axis_length(shape, axis) - (last - first + 1):
         steps = (last + 1 + rng.integers(outside, size=_SAMPLED_CELLS)) % axis_length(shape, axis)
         cells = at_steps(heads[rng.integers(len(heads), size=len(steps))], shape, axis, steps)
         found.append((len(FAMILIES), cells, float(outside * len(heads))))
-    for mode, thin, *_ in predictor.outline.thin_rows(predictor.calibration.row_counts):
+    for mode, sparse, *_ in predictor.metadata.sparse_rows(predictor.calibration.row_counts):
         cells = rng.integers(shape, size=(_SAMPLED_CELLS, len(shape)))
-        cells[:, mode] = rng.choice(np.flatnonzero(thin)[:20], len(cells))
-        found.append((len(FAMILIES) - 1, cells, float(thin.mean() * math.prod(shape))))
+        cells[:, mode] = rng.choice(np.flatnonzero(sparse)[:20], len(cells))
+        found.append((len(FAMILIES) - 1, cells, float(sparse.mean() * math.prod(shape))))
     return found

@@ -184,8 +184,8 @@ def test_a_negative_value_is_never_logged_even_when_it_is_held_out(model):
 
 def test_kept_samples_have_a_size_limit(monkeypatch):
     monkeypatch.setattr(bayes, "_KEPT_BYTES", 40_000)
-    state = fitted(entries(seasonal()), "bayes", rank=32).predictor.state()
-    assert 10_000 < state["blends"][0]["components"][0]["state"]["base"]["table"].nbytes < 42_000
+    (blend,) = fitted(entries(seasonal()), "bayes", rank=32).predictor.blends
+    assert 10_000 < blend.components["bayes"].base.table.nbytes < 42_000
 
 
 @pytest.mark.parametrize("model", ["interpolate", "costco"])

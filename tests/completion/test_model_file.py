@@ -9,9 +9,15 @@ import pytest
 import safetensors.numpy
 
 import fasttucker as ft
-from fasttucker.completion import model_file
 from fasttucker.completion.options import MODELS
-from tests.completion.model_files.make import FOLDER, answers, description, fitted, table
+from fasttucker.completion.persistence import model_file
+from tests.completion.model_files.make import (
+    FOLDER,
+    answers,
+    description,
+    fitted,
+    table,
+)
 from tests.io.forms import saved
 
 VERSION_1 = FOLDER / "version1"
@@ -139,8 +145,8 @@ def test_wrong_content_under_a_right_checksum_never_crashes(tmp_path, model):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda state: state["predictor"]["entries"]["indices"].fill(12),
-        lambda state: state["predictor"]["entries"]["values"].fill(np.inf),
+        lambda state: state["predictor"]["known"]["data"][0].fill(12),
+        lambda state: state["predictor"]["known"]["data"][1].fill(np.inf),
         lambda state: state["predictor"].update(shape=[3, 2, 13]),
         lambda state: state["axes"].pop(),
         lambda state: state["options"].update(model="os.system"),

@@ -209,7 +209,7 @@ def test_a_new_hour_in_a_grid_of_days_and_hours_keeps_the_forecast_in_step():
     completer = ft.Completer("interpolate").fit(grid[:-1, :23], time=[0, 1])
     late = np.argwhere(np.ones((20, 1, 5))) + np.array([0, 23, 0])
     completer.update(ft.Observations(late, grid[*late.T], (29, 24, 5)))
-    assert completer.predictor.outline.span == (0, 28 * 24 + 22)
+    assert completer.predictor.metadata.span == (0, 28 * 24 + 22)
     assert rms(completer.forecast(1) - grid[-1:]) < 0.7 * grid.std()
 
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 # With this many entries a row, further passes of backfitting change little.
@@ -44,13 +42,6 @@ class RowEffects:
             if len(effects):
                 total += effects[rows]
         return total
-
-    def state(self) -> State:
-        return {"mean": self.mean, "effects": self.effects, "shrinkage": self.shrinkage}
-
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        return cls(float(state["mean"]), tuple(state["effects"]), tuple(state["shrinkage"]))
 
 
 def fit_row_effects(

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex, steps_along
-from fasttucker.completion.state import State
 
 # A kind is LONG + ALONE + one of the other three, each if it applies. ALONE means that no series
 # has an entry at that step, FAR is deep inside a long gap, and END is beyond a series' entries.
@@ -28,14 +27,6 @@ class Gaps:
 
     axis: Axis = ()
     limits: tuple[tuple[Axis, float], ...] = ()
-
-    def state(self) -> State:
-        return {"axis": self.axis, "limits": self.limits}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Gaps":
-        limits = tuple((tuple(axis), float(distance)) for axis, distance in state["limits"])
-        return cls(tuple(state["axis"]), limits)
 
 
 @dataclass

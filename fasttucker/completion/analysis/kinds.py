@@ -11,7 +11,6 @@ import numpy as np
 from fasttucker.completion.analysis.series import Axis, SeriesIndex
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.options import NETWORKS, Options
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 _MAX_CHANNELS = 6
@@ -119,25 +118,6 @@ class Meanings:
             gains = np.cumsum(np.abs(actual - fills) - actual)[: np.count_nonzero(actual == 0)]
             dry[variable] = max(fills[gains.argmax()], 0) if len(gains) else 0
         return replace(self, dry=dry)
-
-    def state(self) -> State:
-        return {
-            "variables": self.variables.state(),
-            "kinds": self.kinds,
-            "low": self.low,
-            "high": self.high,
-            "learnt": self.learnt,
-            "dry": self.dry,
-            "categories": list(self.categories.items()),
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Meanings":
-        low, high, learnt, dry = (state[key] for key in ("low", "high", "learnt", "dry"))
-        variables = Variables.from_state(state["variables"])
-        return cls(
-            variables, tuple(state["kinds"]), low, high, learnt, dry, dict(state["categories"])
-        )
 
     @cached_property
     def _present(self) -> set[str]:

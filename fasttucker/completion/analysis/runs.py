@@ -14,7 +14,7 @@ from fasttucker.data.observations import Observations
 _CLUSTERED_SHARE = 0.3
 _PATTERN_ENTRIES = 5_000_000
 # A series with this many times fewer entries than the usual one says nothing about its gaps.
-THIN = 12
+SPARSE_RATIO = 12
 
 
 class Runs(NamedTuple):
@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
     cells: float
 
 
-class Record:
+class GapPattern:
     """The gaps of some series between the first step at which any has an entry and the last.
 
     `runs`, `outages` and `ends` hold those that are too long or too many for chance, or are None.
@@ -52,7 +52,7 @@ class Record:
         previous = np.append(np.roll(steps, 1), steps[series.starts[1:] - 1])
         previous[series.starts[:-1]] = self.first - 1
         following = np.append(steps, np.full(count, busy[-1] + 1))
-        self.usual = usual = lengths > min(np.median(lengths), 255) / THIN
+        self.usual = usual = lengths > min(np.median(lengths), 255) / SPARSE_RATIO
         at = np.flatnonzero((following - previous > 1) & usual[number])
         number, start, stop = number[at], previous[at] + 1, following[at]
         self.all = Runs(number, start, stop - start, at)

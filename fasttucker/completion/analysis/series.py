@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State
 from fasttucker.data.groups import flat_keys
 from fasttucker.data.growing import appended
 from fasttucker.data.observations import Observations
@@ -234,9 +234,13 @@ class SeriesIndex:
 
     def state(self) -> State:
         positions = list(self.positions.items())
-        return {"indices": self.data.indices, "values": self.data.values, "positions": positions}
+        return {
+            "data": [self.data.indices, self.data.values, self.data.shape],
+            "positions": positions,
+        }
 
     @classmethod
-    def from_state(cls, state: State, shape: Sequence[int]) -> "SeriesIndex":
-        data = Observations(state["indices"], state["values"], shape, assume_unique=True)
+    def from_state(cls, state: State) -> "SeriesIndex":
+        indices, values, shape = state["data"]
+        data = Observations(indices, values, shape, assume_unique=True)
         return cls(data, dict(state["positions"]))

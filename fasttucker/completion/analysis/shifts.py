@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fasttucker.completion.analysis.series import Axis, other_modes, steps_along
-from fasttucker.completion.state import State
 
 
 @dataclass(frozen=True)
@@ -15,6 +14,10 @@ class Shifts:
 
     cells: np.ndarray
     sizes: np.ndarray
+
+    def __post_init__(self) -> None:
+        if self.cells.shape[:-1] != self.sizes.shape:
+            raise ValueError("the level shifts' places do not match their sizes")
 
     @classmethod
     def none(cls, order: int) -> "Shifts":
@@ -32,10 +35,3 @@ class Shifts:
 
     def and_also(self, others: "Shifts") -> "Shifts":
         return Shifts(np.vstack([self.cells, others.cells]), np.append(self.sizes, others.sizes))
-
-    def state(self) -> State:
-        return {"cells": self.cells, "sizes": self.sizes}
-
-    @classmethod
-    def from_state(cls, state: State, order: int) -> "Shifts":
-        return cls(state["cells"].reshape(len(state["sizes"]), order), state["sizes"].astype(float))

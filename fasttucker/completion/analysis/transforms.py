@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fasttucker.completion.analysis.variables import Variables
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 Scaling = Literal["standard", "range", "magnitude"]
@@ -92,22 +91,6 @@ class Transform:
         low = np.where(seen & (least < self.low), floor, self.low)
         high = np.where(seen & (greatest > self.high - room), greatest + 2 * room, self.high)
         return replace(self, low=low, high=high)
-
-    def state(self) -> State:
-        return {
-            "name": self.name,
-            "variables": self.variables.state(),
-            "bent": self.bent,
-            "centre": self.centre,
-            "scale": self.scale,
-            "low": self.low,
-            "high": self.high,
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Transform":
-        tables = (state[key] for key in ("bent", "centre", "scale", "low", "high"))
-        return cls(state["name"], Variables.from_state(state["variables"]), *tables)
 
     @cached_property
     def _range(self) -> list[np.ndarray]:

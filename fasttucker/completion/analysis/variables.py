@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 # Neighbouring rows of an ordered mode differ little, and rows in one unit differ by less than this.
@@ -36,13 +35,6 @@ class Variables:
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         return np.bincount(self.of(indices), minlength=self.count)
-
-    def state(self) -> State:
-        return {"mode": self.mode, "count": self.count}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Variables":
-        return cls(state["mode"], state["count"])
 
 
 def ranks_of(values: np.ndarray) -> np.ndarray:

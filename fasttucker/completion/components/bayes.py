@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from fasttucker.completion.analysis.structure import thinned
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.corrected import Corrected
 from fasttucker.completion.components.correction import directions_of
-from fasttucker.completion.components.posterior import Beliefs, Posterior, SampledRows, pad
+from fasttucker.completion.components.posterior import Hyperparameters, Posterior, SampledRows, pad
 from fasttucker.completion.components.protocol import Candidate, Search
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, sum_of_products
 from fasttucker.training.gibbs import Sampler
@@ -32,6 +31,8 @@ _LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
 
 
 class Bayes(Corrected):
+    base: Posterior
+
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
         # Steps that are never observed leave its autoregression free to put anything there.
@@ -51,10 +52,6 @@ class Bayes(Corrected):
             validation.loss(candidate.predicted) < min(rivals, default=np.inf) + _MIN_GAIN
         )
         return candidate
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Posterior:
-        return Posterior.from_state(state)
 
 
 @dataclass
@@ -129,13 +126,13 @@ class _Chains:
             samples += self._sample(sampler, self._trial // 4, own, kept // len(samplers))
         self._search.history = History(first.losses, [], len(first.losses) - 1)
         deviations = np.hstack([sample.draw - sample.mean for sample in samples[:_KEPT_DRAWS]])
-        beliefs = Beliefs(
+        hyperparameters = Hyperparameters(
             tuple(sample.priors for sample in samples),
             float(first.precision),
             self._rows.with_average_rows(self._weights(samples, working)),
             self._rows.with_average_rows(deviations, len(samples)).astype(np.float16),
         )
-        return self._posterior(samples, beliefs)
+        return self._posterior(samples, hyperparameters)
 
     def _weights(self, samples: list[_Sample], working: Observations) -> np.ndarray:
         """The rows' weights, for new rows. In a table, a sweep may hold a column's noise in a
@@ -257,8 +254,10 @@ class _Chains:
         data = data.take(varies) if np.any(varies) and not np.all(varies) else data
         return self._rows.renumber(transform.forward(data))
 
-    def _posterior(self, samples: list[_Sample], beliefs: Beliefs | None = None) -> Posterior:
-        return self._rows.posterior([sample.mean for sample in samples], beliefs)
+    def _posterior(
+        self, samples: list[_Sample], hyperparameters: Hyperparameters | None = None
+    ) -> Posterior:
+        return self._rows.posterior([sample.mean for sample in samples], hyperparameters)
 
     def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> list[_Sample]:
         rank, samples = sampler.rank, []

@@ -1,11 +1,10 @@
 """What most components are made of: a transform, a model of the working values, and a local
 correction of its residuals."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -22,7 +21,6 @@ from fasttucker.completion.components.correction import (
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.components.smoothers import Smoothed
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Fold, Validation
 from fasttucker.data.observations import Observations
 
@@ -36,11 +34,9 @@ class Base(Protocol):
         """A model of the new rows, with the free ones estimated from `working`."""
         ...
 
-    def state(self) -> State: ...
-
 
 @dataclass(frozen=True)
-class Corrected(ABC):
+class Corrected:
     """`variance[long, variable]` is the working variance allowed for when mapping back."""
 
     transform: Transform
@@ -48,15 +44,11 @@ class Corrected(ABC):
     stages: tuple[Stage, ...]
     variables: Variables
     variance: np.ndarray
-    known: SeriesIndex | None
+    known: SeriesIndex | None = field(compare=False)
 
     @classmethod
-    @abstractmethod
-    def fit(cls, search: Search) -> Candidate | None: ...
-
-    @staticmethod
-    @abstractmethod
-    def read_base(state: State, device: Any) -> Base: ...
+    def fit(cls, search: Search) -> Candidate | None:
+        raise NotImplementedError
 
     def predict(self, queries: Queries) -> np.ndarray:
         working = self.base.predict(queries.indices)
@@ -73,26 +65,6 @@ class Corrected(ABC):
             new.variables(self.variables),
             new.take(self.variables.mode, self.variance, 1),
             new.known if self.stages else None,
-        )
-
-    def state(self) -> State:
-        return {
-            "transform": self.transform.state(),
-            "base": self.base.state(),
-            "stages": [stage.state() for stage in self.stages],
-            "variables": self.variables.state(),
-            "variance": self.variance,
-        }
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        return cls(
-            Transform.from_state(state["transform"]),
-            cls.read_base(state["base"], device),
-            tuple(map(Stage.from_state, state["stages"])),
-            Variables.from_state(state["variables"]),
-            state["variance"],
-            known,
         )
 
     @classmethod

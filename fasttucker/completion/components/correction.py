@@ -6,7 +6,7 @@ full grid with a separable covariance, that sequence is exact kriging.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from fasttucker.completion.components.smoothers import (
     Smoothed,
     fit_along_series,
 )
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
 
 _MIN_GAIN = 0.002
@@ -56,14 +55,6 @@ class Stage:
     def passed_on(self, residuals: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """What the next stage smooths, given this one's leave-one-out errors."""
         return residuals + min(self.gains[0], 1) * (errors - residuals)
-
-    def state(self) -> State:
-        return {"gains": self.gains, **self.smoother.state()}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Stage":
-        kind: Any = {"along": AlongSeries, "across": AcrossFibres}[state["smoother"]]
-        return cls(kind.from_state(state), state["gains"])
 
 
 class _Attempt(NamedTuple):

@@ -4,19 +4,18 @@ It trains on the held-out entries, where every prediction that it reads was made
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import EMPTY, END, Queries
 from fasttucker.completion.analysis.series import SeriesIndex, axis_length, other_modes, steps_along
 from fasttucker.completion.analysis.transforms import Transform
+from fasttucker.completion.components.features import DenseSeries, Features
 from fasttucker.completion.components.protocol import Candidate, Search
-from fasttucker.completion.components.surroundings import Grid, Surroundings
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.data.groups import flat_keys
@@ -53,11 +52,11 @@ class Learned:
     mixture: Mixture
     transform: Transform
     floor: float
-    surroundings: Surroundings | None
+    surroundings: Features | None
     row_facts: dict[int, np.ndarray]
     standard: np.ndarray
     networks: tuple[Perceptron, ...]
-    known: SeriesIndex | None
+    known: SeriesIndex | None = field(compare=False)
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
@@ -85,7 +84,7 @@ class Learned:
         ends = (transform.to_working(truth.indices, x) for x in (truth.values, blend))
         floor = float(np.abs(np.subtract(*ends)).mean()) + 1e-6
         untrained = cls(tuple(answers), mixture, transform, floor, None, {}, np.zeros(0), (), None)
-        is_dense = Surroundings.fit_in(truth.shape, len(search.data), structure.axis)
+        is_dense = Features.fit_in(truth.shape, len(search.data), structure.axis)
         near = dict(validation.holdouts.gaps.limits).get(structure.axis, 1) - 0.5
 
         def on(model: Self, known: SeriesIndex) -> Self:
@@ -93,8 +92,8 @@ class Learned:
             facts = {mode: _row_facts(transform.forward(known.data), mode) for mode in modes}
             if not is_dense:
                 return replace(model, row_facts=facts)
-            grid = Grid(known, structure.axis, transform)
-            around = Surroundings.of(grid, structure.periods, min(max(near, 1), 8))
+            grid = DenseSeries(known, structure.axis, transform)
+            around = Features.of(grid, structure.periods, min(max(near, 1), 8))
             model = replace(model, surroundings=around, row_facts=facts, known=known)
             vars(model)["_grid"] = grid
             return model
@@ -148,36 +147,10 @@ class Learned:
         changes = {"mixture": new.mixture(self.mixture), "surroundings": around, "known": new.known}
         return replace(self, transform=transform, row_facts=facts, **changes)  # type: ignore[arg-type]
 
-    def state(self) -> State:
-        return {
-            "inputs": self.inputs,
-            "mixture": self.mixture.state(),
-            "transform": self.transform.state(),
-            "floor": self.floor,
-            "surroundings": self.surroundings and self.surroundings.state(),
-            "row_facts": list(self.row_facts.items()),
-            "standard": self.standard,
-            "networks": [network.state() for network in self.networks],
-        }
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        return cls(
-            tuple(state["inputs"]),
-            Mixture.from_state(state["mixture"]),
-            Transform.from_state(state["transform"]),
-            float(state["floor"]),
-            state["surroundings"] and Surroundings.from_state(state["surroundings"]),
-            dict(state["row_facts"]),
-            state["standard"],
-            tuple(map(Perceptron.from_state, state["networks"])),
-            known,
-        )
-
     @cached_property
-    def _grid(self) -> Grid:
+    def _grid(self) -> DenseSeries:
         assert self.known is not None and self.surroundings is not None
-        grid = Grid(self.known, self.surroundings.axis, self.transform)
+        grid = DenseSeries(self.known, self.surroundings.axis, self.transform)
         if len(grid.filled) != len(self.surroundings.means):
             raise ValueError("the learned predictor's tables do not fit its series")
         return grid

@@ -5,9 +5,9 @@ on a log scale and with the way back as one clue, as suits trips between places.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import scipy
@@ -22,7 +22,6 @@ from fasttucker.completion.analysis.series import (
 )
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 
 _MIN_SERIES, _MAX_SERIES, _MAX_CELLS_PER_ENTRY = 30, 1600, 10
 _ROUNDS = 8
@@ -34,7 +33,7 @@ class Levels:
 
     table: np.ndarray
     axis: Axis
-    known: SeriesIndex | None
+    known: SeriesIndex | None = field(compare=False)
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
@@ -68,13 +67,6 @@ class Levels:
         for at, mode in enumerate(other_modes(len(new.rows), self.axis)):
             table = new.take(mode, table, at)
         return replace(self, table=table, known=new.known)
-
-    def state(self) -> State:
-        return {"table": self.table, "axis": self.axis}
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        return cls(state["table"], tuple(state["axis"]), known)
 
     @cached_property
     def _activity(self) -> list[np.ndarray]:

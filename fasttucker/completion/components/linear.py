@@ -1,15 +1,14 @@
 """`linear`: straight lines along the smoothest axis, with no answer beyond the ends of a series."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import Queries
-from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.series import Axis
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,3 @@ class Linear:
 
     def condition(self, new: NewData) -> Self:
         return self
-
-    def state(self) -> State:
-        return {"axis": self.axis}
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        return cls(tuple(state["axis"]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from fasttucker.completion.components.corrected import Corrected
 from fasttucker.completion.components.correction import Direction
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 
@@ -34,6 +32,8 @@ class Effects(RowEffects):
 
 
 class Means(Corrected):
+    base: Effects
+
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
         return cls.of_effects(search, search.transforms[0], (), ())
@@ -50,7 +50,3 @@ class Means(Corrected):
 
         bases = [fit(fold.known.data) for fold in validation.folds]
         return cls.tuned(validation, transform, bases, fit, directions)
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Effects:
-        return Effects.from_state(state)

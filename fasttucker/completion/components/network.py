@@ -15,7 +15,7 @@ from fasttucker.completion.analysis.transforms import Scaling, Transform, fit_tr
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.options import FIT_SETTINGS, Options
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State
 from fasttucker.data.observations import Observations
 from fasttucker.training.fold_in import fold_in
 from fasttucker.training.history import History
@@ -53,7 +53,7 @@ _RECIPES = {
 
 
 @dataclass(frozen=True)
-class Network:
+class TorchModel:
     """A torch model, and the arguments that build it again.
 
     New rows are fitted with its `loss` settings and `noise`, its held-out mean squared error.
@@ -68,7 +68,7 @@ class Network:
     shifts: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def untrained(cls, shape: tuple[int, ...], options: Options) -> "Network":
+    def untrained(cls, shape: tuple[int, ...], options: Options) -> "TorchModel":
         recipe = _RECIPES[options.model]
         rank = recipe.rank if options.rank is None else np.asarray(options.rank).tolist()
         extras = {key: np.asarray(x).tolist() for key, x in (options.model_options or {}).items()}
@@ -79,14 +79,12 @@ class Network:
         return cls(options.model, arguments, module, {} if callable(options.loss) else loss)
 
     @classmethod
-    def from_state(cls, state: State, device: Any) -> "Network":
+    def from_state(cls, state: State) -> "TorchModel":
         name, arguments, weights = state["name"], state["arguments"], state["weights"]
         # On the meta device nothing is allocated before the weights are seen to match.
         with torch.device("meta"):
             module = _RECIPES[name].build(**arguments, seed=0)
-        tensors = {
-            key: torch.tensor(array, device=device or "cpu") for key, array in weights.items()
-        }
+        tensors = {key: torch.tensor(array) for key, array in weights.items()}
         module.load_state_dict(tensors, assign=True)
         return cls(name, arguments, module, state["loss"], state["noise"], dict(state["shifts"]))
 
@@ -141,7 +139,7 @@ class Network:
         if isinstance(self.module, models.TGL) and not all(flags.all() for flags in seen):
             self.module.rebuild_graphs()
 
-    def folded_in(self, new: NewData, working: Observations) -> "Network":
+    def folded_in(self, new: NewData, working: Observations) -> "TorchModel":
         """A model of the rows of `new` alone, with the free ones fitted to `working`."""
         sizes = zip(new.rows, self.module.shape, strict=True)
         is_whole = all(np.count_nonzero(rows >= 0) == size for rows, size in sizes)
@@ -182,7 +180,7 @@ class Network:
         return _in_range(working.with_values(left), self.module)
 
     @cached_property
-    def _without_graphs(self) -> "Network":
+    def _without_graphs(self) -> "TorchModel":
         """A part of a graph convolves differently, so TGL becomes the CP that it amounts to."""
         if not isinstance(self.module, models.TGL):
             return self
@@ -217,7 +215,7 @@ def paper_transform(
     return fit_transform(name, train, units, recipe.scaling)
 
 
-def for_training(transform: Transform, data: Observations, network: Network) -> Observations:
+def for_training(transform: Transform, data: Observations, network: TorchModel) -> Observations:
     return _in_range(transform.forward(data), network.module)
 
 

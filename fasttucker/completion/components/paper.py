@@ -1,22 +1,20 @@
 """A paper's model as a component: with its paper's settings, or with tuned ones."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from fasttucker.completion.components.corrected import Corrected
 from fasttucker.completion.components.correction import directions_of
-from fasttucker.completion.components.network import Network, for_training, paper_transform
+from fasttucker.completion.components.network import TorchModel, for_training, paper_transform
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.components.tuning import Tuning
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
 
 class PaperModel(Corrected):
-    base: Network
+    base: TorchModel
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
@@ -28,7 +26,7 @@ class PaperModel(Corrected):
             network, transform, search.history = best.network, best.transform, best.history
             search.choices["trials"] = tuning.table
         else:
-            network = Network.untrained(search.data.shape, options)
+            network = TorchModel.untrained(search.data.shape, options)
             signed = search.data.values.min() < 0
             transform = paper_transform(known.data, structure.units, options, signed)
             train, watched = (for_training(transform, x, network) for x in (known.data, valid))
@@ -45,7 +43,7 @@ class PaperModel(Corrected):
         errors = transform.forward(valid).values - network.predict(valid.indices)
         network = replace(network, noise=float(np.mean(errors**2)))
 
-        def refit(data: Observations) -> Network:
+        def refit(data: Observations) -> TorchModel:
             if not options.tune or search.choices.get("interrupted"):
                 return network
             return replace(best, network=network).refitted(data, structure.ordered)
@@ -53,10 +51,6 @@ class PaperModel(Corrected):
         search.choices["rank"] = network.arguments["rank"]
         axes = directions_of(structure) if options.corrects else ()
         return cls.tuned(validation, transform, [network], refit, axes, unbias=options.tune)
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Network:
-        return Network.from_state(state, device)
 
     def keeps_within(self, low: np.ndarray, high: np.ndarray) -> bool:
         """Whether `predict_alone` gives all that `predict` would within these bounds."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from fasttucker.completion.analysis.effects import fill_empty_rows
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.data.growing import appended
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
@@ -21,7 +20,7 @@ _MIN_KEPT = 0.75
 
 
 @dataclass(frozen=True)
-class Beliefs:
+class Hyperparameters:
     """The rest of the posterior.
 
     Attributes:
@@ -35,34 +34,14 @@ class Beliefs:
     weights: np.ndarray
     deviations: np.ndarray
 
-    def with_rows(self, kept: np.ndarray | None, count: int) -> "Beliefs":
+    def with_rows(self, kept: np.ndarray | None, count: int) -> "Hyperparameters":
         """For some or all of the rows, and then `count` new ones."""
         weights, deviations = (
             x if kept is None else x[kept] for x in (self.weights, self.deviations)
         )
         weights = appended(weights, np.ones(count, np.float32))
         deviations = appended(deviations, np.zeros((count, deviations.shape[1]), deviations.dtype))
-        return Beliefs(self.priors, self.precision, weights, deviations)
-
-    def state(self) -> State:
-        priors = [
-            [
-                {"lags": x.lags, "mean": x.mean, "filters": x.filters, "precisions": x.precisions}
-                for _, x in sorted(by_mode.items())
-            ]
-            for by_mode in self.priors
-        ]
-        noise = {"precision": self.precision, "weights": self.weights}
-        return {"priors": priors, "noise": noise, "deviations": self.deviations}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Beliefs":
-        keys, noise = ("lags", "mean", "filters", "precisions"), state["noise"]
-        priors = tuple(
-            {mode: Prior(*(x[key] for key in keys)) for mode, x in enumerate(by_mode)}
-            for by_mode in state["priors"]
-        )
-        return cls(priors, float(noise["precision"]), noise["weights"], state["deviations"])
+        return Hyperparameters(self.priors, self.precision, weights, deviations)
 
 
 @dataclass(frozen=True)
@@ -74,7 +53,7 @@ class Posterior:
 
     rows: tuple[np.ndarray, ...]
     table: np.ndarray
-    beliefs: Beliefs | None = None
+    hyperparameters: Hyperparameters | None = None
 
     def __post_init__(self) -> None:
         if self.table.ndim != 2 or len(self.rows) < 2:
@@ -88,45 +67,51 @@ class Posterior:
 
     def draws(self, indices: np.ndarray) -> np.ndarray:
         """(n, draws): how far single sweeps' predictions lay from those of the sweeps around."""
-        if self.beliefs is None:
+        if self.hyperparameters is None:
             return np.zeros((len(indices), 0))
-        rank, places, found = self._rank(self.beliefs), self._places(indices), []
-        for first in range(0, self.beliefs.deviations.shape[1], rank):
+        rank, places, found = self._rank(self.hyperparameters), self._places(indices), []
+        for first in range(0, self.hyperparameters.deviations.shape[1], rank):
             mean, deviation = (
-                x[:, first : first + rank] for x in (self.table, self.beliefs.deviations)
+                x[:, first : first + rank] for x in (self.table, self.hyperparameters.deviations)
             )
             ends = [sum_of_products(pad(table), places) for table in (mean + deviation, mean)]
-            found.append((ends[0] - ends[1]) * len(self.beliefs.priors))
+            found.append((ends[0] - ends[1]) * len(self.hyperparameters.priors))
         return np.column_stack(found)
 
     def folded_in(self, new: NewData, working: Observations) -> "Posterior":
         """The free rows are estimated again. If most rows stay, the table is only added to."""
         places = tuple(x[rows] for x, rows in zip(self.rows, new.rows, strict=True))
         every, is_free = np.concatenate(places), np.concatenate(new.free)
-        if (beliefs := self.beliefs) is None and is_free.any():
+        if (hyperparameters := self.hyperparameters) is None and is_free.any():
             raise ValueError(
                 "this model comes from a version 1 file, which lacks what new data needs; "
                 "it needs refitting"
             )
-        if beliefs is None or not is_free.any():
+        if hyperparameters is None or not is_free.any():
             found = self.table[:0]
         else:
-            found = self._estimated(beliefs, places, new, working)
+            found = self._estimated(hyperparameters, places, new, working)
         kept = None
         if len(every) - len(found) < _MIN_KEPT * len(self.table):
             kept, every = every[~is_free], np.cumsum(~is_free, dtype=np.int32) - 1
         table = appended(self.table if kept is None else self.table[kept], found)
         every[is_free] = np.arange(len(table) - len(found), len(table))
-        beliefs = beliefs and beliefs.with_rows(kept, len(found))
-        return Posterior(tuple(np.split(every, np.cumsum(working.shape[:-1]))), table, beliefs)
+        hyperparameters = hyperparameters and hyperparameters.with_rows(kept, len(found))
+        return Posterior(
+            tuple(np.split(every, np.cumsum(working.shape[:-1]))), table, hyperparameters
+        )
 
     def _estimated(
-        self, beliefs: Beliefs, places: tuple[np.ndarray, ...], new: NewData, working: Observations
+        self,
+        hyperparameters: Hyperparameters,
+        places: tuple[np.ndarray, ...],
+        new: NewData,
+        working: Observations,
     ) -> np.ndarray:
         """Each sample's free rows at their conditional means, given the rows that bear on them."""
         parts = [
             _around(new.free[mode], working.indices[:, mode], int(prior.lags[-1]))
-            for mode, prior in sorted(beliefs.priors[0].items())
+            for mode, prior in sorted(hyperparameters.priors[0].items())
         ]
         own, fitted, free = (
             [x[part] for x, part in zip(tables, parts, strict=True)]
@@ -134,29 +119,27 @@ class Posterior:
         )
         indices = working.indices - np.array([part.start for part in parts], np.int32)
         working = Observations(indices, working.values, tuple(map(len, own)), assume_unique=True)
-        every, is_free, count = np.concatenate(own), np.concatenate(free), len(beliefs.priors)
+        every, is_free, count = (
+            np.concatenate(own),
+            np.concatenate(free),
+            len(hyperparameters.priors),
+        )
         starts = np.cumsum([0, *working.shape])
         samples = self.table[every].reshape(len(every), count, -1).swapaxes(0, 1)
         samples[:, : starts[1]] *= count
         for mode, rows in enumerate(fitted):
-            priors = [by_mode[mode] for by_mode in beliefs.priors]
+            priors = [by_mode[mode] for by_mode in hyperparameters.priors]
             _start(samples[:, starts[mode] : starts[mode + 1]], np.flatnonzero(rows < 0), priors)
         free_modes = {mode: mask for mode, mask in enumerate(free) if mask.any()}
         linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
-        noise = beliefs.precision, np.where(is_free, np.float32(1), beliefs.weights[every])
+        noise = (
+            hyperparameters.precision,
+            np.where(is_free, np.float32(1), hyperparameters.weights[every]),
+        )
         passes = int(np.clip(sum((rows < 0).sum() for rows in fitted), *_PASSES)) if linked else 1
-        samples = settle(samples, working, beliefs.priors, *noise, free_modes, passes)
+        samples = settle(samples, working, hyperparameters.priors, *noise, free_modes, passes)
         samples[:, : starts[1]] /= count
         return samples[:, is_free].swapaxes(0, 1).reshape(-1, self.table.shape[1])
-
-    def state(self) -> State:
-        beliefs = self.beliefs and self.beliefs.state()
-        return {"rows": self.rows, "table": self.table, "beliefs": beliefs}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Posterior":
-        beliefs = state["beliefs"] and Beliefs.from_state(state["beliefs"])
-        return cls(tuple(state["rows"]), state["table"], beliefs)
 
     @cached_property
     def _padded(self) -> np.ndarray:
@@ -168,8 +151,8 @@ class Posterior:
             places[:, mode] = rows[column]
         return places
 
-    def _rank(self, beliefs: Beliefs) -> int:
-        return int(self.table.shape[1]) // len(beliefs.priors)
+    def _rank(self, hyperparameters: Hyperparameters) -> int:
+        return int(self.table.shape[1]) // len(hyperparameters.priors)
 
 
 def pad(table: np.ndarray) -> np.ndarray:
@@ -232,9 +215,11 @@ class SampledRows:
         modes[0] = modes[0] / np.float32(first_divisor)
         return np.concatenate([x for rows in modes for x in (rows, rows.mean(0, keepdims=True))])
 
-    def posterior(self, samples: list[np.ndarray], beliefs: Beliefs | None = None) -> Posterior:
+    def posterior(
+        self, samples: list[np.ndarray], hyperparameters: Hyperparameters | None = None
+    ) -> Posterior:
         firsts = np.cumsum([0, *self.shape[:-1]]) + np.arange(len(self.shape))
         rows = (places + first for places, first in zip(self.places, firsts.tolist(), strict=True))
         return Posterior(
-            tuple(rows), self.with_average_rows(np.hstack(samples), len(samples)), beliefs
+            tuple(rows), self.with_average_rows(np.hstack(samples), len(samples)), hyperparameters
         )

@@ -12,7 +12,6 @@ from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.transforms import Transform, candidate_transforms
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.options import Options
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Fold, Validation
 from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.completion.validation.weights import fit_weights
@@ -24,7 +23,10 @@ _MIN_SHARE = 0.012
 
 
 class Component(Protocol):
-    """One way to predict, in the user's units."""
+    """One way to predict, in the user's units.
+
+    It is a dataclass, and is saved by its fields. A field `known` gets the observed entries.
+    """
 
     @classmethod
     def fit(cls, search: "Search") -> "Candidate | None":
@@ -37,13 +39,6 @@ class Component(Protocol):
 
     def condition(self, new: NewData) -> Self:
         """The same fitted component on other rows and entries. This one is not changed."""
-        ...
-
-    def state(self) -> State: ...
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        """`known` holds the observed entries, if the model kept them."""
         ...
 
 

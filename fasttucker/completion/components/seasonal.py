@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from fasttucker.completion.components.corrected import Corrected
 from fasttucker.completion.components.correction import Direction, directions_of
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.data.groups import flat_keys
 from fasttucker.data.observations import Observations
 
@@ -58,11 +56,10 @@ class Profiles:
             table = new.take(mode, table, at)
         return Profiles(table, self.axis, working.shape)
 
-    def state(self) -> State:
-        return {"table": self.table, "axis": self.axis, "shape": self.shape}
-
 
 class Seasonal(Corrected):
+    base: Profiles
+
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
         validation, structure, data = search.validation, search.validation.structure, search.data
@@ -79,7 +76,3 @@ class Seasonal(Corrected):
         # The same hour of the days around comes first, since nothing else reaches across an outage.
         directions = [Direction(axis, periods[0], leads=True), *directions_of(structure)]
         return cls.tuned(validation, transform, bases, fit, directions)
-
-    @staticmethod
-    def read_base(state: State, device: Any) -> Profiles:
-        return Profiles(state["table"], tuple(state["axis"]), tuple(state["shape"]))

@@ -10,7 +10,6 @@ from fasttucker.completion.analysis.series import SeriesIndex, ranges
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 
 _MAX_COLUMNS, _MIN_DENSITY, _MAX_EXAMPLES = 1000, 0.25, 3000
 _NEIGHBOURS, _SHARPNESS, _CHUNK = 24, (1.0, 3.0, 8.0), 512
@@ -91,21 +90,6 @@ class Similar:
             for key in ("examples", "seen")
         }
         return replace(self, transform=new.transform(self.transform), **tables)
-
-    def state(self) -> State:
-        return {
-            "transform": self.transform.state(),
-            "records": self.records,
-            "examples": self.examples,
-            "seen": self.seen,
-            "sharpness": self.sharpness,
-            "raw": self.raw,
-        }
-
-    @classmethod
-    def from_state(cls, state: State, known: SeriesIndex | None, device: Any) -> Self:
-        keys = "records", "examples", "seen", "sharpness", "raw"
-        return cls(Transform.from_state(state["transform"]), *(state[key] for key in keys))
 
 
 def _table(

@@ -11,7 +11,6 @@ from fasttucker.completion.analysis.gaps import Queries
 from fasttucker.completion.analysis.series import Axis, Series, SeriesIndex
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.kernels.cpu.bayes import smoothing as kernels
 
 MAX_ACROSS_ROWS = 256
@@ -41,19 +40,9 @@ class AlongSeries:
     period: int = 1
 
     def __post_init__(self) -> None:
+        check_whole("period", self.period, 1)
         if self.terms.shape != (self.variables.count, 7) or self.terms.dtype != np.float64:
             raise ValueError("a smoother needs seven float64 terms for each variable")
-
-    def state(self) -> State:
-        where = {"smoother": "along", "axis": self.axis, "period": self.period}
-        return where | {"variables": self.variables.state(), "terms": self.terms}
-
-    @classmethod
-    def from_state(cls, state: State) -> "AlongSeries":
-        variables, period = Variables.from_state(state["variables"]), state["period"]
-        return cls(
-            tuple(state["axis"]), variables, state["terms"], check_whole("period", period, 1)
-        )
 
     def on(self, new: NewData) -> "AlongSeries":
         terms = new.take(self.variables.mode, self.terms, new=self.terms[len(self.terms) // 2])
@@ -93,13 +82,6 @@ class AcrossFibres:
     @property
     def axis(self) -> Axis:
         return (self.mode,)
-
-    def state(self) -> State:
-        return {"smoother": "across", "mode": self.mode, "covariance": self.covariance}
-
-    @classmethod
-    def from_state(cls, state: State) -> "AcrossFibres":
-        return cls(state["mode"], state["covariance"])
 
     def on(self, new: NewData) -> "AcrossFibres":
         """A new row takes after the average one."""

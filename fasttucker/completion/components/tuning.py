@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fasttucker.completion.analysis.transforms import Transform
-from fasttucker.completion.components.network import Network, for_training, paper_transform
+from fasttucker.completion.components.network import TorchModel, for_training, paper_transform
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
@@ -45,7 +45,7 @@ class Trial:
 
     options: Options
     transform: Transform
-    network: Network
+    network: TorchModel
     history: History = field(default_factory=History)
     losses: list[float] = field(default_factory=list)
     best_epochs: list[int] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Trial:
     def loss(self) -> float:
         return min(self.losses) if len(self.losses) == len(_STAGES) else math.inf
 
-    def refitted(self, data: Observations, ordered: Sequence[int]) -> Network:
+    def refitted(self, data: Observations, ordered: Sequence[int]) -> TorchModel:
         """The last two stages again, for as long as they helped, with the held-out entries too."""
         network = copy.deepcopy(self.network)
         train = for_training(self.transform, data, network)
@@ -205,7 +205,7 @@ class Tuning:
             extras = options.model_options or {}
             chosen["model_options"] = {**extras, "neighbors": setting["neighbors"]}
         options = replace(options, **chosen)
-        network = Network.untrained(train.shape, options)
+        network = TorchModel.untrained(train.shape, options)
         signed = self._search.data.values.min() < 0
         transform = paper_transform(train, self._structure.units, options, signed)
         unit = float(np.var(transform.forward(train).values)) / len(train)

@@ -10,7 +10,6 @@ import scipy
 from fasttucker.completion.analysis.gaps import ALONE, Queries
 from fasttucker.completion.analysis.series import Axis, other_modes, steps_along
 from fasttucker.completion.analysis.variables import ranks_of
-from fasttucker.completion.state import State
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.data.groups import flat_keys
 
@@ -101,18 +100,6 @@ class Dependence:
             lasting = self.lasting[kind]
             noise[at] = np.sqrt(lasting) * state[own] + np.sqrt(1 - lasting) * fresh[:, count:]
         return noise.T
-
-    def state(self) -> State:
-        return {
-            "axis": self.axis,
-            "lasting": self.lasting,
-            "reach": self.reach,
-            "across": self.across,
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Dependence":
-        return cls(tuple(state["axis"]), state["lasting"], state["reach"], state["across"])
 
 
 def places(

@@ -9,7 +9,7 @@ import numpy as np
 
 from fasttucker.completion.analysis.gaps import ANY_DISTANCE, Gaps
 from fasttucker.completion.analysis.periods import find_rhythm
-from fasttucker.completion.analysis.runs import Blocks, Record, Runs, find_blocks
+from fasttucker.completion.analysis.runs import Blocks, GapPattern, Runs, find_blocks
 from fasttucker.completion.analysis.series import (
     Axis,
     SeriesIndex,
@@ -45,7 +45,7 @@ class Holdouts:
     known: SeriesIndex
     axis: Axis
     period: int
-    record: Record | None
+    record: GapPattern | None
     blocks: Blocks | None
     whole_series: bool = False
     wanted: np.ndarray | None = None
@@ -60,7 +60,7 @@ class Holdouts:
         if choice == "random" or len(data) < 50:
             return cls.single_entries(known, axis)
         blocks = find_blocks(data, choice)
-        record = Record(known.along(axis)) if axis and choice == "auto" else None
+        record = GapPattern(known.along(axis)) if axis and choice == "auto" else None
         if record and blocks and blocks.mode in axis:
             blocks = blocks if blocks.whole and axis == (blocks.mode,) else None
         period = data.shape[axis[1]] if len(axis) > 1 else (*structure.periods, 1)[0]
@@ -222,7 +222,7 @@ class Holdouts:
         )
         return Cut(series.order[ranges(first, last - first)], np.repeat(runs.event, last - first))
 
-    def _runs(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+    def _runs(self, record: GapPattern, cells: float, rng: np.random.Generator) -> Runs:
         """Runs that series share, as the sensors of one station do, move together. Half move to
         other series, so that every series is tried."""
         real = record.runs or record.typical(rng.integers(len(record.series.heads), size=64), rng)
@@ -237,14 +237,14 @@ class Holdouts:
         runs = runs._replace(series=np.where(found < 0, runs.series, found))
         return self._placed(runs, record, rng)
 
-    def _outages(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+    def _outages(self, record: GapPattern, cells: float, rng: np.random.Generator) -> Runs:
         count = len(record.series.heads)
         real = record.outages or record.typical(np.zeros(64, int), rng)
         runs = self._placed(_drawn(real, cells / count, rng), record, rng)
         everywhere = Runs(*(np.repeat(column, count) for column in runs))
         return everywhere._replace(series=np.tile(np.arange(count), len(runs.start)))
 
-    def _ends(self, record: Record, cells: float, rng: np.random.Generator) -> Runs:
+    def _ends(self, record: GapPattern, cells: float, rng: np.random.Generator) -> Runs:
         series = record.series
         runs = _drawn(record.ends or record.typical(np.zeros(64, int), rng), cells, rng)
         # At most two fifths of the series lose an end, so that the others keep them company.
@@ -259,7 +259,7 @@ class Holdouts:
         start = np.where(rng.random(len(chosen)) < 0.5, first, last + 1 - length)
         return Runs(chosen, start, length, np.arange(len(chosen)))
 
-    def _placed(self, runs: Runs, record: Record, rng: np.random.Generator) -> Runs:
+    def _placed(self, runs: Runs, record: GapPattern, rng: np.random.Generator) -> Runs:
         """Moved to random places, at the same point of the cycle."""
         length, period = np.minimum(runs.length, max(record.span // 4, 1)), self.period
         share = rng.random(runs.event.max(initial=-1) + 1)[runs.event]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fasttucker.completion.analysis.variables import Variables
-from fasttucker.completion.state import State
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,3 @@ class Mixture:
         for name, weights in self.weights.items():
             total += weights[at] * self.answer(answers, name)
         return total
-
-    def state(self) -> State:
-        variables = self.variables.state()
-        return {"weights": self.weights, "variables": variables, "stand_in": self.stand_in}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Mixture":
-        variables = Variables.from_state(state["variables"])
-        return cls(dict(state["weights"]), variables, state["stand_in"])

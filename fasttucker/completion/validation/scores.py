@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from fasttucker.completion.state import State
-
 MIDDLE = np.array([[-1e-9], [1e-9]])  # The levels on either side of the median.
 _KEPT = 999
 # With this many independent errors, the two sides are told apart as much as they are pooled.
@@ -59,10 +57,3 @@ class Scores:
         count = len(self.above)
         ranks = np.ceil((count + 1) * np.abs(levels)).astype(np.intp).clip(1, count) - 1
         return np.where(levels < 0, -self.below[ranks], self.above[ranks])
-
-    def state(self) -> State:
-        return {"below": self.below, "above": self.above}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Scores":
-        return cls(state["below"], state["above"])

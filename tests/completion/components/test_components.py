@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from tests.completion.model_files.make import FOLDER
 from tests.completion.planted import holed, rms, walks, weather
 
 
+@dataclass
 class Oracle:
     """Knows that every value is its row's square."""
 
@@ -26,13 +28,6 @@ class Oracle:
 
     def predict(self, queries):
         return queries.indices[:, 0] ** 2.0
-
-    def state(self):
-        return {}
-
-    @classmethod
-    def from_state(cls, state, known, device):
-        return cls()
 
 
 def test_a_new_component_is_one_class_and_one_line(monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from fasttucker import Completer
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.components import tuning
-from fasttucker.completion.components.network import Network
+from fasttucker.completion.components.network import TorchModel
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
@@ -87,7 +87,7 @@ def test_what_cannot_be_fitted_or_tuned():
 @pytest.mark.parametrize("times", [[-1, *range(40), -1, -1], [38, 39, -1, -1]], ids=["all", "few"])
 def test_folding_in_gives_a_model_of_the_new_rows(name, times):
     """The last time is a copy of time 7 with entries, and other new times have none."""
-    network = replace(Network.untrained((19, 18, 40), Options(name, rank=3)), noise=1e-9)
+    network = replace(TorchModel.untrained((19, 18, 40), Options(name, rank=3)), noise=1e-9)
     rows = np.arange(19)[::-1].copy(), np.arange(18), np.array(times)
     cells = np.argwhere(np.ones([len(own) for own in rows]))
     fitted_cells = np.stack([own[column] for own, column in zip(rows, cells.T, strict=True)], 1)
@@ -100,7 +100,7 @@ def test_folding_in_gives_a_model_of_the_new_rows(name, times):
         SeriesIndex(working, {}), working, rows, tuple(own < 0 for own in rows), ordered=(2,)
     )
 
-    folded = Network.from_state(network.folded_in(new, working).state(), None)
+    folded = TorchModel.from_state(network.folded_in(new, working).state())
     found = folded.predict(cells)
     np.testing.assert_allclose(found[is_old], expected[is_old], rtol=1e-5)
     assert np.abs(found - expected)[is_last].mean() < 0.1 * expected[is_last].std()

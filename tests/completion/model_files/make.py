@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 import fasttucker as ft
-from fasttucker.completion.model_file import VERSION
 from fasttucker.completion.options import MODELS, NETWORKS
+from fasttucker.completion.persistence.model_file import VERSION
 from tests.completion.planted import holed, weather
 
 FOLDER = Path(__file__).parent

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.beyond.history import History
-from fasttucker.completion.beyond.rule import STRETCHES
+from fasttucker.completion.forecasting.history import History
+from fasttucker.completion.forecasting.rule import STRETCHES
 
 _MOST, _LEAST = 24_000, 8
 # The latest trial counts this many times as much as the first, whose profiles are still rough.

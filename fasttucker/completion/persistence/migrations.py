@@ -1,12 +1,11 @@
 """From each version of the model file to the next. A step sees plain data and builds no part."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State
 
 # Version 1 told only short gaps from long ones, which are the odd ones of the 16 kinds.
 _IS_LONG = np.arange(16) % 2
@@ -136,4 +135,35 @@ def _intervals(old: State) -> State:
     }
 
 
-MIGRATIONS: tuple[Callable[[State, dict[str, np.ndarray]], State], ...] = (_version_1_to_2,)
+def _version_2_to_3(content: State, arrays: dict[str, np.ndarray]) -> State:
+    """Version 3 has the keys and the nesting of the classes' fields."""
+    model = content["predictor"]
+    old = model["outline"]
+    entries = model["entries"]
+    if entries:
+        entries["data"] = entries["indices"], entries["values"], model["shape"]
+    model["known"] = entries
+    model["calibration"] = model["intervals"] | {"edges": model["intervals"]["clues"]}
+    model["metadata"] = old | {
+        "donor_modes": old["lending"],
+        "features": [[mode, np.where(absent, np.nan, x)] for mode, x, absent in old["features"]],
+    }
+    model["shifts"]["cells"] = model["shifts"]["cells"].reshape(-1, len(model["shape"]))
+    for blend in model["blends"]:
+        blend["components"] = {x["name"]: _component(x["state"]) for x in blend["components"]}
+    record = content["record"]
+    keys = {"train_loss": "train", "valid_loss": "valid", "best_epoch": "best"}
+    record["history"] = {new: record["history"][key] for new, key in keys.items()}
+    record["held_out"] = list(record["held_out"].values())
+    return content
+
+
+def _component(part: State) -> State:
+    base = part.get("base", {})
+    if old := base.setdefault("hyperparameters", base.get("beliefs")):
+        priors = [[list(prior.values()) for prior in by_mode] for by_mode in old["priors"]]
+        old |= old["noise"] | {"priors": [list(enumerate(by_mode)) for by_mode in priors]}
+    return part | {"stages": [x | {"smoother": x} for x in part.get("stages", ())]}
+
+
+MIGRATIONS = (_version_1_to_2, _version_2_to_3)

@@ -15,7 +15,6 @@ from fasttucker.completion.analysis.series import (
 )
 from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.new_data import NewData
-from fasttucker.completion.state import State
 from fasttucker.data.groups import flat_keys
 from fasttucker.kernels.cpu.bayes import surroundings as kernels
 from fasttucker.kernels.cpu.runtime.threads import run_tasks
@@ -27,7 +26,7 @@ _NAMED_SERIES = 48
 _TASK = 4096
 
 
-class Grid:
+class DenseSeries:
     """Every series at every step, in working units, with straight lines across the gaps."""
 
     def __init__(self, known: SeriesIndex, axis: Axis, transform: Transform) -> None:
@@ -47,7 +46,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Features:
     """What is learnt about each series: see the kernel. `names` numbers the series, if they are
     few enough for each to have a feature, and `origin` is the step at which the data starts."""
 
@@ -74,7 +73,7 @@ class Surroundings:
         return bool(axis) and math.prod(shape) <= 25 * entries and axis_length(shape, axis) >= 12
 
     @classmethod
-    def of(cls, grid: Grid, periods: tuple[int, ...], near: float) -> "Surroundings":
+    def of(cls, grid: DenseSeries, periods: tuple[int, ...], near: float) -> "Features":
         (count, length), side = grid.filled.shape, kernels.PARTNERS + 1
         partners = np.full((count, side - 1), -1, np.int32)
         covariances = np.zeros((count, kernels.COVARIANCES, side, side), np.float32)
@@ -98,7 +97,9 @@ class Surroundings:
         named = count if 1 < count <= _NAMED_SERIES else 0
         return cls(grid.axis, periods, sizes, partners, covariances, means, np.arange(count), named)
 
-    def describe(self, grid: Grid, queries: Queries, guesses: np.ndarray) -> tuple[np.ndarray, ...]:
+    def describe(
+        self, grid: DenseSeries, queries: Queries, guesses: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         """The features that are differences from the guesses, the others, and a mask of the cells
         whose series are known to this."""
         series, around = grid.known.along(self.axis), queries.neighbours(self.axis)
@@ -144,7 +145,7 @@ class Surroundings:
         named = (names[:, None] == np.arange(self.named)).astype(np.float32)
         return out[:, : kernels.DIFFERENCES], plain, named, names >= 0
 
-    def on(self, new: NewData) -> "Surroundings":
+    def on(self, new: NewData) -> "Features":
         """A new series has no partners and no name."""
         old = np.arange(len(self.means)).reshape(self.sizes)
         for at, mode in enumerate(other_modes(len(new.rows), self.axis)):
@@ -162,25 +163,6 @@ class Surroundings:
             names=np.where(old < 0, -1, self.names[old]),
             origin=self.origin + new.origin,
         )
-
-    def state(self) -> State:
-        return {
-            "axis": self.axis,
-            "periods": self.periods,
-            "sizes": self.sizes,
-            "partners": self.partners,
-            "covariances": self.covariances,
-            "means": self.means,
-            "names": self.names,
-            "named": self.named,
-            "origin": self.origin,
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Surroundings":
-        tuples = (tuple(state[key]) for key in ("axis", "periods", "sizes"))
-        keys = "partners", "covariances", "means", "names", "named", "origin"
-        return cls(*tuples, *(state[key] for key in keys))  # type: ignore[arg-type]
 
 
 def _covariances(

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import fasttucker as ft
-from fasttucker.completion.beyond import forecast
+from fasttucker.completion.forecasting import forecast
 from fasttucker.data import synthetic
 from fasttucker.kernels.cpu.bayes.smoothing import running_means
 from tests.completion.planted import holed, rms, weather

@@ -9,8 +9,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fasttucker.completion.migrations import MIGRATIONS
-from fasttucker.completion.state import State
+from fasttucker.completion.persistence.codec import State
+from fasttucker.completion.persistence.migrations import MIGRATIONS
 from fasttucker.io.atomic import atomic
 
 FORMAT, VERSION = "fasttucker", len(MIGRATIONS) + 1
@@ -67,8 +67,10 @@ def _array_or_part(part: dict[str, Any], arrays: Arrays) -> Any:
     if part.get("type") != "array":
         return part
     array = np.require(arrays[part["name"]], requirements=("C", "W"))
-    may_be_infinite = part["name"].endswith((".low", ".high"))
-    if (np.isnan(array) if may_be_infinite else ~np.isfinite(array)).any():
+    # A bound may be infinite, and a row may lack its features.
+    is_bound = part["name"].endswith((".low", ".high"))
+    is_wrong = np.isnan(array) if is_bound else ~np.isfinite(array)
+    if is_wrong.any() and ".metadata.features." not in part["name"]:
         raise ValueError(f"the saved model is damaged: {part['name']} is not finite")
     return array
 

@@ -6,25 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fasttucker.completion.analysis.runs import THIN
+from fasttucker.completion.analysis.runs import SPARSE_RATIO
 from fasttucker.completion.analysis.series import other_modes, steps_along
 from fasttucker.completion.analysis.structure import Structure
-from fasttucker.completion.state import State
 from fasttucker.data.observations import Observations
 
-_MAX_LENDERS, _MAX_CELLS_PER_ENTRY = 2000, 25
+_MAX_DONORS, _MAX_CELLS_PER_ENTRY = 2000, 25
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Outline:
+class Metadata:
     """Attributes:
     span: The first and last step of time that has an entry.
     records: The mode in which new data brings new rows.
     reach: How many steps around a gap bear on it.
     ordered: The modes in which a row resembles its neighbours.
     periods: The cycles of time.
-    lending: For each mode whose rows can stand in for each other, whether they are in one unit.
+    donor_modes: For each mode whose rows can stand in for each other, whether they are in one unit.
     features: Side information, by mode.
     digest: Of the entries, to know them again.
     wild: The coordinates and value of each reading that the latest updates left out.
@@ -35,7 +34,7 @@ class Outline:
     reach: int
     ordered: tuple[int, ...]
     periods: tuple[int, ...]
-    lending: dict[int, bool]
+    donor_modes: dict[int, bool]
     features: dict[int, np.ndarray]
     digest: int | None
     wild: tuple[tuple[float, ...], ...] = ()
@@ -43,11 +42,11 @@ class Outline:
     @classmethod
     def of(
         cls, data: Observations, structure: Structure, features: dict[int, np.ndarray], lag: int
-    ) -> "Outline":
+    ) -> "Metadata":
         axis = structure.axis
         steps = steps_along(data.indices, data.shape, axis) if axis else np.zeros(1, int)
         is_dense = math.prod(data.shape) <= _MAX_CELLS_PER_ENTRY * len(data)
-        lending = {
+        donor_modes = {
             mode: mode in structure.alike
             for mode in other_modes(data.order, axis)
             if is_dense
@@ -56,51 +55,19 @@ class Outline:
         span = int(steps.min()), int(steps.max())
         reach = 8 + max(lag, 24, *structure.periods, *(2 * x for x in structure.periods[:1]))
         layout = span, structure.records, reach, structure.ordered, structure.periods
-        return cls(*layout, lending, features, digest_of(data))
+        return cls(*layout, donor_modes, features, digest_of(data))
 
-    def thin_rows(
+    def sparse_rows(
         self, row_counts: tuple[np.ndarray, ...]
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray | None]]:
         """For each mode that has rows with too few entries: its number, a mask of them, the rows
         that lend to them, and its features."""
-        for mode, alike in self.lending.items():
+        for mode, alike in self.donor_modes.items():
             counts = row_counts[mode]
-            limit = np.median(counts[counts > 0]) // THIN if counts.any() else 0
-            thin, lenders = counts <= limit * alike, np.flatnonzero(counts > limit)
-            if thin.any() and 2 <= len(lenders) <= _MAX_LENDERS:
-                yield mode, thin, lenders, self.features.get(mode)
-
-    def state(self) -> State:
-        # A row that has no features is marked, since a saved array holds no NaN.
-        features = [[m, np.nan_to_num(x), np.isnan(x)] for m, x in self.features.items()]
-        return {
-            "span": self.span,
-            "records": self.records,
-            "reach": self.reach,
-            "ordered": self.ordered,
-            "periods": self.periods,
-            "lending": list(self.lending.items()),
-            "features": features,
-            "digest": self.digest,
-            "wild": self.wild,
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Outline":
-        features = {mode: np.where(absent, np.nan, x) for mode, x, absent in state["features"]}
-        (first, last), modes = map(int, state["span"]), tuple(state["ordered"])
-        lending = dict(state["lending"])
-        return cls(
-            (first, last),
-            int(state["records"]),
-            int(state["reach"]),
-            modes,
-            tuple(state["periods"]),
-            lending,
-            features,
-            state["digest"],
-            tuple(map(tuple, state["wild"])),
-        )
+            limit = np.median(counts[counts > 0]) // SPARSE_RATIO if counts.any() else 0
+            sparse, donors = counts <= limit * alike, np.flatnonzero(counts > limit)
+            if sparse.any() and 2 <= len(donors) <= _MAX_DONORS:
+                yield mode, sparse, donors, self.features.get(mode)
 
 
 def digest_of(data: Observations) -> int:

@@ -22,19 +22,19 @@ _NOISES = (0.03, 0.2, 1.0)
 _BANDS, _FULL_SLOPE = 5, 0.9
 
 
-class Borrowing:
-    """Predicts the `thin` rows of a mode from its other rows, which `fill` predicts anywhere."""
+class ColdStart:
+    """Predicts the `sparse` rows of a mode from its other rows, which `fill` predicts anywhere."""
 
     def __init__(
-        self, known: SeriesIndex, mode: int, thin: np.ndarray, lenders: np.ndarray,
+        self, known: SeriesIndex, mode: int, sparse: np.ndarray, donors: np.ndarray,
         features: np.ndarray | None, variables: Variables, fill: Callable[[np.ndarray], np.ndarray],
     ) -> None:  # fmt: skip
-        self.mode, self.thin, self._lenders, self._fill = mode, thin, lenders, fill
+        self.mode, self.sparse, self._lenders, self._fill = mode, sparse, donors, fill
         self._known, self._features = known, features
         self._variables = Variables() if variables.mode == mode else variables
 
     def claims(self, indices: np.ndarray) -> np.ndarray:
-        return self.thin[indices[:, self.mode]]
+        return self.sparse[indices[:, self.mode]]
 
     def estimate(self, indices: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The predictions, and how far from them the (k, n) signed levels lie."""
@@ -59,7 +59,7 @@ class Borrowing:
         return centre, variables.means(data.indices, deviations) + 1e-300
 
     def _lent(self, fibres: np.ndarray) -> np.ndarray:
-        """(fibres, lenders) standardised values: the entries, or else fills. A last
+        """(fibres, donors) standardised values: the entries, or else fills. A last
         column of ones lets a row have a level of its own."""
         cells = np.repeat(fibres, len(self._lenders), axis=0)
         cells[:, self.mode] = np.tile(self._lenders, len(fibres))
@@ -80,11 +80,11 @@ class Borrowing:
 
     @cached_property
     def _weights(self) -> tuple[dict[int, np.ndarray], np.ndarray]:
-        """Each thin row's weights on the lenders, and each lender's on the others."""
-        count, thin = len(self._lenders), np.flatnonzero(self.thin)
-        equal = np.full((len(thin), count), 1 / count), (1 - np.eye(count)) / (count - 1)
+        """Each sparse row's weights on the donors, and each lender's on the others."""
+        count, sparse = len(self._lenders), np.flatnonzero(self.sparse)
+        equal = np.full((len(sparse), count), 1 / count), (1 - np.eye(count)) / (count - 1)
         if self._features is not None and count > 3:
-            equal = _kriging(self._features, self._lenders, thin, self._sample, equal)
+            equal = _kriging(self._features, self._lenders, sparse, self._sample, equal)
         padded, sample = [np.pad(x, [(0, 0), (0, 1)]) for x in equal], self._sample
         # Rows that have little to do with each other lend their level, but not all their swings.
         means = sample.mean(axis=0)
@@ -94,7 +94,7 @@ class Borrowing:
             levels = weights @ means
             weights *= max(slope, 0)
             weights[:, -1] = (1 - max(slope, 0)) * levels
-        return dict(zip(thin.tolist(), padded[0], strict=True)), padded[1]
+        return dict(zip(sparse.tolist(), padded[0], strict=True)), padded[1]
 
     def _trials(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Scores]:
         """The row's weights, and the errors of other rows that are given only its fibres.
@@ -151,16 +151,16 @@ class Borrowing:
 
 
 def _kriging(
-    features: np.ndarray, lenders: np.ndarray, thin: np.ndarray, sample: np.ndarray,
+    features: np.ndarray, donors: np.ndarray, sparse: np.ndarray, sample: np.ndarray,
     equal: tuple[np.ndarray, np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
     """Weights as `equal` has them, averaged over the covariances that do best when tried."""
     is_described = np.isfinite(features).all(axis=1)
-    placed = np.flatnonzero(is_described[lenders])
+    placed = np.flatnonzero(is_described[donors])
     if len(placed) < 4:
         return equal
     points = np.nan_to_num(
-        features[np.append(lenders[placed], thin)] - features[lenders[placed]].mean(axis=0)
+        features[np.append(donors[placed], sparse)] - features[donors[placed]].mean(axis=0)
     )
     searched = np.linspace(0, len(placed) - 1, min(len(placed), _SEARCHED_ROWS)).astype(int)
     gram = sample[:, placed[searched]].T @ sample[:, placed[searched]]
@@ -174,7 +174,7 @@ def _kriging(
     solved = [_solved(covariances[at](points), len(placed)) for at in best]
     kriged = [np.average([x[part] for x in solved], axis=0, weights=shares) for part in (0, 1)]
     for weights, rows, found in zip(
-        equal, (np.flatnonzero(is_described[thin]), placed), kriged, strict=True
+        equal, (np.flatnonzero(is_described[sparse]), placed), kriged, strict=True
     ):
         weights[rows] = 0
         weights[np.ix_(rows, placed)] = found if weights is equal[1] else found[rows]

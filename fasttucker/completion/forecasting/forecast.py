@@ -11,10 +11,10 @@ from fasttucker.completion.analysis.effects import RowEffects, backfit
 from fasttucker.completion.analysis.periods import find_periods
 from fasttucker.completion.analysis.series import SeriesIndex, steps_along
 from fasttucker.completion.analysis.variables import Variables
-from fasttucker.completion.beyond.history import History, Rows
-from fasttucker.completion.beyond.rule import BLOCKS, Cases, Rule, fit_rule, typical_size
-from fasttucker.completion.beyond.trials import Targets, Trials
-from fasttucker.completion.beyond.window import Window
+from fasttucker.completion.forecasting.history import History, Rows
+from fasttucker.completion.forecasting.rule import BLOCKS, Cases, Rule, fit_rule, typical_size
+from fasttucker.completion.forecasting.trials import Targets, Trials
+from fasttucker.completion.forecasting.window import Window
 from fasttucker.completion.validation.scores import Scores
 from fasttucker.data.observations import Observations
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fasttucker.completion.analysis.series import other_modes
-from fasttucker.completion.beyond.window import Window
+from fasttucker.completion.forecasting.window import Window
 from fasttucker.kernels.cpu.bayes.smoothing import running_means
 
 # Half-lives of the running means, from slow to fast: in cycles for a profile, and else in steps.
