@@ -1,7 +1,7 @@
 """Naive torch versions of the ops and models, with the same signatures and state.
 
 They build the outer product and the n × n similarities, so they are slow and large. They define
-what the kernels must compute, and they have second derivatives.
+what the kernels must compute.
 """
 
 import functools
@@ -12,32 +12,36 @@ from torch import Tensor
 from torch.nn import functional
 
 from fasttucker import models
+from fasttucker.models.network import NetworkModel
+from fasttucker.models.tucker import CoreModel
 from fasttucker.ops import Graph
+from fasttucker.ops._entries import Indices
 
 
-def _rows(factors: Sequence[Tensor], indices: Tensor | None) -> list[Tensor]:
+def _rows(factors: Sequence[Tensor], indices: Indices | None) -> list[Tensor]:
     if indices is None:
         return list(factors)
-    return [functional.embedding(indices[:, mode], factor) for mode, factor in enumerate(factors)]
+    columns = indices.unbind(-1) if isinstance(indices, Tensor) else indices
+    return [functional.embedding(*pair) for pair in zip(columns, factors, strict=True)]
 
 
 def tucker_dot(
     factors: Sequence[Tensor],
     core: Tensor,
-    indices: Tensor | None = None,
+    indices: Indices | None = None,
     bias: Tensor | None = None,
     sigmoid: bool = False,
 ) -> Tensor:
     axes = "pqrstu"[: len(factors)]
-    equation = ",".join(f"n{axis}" for axis in axes) + f"->n{axes}"
-    outer = torch.einsum(equation, *_rows(factors, indices)).flatten(1)
+    equation = ",".join(f"...{axis}" for axis in axes) + f"->...{axes}"
+    outer = torch.einsum(equation, *_rows(factors, indices)).flatten(-len(axes))
     bias = None if bias is None else bias.reshape(1)
-    scores = functional.linear(outer, core.reshape(1, -1), bias)[:, 0]
+    scores = functional.linear(outer, core.reshape(1, -1), bias)[..., 0]
     return scores.sigmoid() if sigmoid else scores
 
 
-def cp_dot(factors: Sequence[Tensor], indices: Tensor | None = None) -> Tensor:
-    return functools.reduce(torch.mul, _rows(factors, indices)).sum(1)
+def cp_dot(factors: Sequence[Tensor], indices: Indices | None = None) -> Tensor:
+    return functools.reduce(torch.mul, _rows(factors, indices)).sum(-1)
 
 
 def nearest_neighbors(x: Tensor, k: int) -> Tensor:
@@ -49,7 +53,7 @@ def nearest_neighbors(x: Tensor, k: int) -> Tensor:
 def normalised_adjacency(neighbors: Tensor) -> Tensor:
     """The dense float64 R̂ of neighbour lists."""
     links = torch.eye(len(neighbors), dtype=torch.float64, device=neighbors.device)
-    links.scatter_(1, neighbors.long(), 1.0)
+    links = links.scatter(1, neighbors.long(), 1.0)
     links = torch.maximum(links, links.T)
     scale = links.sum(1).rsqrt()
     return scale[:, None] * links * scale
@@ -73,9 +77,17 @@ def gcn_propagate(
     return _convolve(graph.to_dense(), h, weight, relu)
 
 
-class KaBiN(models.KaBiN):
-    def predict(self, indices: Tensor) -> Tensor:
-        return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias, True)
+class _Naive(CoreModel):
+    def _scores(self, indices: Indices, sigmoid: bool) -> Tensor:
+        return tucker_dot(self._rows(self.factors, indices), self.core, None, self.bias, sigmoid)
+
+
+class Tucker(models.Tucker, _Naive):
+    pass
+
+
+class KaBiN(models.KaBiN, _Naive):
+    pass
 
 
 class NeuTucF(KaBiN, models.NeuTucF):
@@ -88,16 +100,21 @@ class CP(models.CP):
         return scores + self._summed_biases(indices) if self.row_biases else scores
 
 
-class NCF(models.NCF):
-    predict = models.NCF._through_modules
+class _Modules(NetworkModel):
+    def predict(self, indices: Tensor) -> Tensor:
+        return self._through_modules(indices)
 
 
-class NeuMF(models.NeuMF):
-    predict = models.NeuMF._through_modules
+class NCF(models.NCF, _Modules):
+    pass
 
 
-class CoSTCo(models.CoSTCo):
-    predict = models.CoSTCo._through_modules
+class NeuMF(models.NeuMF, _Modules):
+    pass
+
+
+class CoSTCo(models.CoSTCo, _Modules):
+    pass
 
 
 class TGL(models.TGL):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -10,7 +11,29 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-LOSSES = ("mse", "mae", "huber", "cauchy", "poisson", "logistic", "quantile")
+
+class LossKind(NamedTuple):
+    """Kernels know a loss by its `number`. Its targets lie from `low` to `high`.
+
+    One that `takes_logits` reads the score before a model's sigmoid.
+    """
+
+    number: int
+    low: float = -math.inf
+    high: float = math.inf
+    takes_logits: bool = False
+
+
+# The formulas are in `StepSettings`.
+LOSSES = {
+    "mse": LossKind(0),
+    "mae": LossKind(1),
+    "huber": LossKind(2),
+    "cauchy": LossKind(3),
+    "poisson": LossKind(4, low=0),
+    "logistic": LossKind(5, low=0, high=1, takes_logits=True),
+    "quantile": LossKind(6),
+}
 # One of `LOSSES` or, on autograd alone, a function of (predictions, targets).
 Loss = str | Callable[["Tensor", "Tensor"], "Tensor"]
 ADAM_BETAS = (0.9, 0.999)

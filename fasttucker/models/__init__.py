@@ -7,5 +7,6 @@ from fasttucker.models.kabin import KaBiN, NeuTucF
 from fasttucker.models.ncf import NCF
 from fasttucker.models.neumf import NeuMF
 from fasttucker.models.tgl import TGL
+from fasttucker.models.tucker import Tucker
 
-__all__ = ["CP", "NCF", "TGL", "CoSTCo", "KaBiN", "NeuMF", "NeuTucF", "TensorModel"]
+__all__ = ["CP", "NCF", "TGL", "CoSTCo", "KaBiN", "NeuMF", "NeuTucF", "TensorModel", "Tucker"]

@@ -3,27 +3,30 @@
 import copy
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.checks import MAX_MODE_SIZE, check_order, check_whole
-from fasttucker.kernels.spec import Score, refuse_out_of_range
-from fasttucker.ops._checks import check_indices
+from fasttucker.checks import MAX_MODE_SIZE, MAX_MODES, check_order, check_whole
+from fasttucker.kernels.spec import Score
+from fasttucker.models import reconstruction
+from fasttucker.models.overrides import is_altered
+from fasttucker.ops._entries import Indices, check_indices, flat_indices, gather_rows
 
 Rank = int | Sequence[int]
 _SAMPLED_ROWS = 2048
+_KEYS = tuple(map(str, range(MAX_MODES)))
 
 
 class _Tables(nn.ParameterList):
     def __iter__(self) -> Iterator[Any]:
         """Torch's own iteration takes as long as scoring a small batch."""
-        if len(self._parameters) != self._size:  # Some are parametrised or pruned.
+        if tuple(self._parameters) != _KEYS[: self._size]:  # Some are parametrised or pruned.
             return super().__iter__()
-        return iter([self._parameters[str(number)] for number in range(self._size)])
+        return iter(self._parameters.values())
 
 
 class _SparseEmbedding(nn.Embedding):
@@ -41,6 +44,8 @@ class TensorModel(nn.Module):
 
     sigmoid_output = False
     factors: nn.ParameterList
+    # Where matrix products can give it: the tensor of these rows of each mode.
+    _block: Callable[[Sequence[Tensor]], Tensor]
 
     def __init__(self, shape: Iterable[int], rank: Rank, sparse: bool = False) -> None:
         super().__init__()
@@ -55,23 +60,42 @@ class TensorModel(nn.Module):
         self.sparse = sparse
 
     def forward(self, *indices: Any) -> Tensor:
-        """The (n,) predictions for `model(indices)` of shape (n, order), or `model(i, j, k)`."""
+        """The predictions for `model(indices)` of shape (…, order), or for `model(i, j, k)`.
+
+        i, j and k broadcast together, and the result has their shape.
+        """
+        given: Indices
         if len(indices) == 1:
-            return self.predict(self._as_tensor(indices[0]))
-        if len(indices) != len(self.shape):
-            raise ValueError(f"expected {len(self.shape)} index vectors, not {len(indices)}")
-        columns = [self._as_tensor(column) for column in indices]
-        columns = [column if column.ndim == 1 else _as_vector(column) for column in columns]
-        for mode, column in enumerate(columns):
-            if column.shape != columns[0].shape or column.device != columns[0].device:
-                raise ValueError(
-                    f"mode {mode} has {len(column)} indices on {column.device}, but mode 0 has "
-                    f"{len(columns[0])} on {columns[0].device}"
-                )
-        return self.predict(torch.stack(columns).t())  # Stacking rows is a plain copy.
+            given = self._as_tensor(indices[0])
+        else:
+            given = [self._as_tensor(column) for column in indices]
+        flat, shape = flat_indices(given, len(self.shape))
+        return self.predict(flat) if shape is None else self.predict(flat).reshape(shape)
 
     def predict(self, indices: Tensor) -> Tensor:
+        """The (n,) predictions for (n, order) indices."""
         raise NotImplementedError
+
+    def reconstruct(self, *keys: Any) -> Tensor:
+        """The whole tensor of predictions, or the part that `array[keys]` would be in NumPy.
+
+        `model.reconstruct(3, slice(None), 5)` is one fibre. The result is differentiable. One that
+        needs over half of the memory is refused.
+        """
+        keys = keys[0] if len(keys) == 1 and isinstance(keys[0], tuple) else keys
+        first = self.factors[0]
+        rows = reconstruction.index_grids(keys, self.shape)
+        shape = reconstruction.broadcast_shape(rows)
+        is_block = 0 < math.prod(shape) == math.prod(own.size for own in rows)
+        is_product = is_block and hasattr(self, "_block") and not is_altered(self)
+        # Scoring by entries joins its parts, and autograd keeps their indices.
+        entry_bytes = first.itemsize if is_product else 2 * first.itemsize
+        entry_bytes += 4 * len(rows) * (torch.is_grad_enabled() and not is_product)
+        reconstruction.check_room(shape, entry_bytes, first.device)
+        grids = [torch.as_tensor(own, dtype=torch.int32, device=first.device) for own in rows]
+        if not is_product:
+            return reconstruction.by_entries(self, grids)
+        return reconstruction.from_block(self._block([grid.flatten() for grid in grids]), grids)
 
     def row_tables(self) -> list[list[nn.Parameter]]:
         """For each mode, the parameters that its indices pick rows from."""
@@ -98,7 +122,8 @@ class TensorModel(nn.Module):
         return taken
 
     def _pick_rows(self, mode: int, picks: np.ndarray) -> None:
-        tables, is_new = set(self.row_tables()[mode]), torch.from_numpy(picks < 0)
+        tables = set(self.row_tables()[mode])
+        is_new = torch.from_numpy(picks < 0)
         places = [(name, table) for name, table in self.named_parameters() if table in tables]
         if len(places) < len(tables):
             raise ValueError("a table with a parametrisation cannot change its rows")
@@ -144,47 +169,23 @@ class TensorModel(nn.Module):
     def _table_list(self, tables: Iterable[Tensor]) -> nn.ParameterList:
         return (_SparseTables if self.sparse else _Tables)(tables)
 
-    def _check_indices(self, indices: Tensor) -> None:
-        check_indices(indices, len(self.shape))
-        device = next(iter(self.factors)).device
-        if indices.device != device:
-            raise ValueError(f"indices are on {indices.device}, the model on {device}")
-
-    def _rows(self, tables: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
+    def _rows(self, tables: Iterable[Tensor], indices: Indices) -> list[Tensor]:
         """One row per entry from each mode's table, with sparse gradients if the model has them."""
-        self._check_indices(indices)
-        pairs = zip(indices.unbind(1), tables, strict=True)
-        try:
-            return [nn.functional.embedding(i, table, sparse=self.sparse) for i, table in pairs]
-        except IndexError:
-            refuse_out_of_range(indices, self.shape)
-            raise
+        tables = tuple(tables)
+        flat, shape = flat_indices(indices, len(tables))
+        check_indices(flat, len(tables))
+        if flat.device != tables[0].device:
+            raise ValueError(f"indices are on {flat.device}, the model on {tables[0].device}")
+        rows = gather_rows(tables, flat, self.sparse)
+        return rows if shape is None else [own.view(*shape, own.shape[1]) for own in rows]
 
 
 def sample_rows(count: int) -> np.ndarray:
     """Enough rows for a mean and a covariance, at a cost that does not grow with the table."""
     if count <= _SAMPLED_ROWS:
         return np.arange(count)
-    return np.random.default_rng(0).integers(
-        count, size=_SAMPLED_ROWS
-    )  # A stride may hit a period.
-
-
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether a call does more than run the class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-    )
-
-
-def _as_vector(column: Tensor) -> Tensor:
-    if column.ndim > 2 or (column.ndim == 2 and column.shape[1] != 1):
-        raise ValueError(f"an index vector has shape (n,) or (n, 1), not {tuple(column.shape)}")
-    return column.reshape(-1)
+    # Random, since a stride may hit a period.
+    return np.random.default_rng(0).integers(count, size=_SAMPLED_ROWS)
 
 
 def _positive_ints(values: Iterable[int], name: str) -> tuple[int, ...]:

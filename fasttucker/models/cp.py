@@ -1,7 +1,9 @@
 """CP factorisation."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,26 @@ from fasttucker.ops import cp_dot
 def cp_bounds(order: int, rank: int) -> list[tuple[float, float]]:
     """Positive factors whose mean score is 1. Starting around 0 generalises far worse."""
     return [(0.0, 2 * rank ** (-1 / order))] * order
+
+
+def khatri_rao(factors: Sequence[Tensor]) -> Tensor:
+    """The product of one row from each factor, for every choice of rows, the last fastest."""
+    product = factors[0]
+    for factor in factors[1:]:
+        product = (product[:, None] * factor).flatten(0, 1)
+    return product
+
+
+def balanced_cut(shape: Sequence[int]) -> int:
+    """How many leading modes make the rows of the squarest unfolding."""
+    return min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))
+
+
+def cp_product(factors: Sequence[Tensor]) -> Tensor:
+    """The full tensor, as one matrix product."""
+    shape = [len(factor) for factor in factors]
+    cut = balanced_cut(shape)
+    return (khatri_rao(factors[:cut]) @ khatri_rao(factors[cut:]).T).view(shape)
 
 
 class CP(TensorModel):
@@ -57,6 +79,22 @@ class CP(TensorModel):
     def _summed_biases(self, indices: Tensor) -> Tensor:
         first, *others = self._signed(self._rows(self.row_biases, indices))
         return sum(others, first)[:, 0]
+
+    def _block(self, rows: Sequence[Tensor]) -> Tensor:
+        pairs = zip(self.factors, rows, strict=True)
+        block = cp_product(self._signed(factor[own] for factor, own in pairs))
+        for mode, bias in enumerate(self._signed(self.row_biases)):
+            block += bias[rows[mode]].view(-1, *[1] * (block.ndim - 1 - mode))
+        return block
+
+    def to_tensorly(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """(weights, factors with unit columns) in NumPy, which TensorLy takes as a CP tensor."""
+        if self.row_biases:
+            raise ValueError("TensorLy's CP tensors have no biases")
+        factors = [factor.numpy(force=True) for factor in self._signed(self.factors)]
+        norms = [np.linalg.norm(factor, axis=0) for factor in factors]
+        units = [x / np.where(norm > 0, norm, 1) for x, norm in zip(factors, norms, strict=True)]
+        return np.prod(norms, axis=0), units
 
     def row_tables(self) -> list[list[nn.Parameter]]:
         tables = super().row_tables()

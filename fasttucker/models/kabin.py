@@ -5,16 +5,14 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fasttucker.kernels.spec import Score
-from fasttucker.models.base import Rank, TensorModel, generator_for, uniform
-from fasttucker.ops import tucker_dot
-from fasttucker.ops._checks import check_core_size
+from fasttucker.models.base import Rank
+from fasttucker.models.tucker import CoreModel
+from fasttucker.ops._entries import Indices
 
 
-class KaBiN(TensorModel):
+class KaBiN(CoreModel):
     """Neural Tucker factorisation with Kaiming initialisation and a bias.
 
     prediction = sigmoid(Σ_pqr core[p, q, r] a_i[p] b_j[q] c_k[r] + bias)
@@ -29,6 +27,7 @@ class KaBiN(TensorModel):
     """
 
     sigmoid_output = True
+    _has_sigmoid = True
 
     def __init__(
         self,
@@ -42,33 +41,18 @@ class KaBiN(TensorModel):
         super().__init__(shape, rank, sparse)
         if init not in ("kaiming", "uniform"):
             raise ValueError(f"init must be 'kaiming' or 'uniform', not {init!r}")
-        check_core_size(math.prod(self.ranks))
         limits = [math.sqrt(6 / fan_in) for fan_in in (*self.ranks, math.prod(self.ranks))]
         bounds = [(-limit, limit) if init == "kaiming" else (0.0, 1.0) for limit in limits]
-        generator = generator_for(seed)
-        self.factors = self._tables(generator, bounds[:-1])
-        self.core = uniform(self.ranks, *bounds[-1], generator)
-        self.bias: nn.Parameter | None
-        self.register_parameter("bias", nn.Parameter(torch.zeros(1)) if bias else None)
+        self._draw(bounds, bias, seed)
 
     def predict(self, indices: Tensor) -> Tensor:
-        return self._scores(indices, sigmoid=True)
+        if type(self).logits is KaBiN.logits and "logits" not in self.__dict__:
+            return self._scores(indices, sigmoid=True)
+        return self.logits(indices).sigmoid()
 
-    def logits(self, indices: Tensor) -> Tensor:
+    def logits(self, indices: Indices) -> Tensor:
         """The scores before the sigmoid, for a subclass whose `predict` has another activation."""
         return self._scores(indices, sigmoid=False)
-
-    def _scores(self, indices: Tensor, sigmoid: bool) -> Tensor:
-        if self.sparse:
-            rows = self._rows(self.factors, indices)
-            return tucker_dot(rows, self.core, None, self.bias, sigmoid)
-        return tucker_dot(tuple(self.factors), self.core, indices, self.bias, sigmoid)
-
-    def fused_score(self) -> Score | None:
-        fits = self.core.shape == tuple(factor.shape[-1] for factor in self.factors)
-        if not fits or (self.bias is not None and self.bias.numel() != 1):
-            return None
-        return Score("tucker", tuple(self.factors), shared=(self.core, self.bias), sigmoid=True)
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         """Also take the layer names of the public research code."""

@@ -33,5 +33,8 @@ class NeuMF(TowerModel):
         hidden = self.tower(torch.cat(self._rows(self.factors, indices), 1))
         return single_output(self.output, torch.cat([product, hidden], 1)).sigmoid()
 
+    def _product_tables(self) -> tuple[Tensor, ...]:
+        return tuple(self.product_factors)
+
     def row_tables(self) -> list[list[nn.Parameter]]:
         return [list(pair) for pair in zip(self.factors, self.product_factors, strict=True)]

@@ -1,6 +1,6 @@
 """TGL: CP on factors smoothed over learned graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fasttucker.checks import check_whole
 from fasttucker.kernels.spec import GraphSchedule, Score
 from fasttucker.models.base import Rank, TensorModel, generator_for
-from fasttucker.models.cp import cp_bounds
-from fasttucker.ops import Graph, cp_dot, gcn_propagate
+from fasttucker.models.cp import cp_bounds, cp_product
+from fasttucker.ops import cp_dot, gcn_propagate
+from fasttucker.ops.gcn import graph_of
 from fasttucker.ops.knn import nearest_neighbors
 
 
@@ -56,7 +57,6 @@ class TGL(TensorModel):
         for mode, rows in enumerate(self.shape):
             lists = torch.empty(rows, min(neighbors, rows - 1), dtype=torch.int32)
             self.register_buffer(f"neighbors_{mode}", lists)
-        self._graphs: dict[int, tuple[int, Graph]] = {}
         if not self.started.is_meta:
             self.rebuild_graphs()
 
@@ -67,7 +67,6 @@ class TGL(TensorModel):
         """Link each row to its nearest rows in the current factors."""
         for mode, factor in enumerate(self.factors):
             self.neighbor_lists(mode).copy_(self._nearest(factor))
-        self._graphs.clear()
 
     def _pick_rows(self, mode: int, picks: np.ndarray) -> None:
         """New rows have no links until the graphs are rebuilt, so they change no prediction."""
@@ -95,27 +94,15 @@ class TGL(TensorModel):
     def _nearest(self, factor: Tensor) -> Tensor:
         return nearest_neighbors(factor, self.neighbors)
 
-    def graph(self, mode: int) -> Graph:
-        """The normalised graph of the mode's current neighbour lists."""
-        if torch.compiler.is_compiling():  # As a decorator, this would import the compiler for all.
-            return torch.compiler.disable(self._current_graph)(mode)
-        return self._current_graph(mode)
-
-    def _current_graph(self, mode: int) -> Graph:
-        lists = self.neighbor_lists(mode)
-        version = 0 if lists.is_inference() else lists._version
-        known, graph = self._graphs.get(mode, (None, None))
-        if graph is None or known != version or graph.neighbors is not lists:
-            with torch.inference_mode(False):  # The graph may be kept for a later backward pass.
-                graph = Graph.from_neighbors(lists)
-            self._graphs[mode] = version, graph
-        return graph
+    def graph(self, mode: int) -> Any:
+        """The `Graph` of the mode's neighbour lists, or a stand-in for `gcn_propagate`."""
+        return graph_of(self.neighbor_lists(mode))
 
     def propagated_factors(self) -> list[Tensor]:
         """The factors after their graph convolutions. Predictions are CP on these."""
         results = []
         for mode, (h, weights) in enumerate(zip(self.factors, self.weights, strict=True)):
-            for layer, weight in enumerate(weights):
+            for layer, weight in enumerate(weights.unbind()):
                 h = self._convolve(mode, h, weight, layer < self.layers - 1)
             results.append(h)
         return results
@@ -125,6 +112,9 @@ class TGL(TensorModel):
 
     def predict(self, indices: Tensor) -> Tensor:
         return cp_dot(self.propagated_factors(), indices)
+
+    def _block(self, rows: Sequence[Tensor]) -> Tensor:
+        return cp_product([h[own] for h, own in zip(self.propagated_factors(), rows, strict=True)])
 
     def fused_score(self) -> Score | None:
         def rebuild() -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -139,10 +129,3 @@ class TGL(TensorModel):
         return Score(
             "cp", factors, shared=weights, graphs=GraphSchedule(rebuild, self.rebuild_every)
         )
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        self._graphs.clear()
-        super()._load_from_state_dict(*arguments, **options)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_graphs": {}}

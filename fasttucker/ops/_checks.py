@@ -1,17 +1,16 @@
-"""Argument checks that the ops share."""
+"""What kernels assume of their tensors. They take bare addresses, and check none of this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from fasttucker.checks import MAX_MODE_SIZE, check_order
-from fasttucker.ops import _backend
-
+Signature = tuple[tuple[torch.Size, torch.dtype, torch.device, bool], ...]
 MAX_CORE_SIZE = 2**20
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (torch.float32, torch.float64, *_HALVES)
-_INTEGERS = (torch.int32, torch.int64)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+FULL_PRECISION = (torch.float32, torch.float64)
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+_NUMBERS = (*FULL_PRECISION, *HALF_PRECISION, torch.complex64, torch.complex128)
 
 
 def check_core_size(size: int) -> None:
@@ -19,62 +18,78 @@ def check_core_size(size: int) -> None:
         raise ValueError(f"the core must have 1 to {MAX_CORE_SIZE:,} elements, not {size:,}")
 
 
-def check_indices(indices: Tensor, order: int) -> None:
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"indices must be a tensor, not {type(indices).__name__}")
-    if indices.dtype not in _INTEGERS:
-        raise TypeError(f"indices must be int32 or int64, not {indices.dtype}")
-    if indices.ndim != 2 or indices.shape[1] != order:
-        raise ValueError(f"indices must have shape (n, {order}), not {tuple(indices.shape)}")
+def common_dtype(
+    constants: Sequence[Tensor], params: Sequence[Tensor], names: tuple[str, str]
+) -> torch.dtype:
+    """The result's dtype, once the tensors are known to share a device. `names` is for errors.
 
-
-def factor_ranks(factors: Sequence[Tensor], indices: Tensor | None) -> tuple[int, ...]:
-    """The factors' widths, once they and the indices are known to fit together."""
-    check_order(len(factors))
-    ranks = []
-    for mode, factor in enumerate(factors):
-        if not isinstance(factor, Tensor):
-            raise TypeError(f"factor {mode} must be a tensor, not {type(factor).__name__}")
-        shape = factor.shape
-        if len(shape) != 2 or shape[0] > MAX_MODE_SIZE or shape[1] < 1:
-            raise ValueError(
-                f"factor {mode} must be a matrix with under 2³¹ rows and at least one column, "
-                f"but has shape {tuple(shape)}"
-            )
-        if indices is None and shape[0] != factors[0].shape[0]:
-            raise ValueError(
-                f"without indices every factor holds one row per sample, but factor {mode} has "
-                f"{shape[0]} rows and factor 0 has {factors[0].shape[0]}"
-            )
-        ranks.append(shape[1])
-    if indices is not None:
-        check_indices(indices, len(factors))
-        if indices.device != factors[0].device:
-            raise ValueError(f"indices are on {indices.device} but factors on {factors[0].device}")
-    return tuple(ranks)
-
-
-def kernel_inputs(tensors: Sequence[Tensor], names: str) -> tuple[list[Tensor], torch.dtype]:
-    """The tensors in one dtype that their back end takes, and the dtype of the result.
-
-    Under autocast, half precision runs as float32, as torch's own reductions do.
+    Under autocast, half precision counts as float32, as it does in torch's own reductions.
     """
-    dtype, device = tensors[0].dtype, tensors[0].device
-    mixed = False
+    device = params[0].device
+    for param in params:
+        if param.device != device:
+            raise ValueError(f"{names[1]} must be on one device, not {device} and {param.device}")
+    for constant in constants:
+        if constant.device != device:
+            raise ValueError(f"{names[0]} are on {constant.device} but {names[1]} on {device}")
+    dtypes = [param.dtype for param in params]
+    if is_autocasting(device):
+        dtypes = [torch.float32 if each in HALF_PRECISION else each for each in dtypes]
+    for each in dtypes:
+        if each not in _NUMBERS:
+            raise TypeError(f"{names[1]} must be floating point, not {each}")
+        if each != dtypes[0]:
+            raise TypeError(f"{names[1]} must have one dtype, not {dtypes[0]} and {each}")
+    return dtypes[0]
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def signature_of(tensors: Iterable[Tensor]) -> Signature | None:
+    """Each tensor's shape, dtype, device and contiguity. None if one's values have no address.
+
+    Those of a subclass, a sparse or negated view, a wrapper of `torch.func` and the ZeroTensor that
+    autograd makes for a vanishing gradient have none.
+    """
+    found = []
     for tensor in tensors:
-        if tensor.device != device:
-            raise ValueError(f"{names} must be on one device, not {device} and {tensor.device}")
-        mixed = mixed or tensor.dtype != dtype
-    if not mixed and dtype in (torch.float32, torch.float64):
-        return list(tensors), dtype
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        tensors = [tensor.float() if tensor.dtype in _HALVES else tensor for tensor in tensors]
-        dtype = tensors[0].dtype
-    for tensor in tensors:
-        if tensor.dtype not in _FLOATS:
-            raise TypeError(f"{names} must be floating point, not {tensor.dtype}")
-        if tensor.dtype != dtype:
-            raise TypeError(f"{names} must have one dtype, not {dtype} and {tensor.dtype}")
-    if dtype in _HALVES and _backend.backend_name(device) == "cpu":
-        return [tensor.float() for tensor in tensors], dtype
-    return list(tensors), dtype
+        if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+            return None
+        try:
+            storage = tensor.untyped_storage()
+            address = storage.data_ptr()
+            shape = tensor.shape
+        except RuntimeError:
+            return None
+        is_contiguous = tensor.is_contiguous()
+        size = tensor.nbytes
+        if size:
+            if not is_contiguous or tensor.storage_offset():
+                size = _bytes_reached(tensor)
+            if size > storage.nbytes():
+                raise ValueError(
+                    f"a tensor of shape {tuple(shape)} has only {storage.nbytes()} bytes of storage"
+                )
+            if not address:
+                return None
+        found.append((shape, tensor.dtype, tensor.device, is_contiguous))
+    return tuple(found)
+
+
+def _bytes_reached(tensor: Tensor) -> int:
+    last = int(tensor.storage_offset())
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return (last + 1) * tensor.itemsize
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a back end could take it, as far as tracing can tell."""
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+    return is_plain and tensor.device.type in ("cpu", "cuda")
+
+
+def are_addressable(*tensors: Tensor) -> bool:
+    return all(map(is_dense, tensors)) and signature_of(tensors) is not None

@@ -1,16 +1,31 @@
 """Sparse graph convolution."""
 
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fasttucker.ops import _backend, _checks
+from fasttucker.ops._fused import FusedOp, Gradients, Inputs, Kept, is_eager, register
 from fasttucker.ops.graph import Graph
+
+_DOUBLES = (torch.float64, torch.complex128)
+_GRAPHS = WeakIdKeyDictionary()  # For a tensor of neighbour lists: its `_stamp`, and its graph.
+
+
+class NeighborLists(NamedTuple):
+    """Stands for `Graph.from_neighbors(neighbors)` while torch traces or transforms a model.
+
+    A `Graph` cannot be built there, since its size depends on the values in the lists.
+    """
+
+    neighbors: Tensor
 
 
 def gcn_propagate(
-    graph: Graph, h: Tensor, weight: Tensor | None = None, relu: bool = False
+    graph: Graph | NeighborLists, h: Tensor, weight: Tensor | None = None, relu: bool = False
 ) -> Tensor:
     """R̂ h weight, then a ReLU if asked (Kipf and Welling, 2017).
 
@@ -22,95 +37,161 @@ def gcn_propagate(
     Returns:
         (n, outputs), or (n, features) without a weight.
     """
-    if not isinstance(graph, Graph):
-        raise TypeError("graph must come from knn_graph or Graph.from_edges")
     if not isinstance(h, Tensor) or not (weight is None or isinstance(weight, Tensor)):
         raise TypeError("h and weight must be tensors")
-    if h.ndim != 2 or h.shape[0] != graph.size or h.shape[1] < 1:
-        raise ValueError(f"h must have shape ({graph.size}, features), not {tuple(h.shape)}")
-    if weight is not None and (
-        weight.ndim != 2 or weight.shape[0] != h.shape[1] or weight.shape[1] < 1
-    ):
-        raise ValueError(f"weight must be ({h.shape[1]}, outputs), not {tuple(weight.shape)}")
-    if graph.device != h.device:
-        raise ValueError(f"the graph is on {graph.device} but h on {h.device}")
-    tensors, dtype = _checks.kernel_inputs([h] if weight is None else [h, weight], "h and weight")
-    matrix, transpose = graph.in_precision(dtype)
-    weight = None if weight is None else tensors[1]
-    if _backend.is_traced(h) or _backend.needs_autograd():
-        output = GCNPropagate.apply(matrix, transpose, tensors[0], weight, relu)
-    else:
-        output = _forward(matrix, transpose, tensors[0], weight, relu)
-    return output if output.dtype == dtype else output.to(dtype)
+    params = (h,) if weight is None else (h, weight)
+    if isinstance(graph, Graph):
+        matrix, transpose = graph.in_precision(torch.float64 if h.dtype in _DOUBLES else h.dtype)
+        return _PROPAGATE(
+            matrix if transpose is matrix else (*matrix, *transpose), params, bool(relu)
+        )
+    if isinstance(graph, NeighborLists):
+        return _PROPAGATE_LISTS((graph.neighbors,), params, bool(relu))
+    raise TypeError("graph must come from knn_graph or Graph.from_edges")
 
 
-class GCNPropagate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, matrix: Any, transpose: Any, h: Tensor, weight: Tensor | None, relu: bool
-    ) -> Tensor:
-        launch = torch.ops.fasttucker.gcn_propagate if _backend.is_traced(h) else _forward
-        inputs = list(matrix), list(transpose), h, weight, relu
-        output = launch(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, grad, list(ctx.needs_input_grad[2:4])), None
+def _stamp(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes when torch writes to the tensor, outside inference mode."""
+    return tensor.data_ptr(), tensor.numel(), 0 if tensor.is_inference() else tensor._version
 
 
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    _, transpose, h, weight, relu = inputs
-    ctx.save_for_backward(*transpose, h, weight, output if relu else None)
+def graph_of(lists: Tensor) -> Any:
+    """The `Graph` of these neighbour lists, or a stand-in where there can be none."""
+    if is_eager() and type(lists) is Tensor and not lists.is_meta:
+        return _built(lists)
+    return NeighborLists(lists)
 
 
-def _gradients(ctx: Any, grad: Tensor, needs: list[bool]) -> list[Tensor | None]:
-    _backend.refuse_second_derivative("gcn_propagate")
-    *transpose, h, weight, output = ctx.saved_tensors
-    if not _backend.is_traced(grad):
-        return _backward(grad, transpose, h, weight, output, needs)
-    grads = torch.ops.fasttucker.gcn_propagate_backward(grad, transpose, h, weight, output, needs)
-    return _backend.in_place_of_needs(grads, needs)
+def _built(lists: Tensor) -> Graph:
+    """Built again only after the lists have changed."""
+    stamp, graph = _GRAPHS.get(lists, (None, None))
+    if stamp != _stamp(lists) or (lists.is_inference() and not lists.equal(graph.neighbors)):
+        with torch.inference_mode(False):  # The graph may be kept for a later backward pass.
+            graph = Graph.from_neighbors(lists.clone())
+        _GRAPHS[lists] = _stamp(lists), graph
+    return graph
 
 
-def _forward(matrix: Any, _: Any, h: Tensor, weight: Tensor | None, relu: bool) -> Tensor:
-    weight = None if weight is None else weight.contiguous()
-    return _backend.launchers("gcn", h.device).propagate(*matrix, h.contiguous(), weight, relu)
+def _checked(row_starts: Tensor, columns: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    """A CSR matrix that leads no kernel outside its tensors. Its values are read only once."""
+    stamp = _stamp(row_starts), _stamp(columns)
+    if vars(columns).get("_checked_at") != stamp:
+        is_sound = (row_starts[0] == 0) & (row_starts[-1] == len(columns))
+        is_sound &= (row_starts[1:] >= row_starts[:-1]).all()
+        if len(columns):
+            lowest, highest = columns.aminmax()
+            is_sound &= (lowest >= 0) & (highest < len(row_starts) - 1)
+        if not is_sound:
+            raise IndexError("the graph's row starts or columns are out of range")
+        vars(columns)["_checked_at"] = stamp
+    return row_starts.contiguous(), columns.contiguous(), weights.contiguous()
 
 
-def _backward(
-    grad: Tensor, transpose: Any, h: Tensor, weight: Tensor | None, output: Any, needs: list[bool]
-) -> list[Tensor | None]:
-    weight = None if weight is None else weight.contiguous()
-    kernels = _backend.launchers("gcn", h.device)
-    arguments = grad.contiguous(), *transpose, h.contiguous(), weight, output, tuple(needs)
-    return list(kernels.backward(*arguments))
+class _Propagate(FusedOp):
+    """The constants are R̂ in CSR form, and then its transpose unless that is the same."""
+
+    launchers = "gcn"
+    names = "the graph's edges", "h and weight"
+
+    def _nodes(self, inputs: Inputs) -> int:
+        is_double = inputs.params[0].dtype in _DOUBLES
+        dtypes = torch.int64, torch.int32, torch.float64 if is_double else torch.float32
+        size = inputs.constants[0].shape
+        for starts, columns, weights in (inputs.constants[:3], inputs.constants[-3:]):
+            fits = len(size) == columns.ndim == 1 and starts.shape == size
+            fits = fits and columns.shape == weights.shape
+            if not fits or (starts.dtype, columns.dtype, weights.dtype) != dtypes:
+                raise ValueError(f"a graph and its transpose must be CSR matrices of {dtypes}")
+        return size[0] - 1
+
+    def _edges(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """R̂ as rows, columns and weights."""
+        row_starts, columns, weights = inputs.constants[:3]
+        marks = row_starts.new_zeros(columns.shape[0] + 1)
+        marks = marks.scatter_add(0, row_starts[1:], torch.ones_like(row_starts[1:]))
+        return marks.cumsum(0)[:-1], columns, weights
+
+    def _matrix(self, inputs: Inputs, transposed: bool) -> Sequence[Tensor]:
+        return _checked(*(inputs.constants[-3:] if transposed else inputs.constants[:3]))
+
+    def output_shape(self, inputs: Inputs) -> tuple[int, ...]:
+        h, weight = _split(inputs.params)
+        nodes = self._nodes(inputs)
+        if h.ndim != 2 or h.shape[0] != nodes or h.shape[1] < 1:
+            raise ValueError(f"h must have shape ({nodes}, features), not {tuple(h.shape)}")
+        if weight is None:
+            return h.shape
+        if weight.ndim != 2 or weight.shape[0] != h.shape[1] or weight.shape[1] < 1:
+            raise ValueError(f"weight must be ({h.shape[1]}, outputs), not {tuple(weight.shape)}")
+        return nodes, weight.shape[1]
+
+    def contracted(self, inputs: Inputs) -> Tensor:
+        h, weight = _split(inputs.params)
+        rows, columns, weights = self._edges(inputs)
+        h = h if weight is None else h @ weight
+        messages = h.index_select(0, columns) * weights[:, None]
+        sums = messages.new_zeros(h.shape)
+        sums = sums.scatter_add(0, rows[:, None].expand(-1, h.shape[1]), messages)
+        sums = sums.relu() if inputs.option else sums
+        return sums if sums.dtype == h.dtype else sums.to(h.dtype)
+
+    def forward(self, kernels: ModuleType, inputs: Inputs, kept: Kept) -> Tensor:
+        return kernels.propagate(
+            *self._matrix(inputs, False), *_split(inputs.params), inputs.option
+        )
+
+    def backward(
+        self,
+        kernels: ModuleType,
+        inputs: Inputs,
+        grad: Tensor,
+        needs: Sequence[bool],
+        activated: Tensor | None,
+        kept: Kept,
+    ) -> Gradients:
+        h, weight = _split(inputs.params)
+        transpose = self._matrix(inputs, True)
+        both = needs[0], weight is not None and needs[1]
+        grads = kernels.backward(grad.contiguous(), *transpose, h, weight, activated, both)
+        return grads[: len(needs)]
 
 
-def _fake_forward(_: Any, __: Any, h: Tensor, weight: Tensor | None, relu: bool) -> Tensor:
-    return h.new_empty(h.shape[0], (h if weight is None else weight).shape[1])
+def _split(params: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return params[0], params[1] if len(params) > 1 else None
 
 
-def _fake_backward(_: Any, __: Any, h: Any, weight: Any, output: Any, needs: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, need in zip((h, weight), needs, strict=True) if need]
+class _PropagateLists(_Propagate):
+    """The constant is the neighbour lists, whose R̂ is symmetric."""
+
+    def _nodes(self, inputs: Inputs) -> int:
+        (lists,) = inputs.constants
+        if lists.ndim != 2 or lists.dtype not in (torch.int32, torch.int64):
+            raise ValueError("neighbour lists must be a matrix of int32 or int64")
+        return lists.shape[0]
+
+    def _edges(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """Repeated links stay, with weight 0, so that no shape depends on the values."""
+        lists = inputs.constants[0].long()
+        n = lists.shape[0]
+        own = torch.arange(n, device=lists.device)[:, None]
+        keys = torch.cat([own * n + lists, lists * n + own, own * n + own], 1).flatten().sort()[0]
+        rows = keys // n
+        columns = keys - rows * n
+        is_new = keys != torch.cat([keys[:1] - 1, keys[:-1]])
+        links = is_new.to(torch.promote_types(inputs.params[0].dtype, torch.float32))
+        scale = links.new_zeros(n).scatter_add(0, rows, links).rsqrt()
+        return rows, columns, links * scale.index_select(0, rows) * scale.index_select(0, columns)
+
+    def _matrix(self, inputs: Inputs, transposed: bool) -> Sequence[Tensor]:
+        return _built(inputs.constants[0]).in_precision(inputs.params[0].dtype)[0]
 
 
-def _op_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    needs = [bool(need) for need in ctx.needs_input_grad[2:4]]
-    return [None] * 3, [None] * 3, *_gradients(ctx, grad, needs), None
-
-
-_backend.register_op(
+_PROPAGATE = _Propagate("gcn_propagate")
+_PROPAGATE_LISTS = _PropagateLists("gcn_propagate_lists")
+register(
     "gcn_propagate(Tensor[] matrix, Tensor[] transpose, Tensor h, Tensor? weight, bool relu) "
     "-> Tensor",
-    _forward,
-    _fake_forward,
-    autograd=(_save, _op_gradients),
-)
-_backend.register_op(
-    "gcn_propagate_backward(Tensor grad, Tensor[] transpose, Tensor h, Tensor? weight, "
-    "Tensor? output, bool[] needs) -> Tensor[]",
-    lambda *arguments: _backend.wanted(_backward(*arguments)),
-    _fake_backward,
+    lambda matrix, transpose, h, weight, relu: _PROPAGATE(
+        (*matrix, *transpose), (h,) if weight is None else (h, weight), relu
+    ),
 )

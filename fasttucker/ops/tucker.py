@@ -1,18 +1,19 @@
-"""The neural Tucker score."""
+"""The Tucker score."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from fasttucker.ops import _backend, _checks
+from fasttucker.ops._checks import check_core_size
+from fasttucker.ops._entries import Indices, count_and_ranks, gather_rows, indices_in, score_entries
+from fasttucker.ops._fused import FusedOp, Gradients, Inputs, Kept, register
 
 
 def tucker_dot(
-    factors: Sequence[Tensor],
+    factors: Iterable[Tensor],
     core: Tensor,
-    indices: Tensor | None = None,
+    indices: Indices | None = None,
     bias: Tensor | None = None,
     sigmoid: bool = False,
 ) -> Tensor:
@@ -21,133 +22,82 @@ def tucker_dot(
     Args:
         factors: 2 to 6 matrices, (rows of the mode, rank of the mode).
         core: one axis for each mode, as long as its rank; at most 2²⁰ elements.
-        indices: (n, order) int32 or int64, picking a, b, c, … from the factors. None means that
-            the factors already hold one row per sample.
+        indices: as for `cp_dot`.
         bias: one element, or None.
         sigmoid: return sigmoid(z), in the same pass.
 
     Returns:
-        The (n,) scores.
+        The scores, in the shape of the batch.
     """
-    factors = tuple(factors)
-    ranks = _checks.factor_ranks(factors, indices)
     if not isinstance(core, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise TypeError("core and bias must be tensors")
-    if core.shape != ranks:
-        raise ValueError(f"the core has shape {tuple(core.shape)} but the ranks are {ranks}")
-    _checks.check_core_size(core.numel())
-    if bias is not None and bias.shape != (1,):
-        if bias.numel() != 1:
-            raise ValueError(f"bias must have one element, not shape {tuple(bias.shape)}")
+    if bias is None:
+        return score_entries(_TUCKER_DOT, factors, indices, (core,), bool(sigmoid))
+    if bias.ndim != 1 and bias.numel() == 1:
         bias = bias.reshape(1)
-    given = (*factors, core) if bias is None else (*factors, core, bias)
-    tensors, dtype = _checks.kernel_inputs(given, "factors, core and bias")
-    order = len(factors)
-    bias = None if bias is None else tensors[-1]
-    if _backend.is_traced(core):
-        scores = TuckerDot.apply(indices, False, tensors[order], bias, *tensors[:order])
-        scores = scores.sigmoid() if sigmoid else scores
-    elif _backend.needs_autograd():
-        scores = TuckerDot.apply(indices, sigmoid, tensors[order], bias, *tensors[:order])
-    else:
-        scores = _forward(tensors[:order], tensors[order], indices, bias, sigmoid)
-    return scores if scores.dtype == dtype else scores.to(dtype)
+    return score_entries(_BIASED_TUCKER_DOT, factors, indices, (core, bias), bool(sigmoid))
 
 
-class TuckerDot(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        indices: Tensor | None,
-        sigmoid: bool,
-        core: Tensor,
-        bias: Tensor | None,
-        *factors: Tensor,
-    ) -> Tensor:
-        ctx.kept = {}
-        if _backend.is_traced(core):
-            scores = torch.ops.fasttucker.tucker_dot(factors, core, indices, bias)
-        else:
-            scores = _forward(factors, core, indices, bias, sigmoid, ctx.kept)
-        ctx.save_for_backward(scores if sigmoid else None, indices, core, *factors)
-        return scores
+class _TuckerDot(FusedOp):
+    launchers = "tucker"
+    names = "indices", "factors, core and bias"
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        grads = _gradients(ctx, grad, [*needs[4:], *needs[2:4]])
-        return None, None, *grads[-2:], *grads[:-2]
+    def __init__(self, name: str, has_bias: bool) -> None:
+        super().__init__(name)
+        self._has_bias = has_bias
 
+    def _split(self, params: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor, Tensor | None]:
+        """The factors, the core and the bias."""
+        if self._has_bias:
+            return params[:-2], params[-2], params[-1]
+        return params[:-1], params[-1], None
 
-def _gradients(ctx: Any, grad: Tensor, needs: list[bool]) -> list[Tensor | None]:
-    """For the factors, the core and the bias, in that order."""
-    _backend.refuse_second_derivative("tucker_dot")
-    squashed, indices, core, *factors = ctx.saved_tensors
-    if not _backend.is_traced(grad):
-        return _backward(grad, factors, core, indices, needs, squashed, ctx.kept)
-    if squashed is not None:
-        grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
-    grads = torch.ops.fasttucker.tucker_dot_backward(grad, factors, core, indices, needs)
-    return _backend.in_place_of_needs(grads, needs)
+    def output_shape(self, inputs: Inputs) -> tuple[int, ...]:
+        factors, core, bias = self._split(inputs.params)
+        count, ranks = count_and_ranks(inputs.constants, factors)
+        if core.shape != ranks:
+            raise ValueError(f"the core has shape {tuple(core.shape)} but the ranks are {ranks}")
+        check_core_size(core.numel())
+        if bias is not None and bias.shape != (1,):
+            raise ValueError(f"bias must have one element, not shape {tuple(bias.shape)}")
+        return (count,)
 
+    def contracted(self, inputs: Inputs) -> Tensor:
+        """The widest mode's rows times the core, and then a reduction for each other mode."""
+        factors, core, bias = self._split(inputs.params)
+        rows = gather_rows(factors, indices_in(inputs.constants))
+        widest = list(core.shape).index(max(core.shape))
+        partial = rows.pop(widest) @ core.movedim(widest, 0).reshape(core.shape[widest], -1)
+        for row in rows:
+            rank = row.shape[1]
+            blocks = partial.reshape(row.shape[0], rank, partial.shape[1] // rank)
+            partial = (blocks * row[:, :, None]).sum(1)
+        scores = partial[:, 0] if bias is None else partial[:, 0] + bias
+        return scores.sigmoid() if inputs.option else scores
 
-def _forward(
-    factors: Sequence[Tensor],
-    core: Tensor,
-    indices: Tensor | None,
-    bias: Tensor | None,
-    sigmoid: bool = False,
-    kept: dict[str, object] | None = None,
-) -> Tensor:
-    factors = [factor.contiguous() for factor in factors]
-    kernels = _backend.launchers("tucker", core.device)
-    return kernels.forward(factors, core.contiguous(), indices, bias, sigmoid, kept)
+    def forward(self, kernels: ModuleType, inputs: Inputs, kept: Kept) -> Tensor:
+        factors, core, bias = self._split(inputs.params)
+        indices = indices_in(inputs.constants)
+        return kernels.forward(factors, core, indices, bias, inputs.option, kept)
 
-
-def _backward(
-    grad: Tensor,
-    factors: list[Tensor],
-    core: Tensor,
-    indices: Tensor | None,
-    needs: list[bool],
-    squashed: Tensor | None = None,
-    kept: dict[str, object] | None = None,
-) -> list[Tensor | None]:
-    factors = [factor.contiguous() for factor in factors]
-    kernels = _backend.launchers("tucker", core.device)
-    return kernels.backward(grad, factors, core.contiguous(), indices, needs, squashed, kept)
+    def backward(
+        self,
+        kernels: ModuleType,
+        inputs: Inputs,
+        grad: Tensor,
+        needs: Sequence[bool],
+        activated: Tensor | None,
+        kept: Kept,
+    ) -> Gradients:
+        factors, core, _ = self._split(inputs.params)
+        indices = indices_in(inputs.constants)
+        with_bias = needs if self._has_bias else (*needs, False)
+        grads = kernels.backward(grad, factors, core, indices, with_bias, activated, kept)
+        return grads[: len(needs)]
 
 
-def _fake_forward(factors: Any, core: Tensor, indices: Tensor | None, bias: Any) -> Tensor:
-    return core.new_empty((factors[0] if indices is None else indices).shape[0])
-
-
-def _fake_backward(grad: Tensor, factors: Any, core: Tensor, _: Any, needs: Any) -> list[Tensor]:
-    shapes = [*(factor.shape for factor in factors), core.shape, (1,)]
-    return [core.new_empty(shape) for shape, need in zip(shapes, needs, strict=True) if need]
-
-
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    factors, core, indices, bias = inputs
-    ctx.save_for_backward(None, indices, core, *factors)
-    ctx.kept = None
-    ctx.needs = [tensor is not None and tensor.requires_grad for tensor in (*factors, core, bias)]
-
-
-def _op_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *factor_grads, core_grad, bias_grad = _gradients(ctx, grad, ctx.needs)
-    return factor_grads, core_grad, None, bias_grad
-
-
-_backend.register_op(
-    "tucker_dot(Tensor[] factors, Tensor core, Tensor? indices, Tensor? bias) -> Tensor",
-    _forward,
-    _fake_forward,
-    autograd=(_save, _op_gradients),
-)
-_backend.register_op(
-    "tucker_dot_backward(Tensor grad, Tensor[] factors, Tensor core, Tensor? indices, "
-    "bool[] needs) -> Tensor[]",
-    lambda *arguments: _backend.wanted(_backward(*arguments)),
-    _fake_backward,
+_TUCKER_DOT = _TuckerDot("tucker_dot", has_bias=False)
+_BIASED_TUCKER_DOT = _TuckerDot("biased_tucker_dot", has_bias=True)
+register(
+    "tucker_dot(Tensor[] factors, Tensor core, Tensor? indices, Tensor? bias) -> Tensor", tucker_dot
 )

@@ -65,18 +65,18 @@ def check_data(
             f"{name} has {data.indices.shape[1]} modes, but the model has {len(shape)}"
         )
     check_range(data.indices, data.shape if may_grow else shape)
-    low, high = data.values.min(), data.values.max()
+    low = data.values.min()
+    high = data.values.max()
     if name == "train" and getattr(model, "sigmoid_output", False) and (low < 0 or high > 1):
         raise ValueError(
             f"{type(model).__name__} predicts values in [0, 1], but the targets run from {low:g} "
             f"to {high:g}; use fasttucker.Completer, which scales them, or set `sigmoid_output = "
             "False` in a subclass with another activation"
         )
-    if loss == "poisson" and low < 0:
-        raise ValueError(f"the poisson loss needs non-negative targets, but {name} holds {low:g}")
-    if loss == "logistic" and (low < 0 or high > 1):
+    if isinstance(loss, str) and not LOSSES[loss].low <= low <= high <= LOSSES[loss].high:
         raise ValueError(
-            f"the logistic loss needs targets in [0, 1], but {name} runs from {low:g} to {high:g}"
+            f"the {loss} loss needs targets in [{LOSSES[loss].low:g}, {LOSSES[loss].high:g}], but "
+            f"{name} runs from {low:g} to {high:g}"
         )
 
 

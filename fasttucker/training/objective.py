@@ -1,12 +1,13 @@
 """The losses and penalties of `spec.StepSettings` in torch, for autograd and for validation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasttucker.kernels.spec import POISSON_FLOOR, StepSettings
+from fasttucker.checks import check_choice
+from fasttucker.kernels.spec import LOSSES, POISSON_FLOOR, StepSettings
 
 
 def batch_losses(
@@ -28,26 +29,31 @@ def batch_losses(
     return losses if values.ndim == 1 else losses * values[:, 1]
 
 
+def _poisson(prediction: Tensor, target: Tensor, _: float) -> Tensor:
+    rate = prediction.clamp(min=POISSON_FLOOR)
+    return prediction.abs() - target * (rate.log() + (prediction - rate) / POISSON_FLOOR)
+
+
+# Of (prediction, target, scale), for each of `LOSSES`.
+_FORMULAS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "mse": lambda p, y, _: functional.mse_loss(p, y, reduction="none"),
+    "mae": lambda p, y, _: functional.l1_loss(p, y, reduction="none"),
+    "huber": lambda p, y, s: functional.huber_loss(p, y, reduction="none", delta=s),
+    "cauchy": lambda p, y, s: ((p - y) / s).square().log1p(),
+    "poisson": _poisson,
+    "logistic": lambda p, y, _: functional.binary_cross_entropy_with_logits(p, y, reduction="none"),
+    "quantile": lambda p, y, s: s * (y - p).relu() + (1 - s) * (p - y).relu(),
+}
+
+
 def entry_losses(
     name: str, scale: float, prediction: Tensor, target: Tensor, squashed: bool = False
 ) -> Tensor:
     """`squashed` says that the prediction has been through a sigmoid."""
-    if name == "mse":
-        return functional.mse_loss(prediction, target, reduction="none")
-    if name == "mae":
-        return functional.l1_loss(prediction, target, reduction="none")
-    if name == "huber":
-        return functional.huber_loss(prediction, target, reduction="none", delta=scale)
-    if name == "cauchy":
-        return ((prediction - target) / scale).square().log1p()
-    if name == "quantile":
-        return scale * (target - prediction).relu() + (1 - scale) * (prediction - target).relu()
-    if name == "logistic" and squashed:
+    check_choice("loss", name, LOSSES)
+    if name == "logistic" and squashed:  # A saturated sigmoid cannot be undone.
         return functional.binary_cross_entropy(prediction, target, reduction="none")
-    if name == "logistic":
-        return functional.binary_cross_entropy_with_logits(prediction, target, reduction="none")
-    rate = prediction.clamp(min=POISSON_FLOOR)
-    return prediction.abs() - target * (rate.log() + (prediction - rate) / POISSON_FLOOR)
+    return _FORMULAS[name](prediction, target, scale)
 
 
 def roughness(factors: Sequence[Tensor], weights: Sequence[float]) -> Tensor | float:

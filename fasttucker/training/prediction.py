@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models import CP, TGL, KaBiN
+from fasttucker.models import CP, TGL
+from fasttucker.models.network import NetworkModel
+from fasttucker.models.overrides import is_altered
+from fasttucker.models.tucker import CoreModel
 from fasttucker.training.autograd import as_function
 
 _CHUNK = 2**13  # Keeps a plain-torch model's activations in the cache.
@@ -36,15 +39,20 @@ def prepared_indices(model: nn.Module, indices: Any) -> Tensor:
 @torch.no_grad()
 def predict(model: nn.Module, indices: Any) -> Tensor:
     """The model's (n,) predictions in evaluation mode, on its device."""
-    indices, call = prepared_indices(model, indices), as_function(model)
-    fused = type(model).predict in _FUSED if isinstance(model, KaBiN | CP | TGL) else False
-    size = _FUSED_CHUNK if fused and not model.sparse else _CHUNK
-    # Our models behave the same in both modes, and switching costs as much as a small batch.
-    is_ours = type(model).__module__.startswith("fasttucker.")
-    with contextlib.nullcontext() if is_ours else in_mode(model, training=False):
+    indices = prepared_indices(model, indices)
+    call = as_function(model)
+    is_ours = isinstance(model, CoreModel | CP | TGL) and not is_altered(model)
+    size = _FUSED_CHUNK if is_ours and not model.sparse else _CHUNK
+    # Ours behave the same in both modes, and switching costs as much as a small batch.
+    with (
+        contextlib.nullcontext()
+        if is_ours or _is_plain_network(model)
+        else in_mode(model, training=False)
+    ):
         if len(indices) <= size:
             return call(indices)
         return torch.cat([call(chunk) for chunk in indices.split(size)])
 
 
-_FUSED = (KaBiN.predict, CP.predict, TGL.predict)
+def _is_plain_network(model: nn.Module) -> bool:
+    return isinstance(model, NetworkModel) and not is_altered(model) and bool(model.fused_score())

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fasttucker.kernels.spec import Entries, Score, StepSettings, Trainer
 from fasttucker.models import TensorModel
-from fasttucker.models.base import is_intercepted
 from fasttucker.models.network import NetworkModel
+from fasttucker.models.overrides import is_altered
 from fasttucker.ops import _backend
+from fasttucker.ops._checks import FULL_PRECISION, are_addressable
 from fasttucker.training.autograd import MOMENTS, AutogradTrainer, trained_parameters
-
-_EQUATION = ("forward", "predict", "propagated_factors", "_convolve")
 
 
 def trainer_for(model: nn.Module, train: Entries, settings: StepSettings) -> Trainer:
@@ -44,23 +42,20 @@ class _WithTorchsNames:
 
 def _faithful_score(model: nn.Module) -> Score | None:
     """The model's fused score, unless a subclass, hook or parametrisation alters what it does."""
-    if not isinstance(model, TensorModel) or (score := model.fused_score()) is None:
+    if not isinstance(model, TensorModel) or is_altered(model):
         return None
-    owner = next(cls for cls in type(model).__mro__ if "fused_score" in vars(cls))
-    for name in _EQUATION:
-        if name in vars(model) or getattr(type(model), name, None) is not getattr(
-            owner, name, None
-        ):
-            return None
-    if is_intercepted(model):
+    score = model.fused_score()
+    if score is None or score.sigmoid != model.sigmoid_output:
         return None
-    params, first = score.parameters, score.factors[0]
-    if sorted(map(id, params)) != sorted(map(id, model.parameters())):
-        return None
-    plain = first.dtype in (torch.float32, torch.float64) and all(
-        (p.dtype, p.device) == (first.dtype, first.device)
-        and p.is_contiguous()
-        and not p._backward_hooks
-        for p in params
+    params = score.parameters
+    first = params[0]
+    is_plain = (
+        sorted(map(id, params)) == sorted(map(id, model.parameters()))
+        and first.dtype in FULL_PRECISION
+        and all((p.dtype, p.device) == (first.dtype, first.device) for p in params)
+        and are_addressable(*params)
+        and all(p.is_contiguous() for p in params)
+        and all(factor.ndim == 2 and factor.numel() for factor in score.factors)
+        and not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in params)
     )
-    return score if plain else None
+    return score if is_plain else None

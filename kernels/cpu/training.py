@@ -105,7 +105,8 @@ class FusedTrainer:
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
         history = first.new_empty(2 * self._steps_per_call if waiting else 0)
         self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, by_rows.widths]
-        loss, flags = LOSSES.index(settings.loss), (int(score.nonnegative), int(settings.sparse))
+        loss = LOSSES[settings.loss]
+        flags = int(score.nonnegative), int(settings.sparse)
         encoder = ENCODER.address(self._encoder.plan) if self._encoder else 0
         self._fixed = (
             layout.handle,
@@ -116,12 +117,17 @@ class FusedTrainer:
                 self._shuffler.pitch,
                 layout.chunk,
                 owner,
-                loss,
+                loss.number,
                 *flags,
                 encoder,
                 by_rows.address,
             ),
-            (settings.lr, settings.l2, settings.loss_scale, int(score.sigmoid)),
+            (
+                settings.lr,
+                settings.l2,
+                settings.loss_scale,
+                int(score.sigmoid and not loss.takes_logits),
+            ),
             tuple(map(memory.address, self._arrays)),
         )
         users = layout, self._shuffler, self._encoder, by_rows
@@ -140,6 +146,8 @@ class FusedTrainer:
         self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
         scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
         notes = notes + [None] * (len(params) - len(notes))
+        # Aliases keep the memory, even if a callback gives the model other data.
+        self._memory = [param.detach() for param in params if param is not None]
         self._tables = params, grads, *self._moments.values(), *scored, notes
         return self._tables
 

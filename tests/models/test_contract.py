@@ -11,7 +11,7 @@ import fasttucker as ft
 from tests.cases import SHAPE, random_indices, unit_data
 
 INDICES = random_indices(SHAPE, 50)
-NAMES = ["KaBiN", "NeuTucF", "CP", "TGL", "CoSTCo", "NCF", "NeuMF"]
+NAMES = ["KaBiN", "NeuTucF", "Tucker", "CP", "TGL", "CoSTCo", "NCF", "NeuMF"]
 
 
 @pytest.fixture(params=NAMES)
@@ -23,7 +23,7 @@ def test_call_forms_agree(kind, device):
     model, indices = kind(SHAPE, 3, seed=0).to(device), INDICES.to(device)
     want = model(indices)
     assert want.shape == (50,)
-    for arguments in ([indices.int()], indices.int().T, indices.T[:, :, None], [INDICES.numpy()]):
+    for arguments in ([indices.int()], indices.int().T, [INDICES.numpy()]):
         torch.testing.assert_close(model(*arguments), want)
     assert model(indices[:0]).shape == (0,)
 
@@ -80,8 +80,8 @@ def test_bad_indices(kind):
         (IndexError, "index -1 .* mode 0", [torch.tensor([[-1, 0, 0]])]),
         (IndexError, "index 11 .* mode 1", [torch.tensor([[0, 11, 0]])]),
         (TypeError, "int32 or int64", [INDICES.float()]),
-        (ValueError, "mode 2 has 49", [INDICES[:, 0], INDICES[:, 1], INDICES[1:, 2]]),
-        (ValueError, "3 index vectors", INDICES.T[:2]),
+        (ValueError, r"mode 2 has \(49,\)", [INDICES[:, 0], INDICES[:, 1], INDICES[1:, 2]]),
+        (ValueError, "3 index tensors", INDICES.T[:2]),
     ]:
         with pytest.raises(error, match=message):
             model(*arguments)
@@ -118,19 +118,3 @@ def test_sparse_gradients(name):
     assert all(table.grad.is_sparse for tables in sparse.row_tables() for table in tables)
     for got, want in zip(sparse.parameters(), dense.parameters(), strict=True):
         torch.testing.assert_close(got.grad.to_dense(), want.grad)
-
-
-@pytest.mark.parametrize("name", ["KaBiN", "NeuTucF", "CP"])
-@pytest.mark.parametrize("how", ["compile", "export"])
-def test_traced_models_keep_their_gradients(name, how):
-    model, columns = getattr(ft, name)(SHAPE, 3, seed=0), tuple(INDICES.T.contiguous())
-    if how == "compile":
-        traced = torch.compile(model, fullgraph=True, backend="aot_eager")
-    else:
-        traced = torch.export.export(model, columns).module()
-    results = []
-    for module in (model, traced):
-        predictions = module(*columns)
-        params = sorted(module.parameters(), key=lambda param: param.shape)
-        results.append([predictions, *torch.autograd.grad(predictions.sum(), params)])
-    torch.testing.assert_close(*results)

@@ -5,6 +5,7 @@ import torch
 
 import fasttucker as ft
 from tests.cases import SHAPE, normal, random_indices
+from tests.training.test_steps import check
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -48,3 +49,9 @@ def test_a_checkpoints_bias_is_never_dropped():
 def test_a_huge_core_is_refused():
     with pytest.raises(ValueError, match="1,048,576"):
         ft.KaBiN(SHAPE, rank=10_000)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "logistic"}, {"sparse": True, "l2": 1e-3}])
+def test_tucker_trains_on_the_fused_step(options, monkeypatch):
+    monkeypatch.delattr("fasttucker.training.trainers.AutogradTrainer")
+    check("Tucker", **options)

@@ -8,7 +8,6 @@ from torch import nn
 from torch.func import functional_call
 
 import fasttucker as ft
-from fasttucker.ops.network import NetworkScore
 from tests.cases import SHAPE, assert_matches_reference, normal, random_indices, unit_data
 from tests.training.test_steps import WEIGHTS, check
 
@@ -30,8 +29,12 @@ def stirred(model):
     return [p.detach() + 0.3 * normal(*p.shape, seed=n) for n, p in enumerate(model.parameters())]
 
 
+def ran_on_kernels(scores):
+    return scores.grad_fn.name() == "_EagerBackward"
+
+
 def is_fused(model):
-    return isinstance(model(INDICES).grad_fn, NetworkScore._backward_cls)
+    return ran_on_kernels(model(INDICES))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +59,7 @@ def test_first_and_second_derivatives(name):
     model = getattr(ft, name)(SHAPE, 5, seed=0)
     params = [param.double().requires_grad_() for param in stirred(model)]
     function = as_function(model, INDICES)
-    assert isinstance(function(*params).grad_fn, NetworkScore._backward_cls)
+    assert ran_on_kernels(function(*params))
     assert function(*params).std() > 0
     assert torch.autograd.gradcheck(function, params, fast_mode=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, params, fast_mode=True)

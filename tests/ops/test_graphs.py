@@ -109,8 +109,7 @@ def test_propagation_gradcheck(device):
     for frozen in (None, 0, 1):
         inputs = [x.detach() if at == frozen else x for at, x in enumerate(tensors)]
         assert torch.autograd.gradcheck(call, inputs, fast_mode=True, nondet_tol=1e-12)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(call(*tensors).sum(), tensors, create_graph=True)
+    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True, nondet_tol=1e-12)
 
 
 def test_nan_survives_the_relu(device):
@@ -125,8 +124,9 @@ def test_nan_survives_the_relu(device):
 def test_propagation_opcheck_and_compile(weighted):
     graph, h = directed_graph(), normal(40, 5).requires_grad_()
     weight = normal(5, 5).requires_grad_() if weighted else None
-    arguments = *map(list, graph.in_precision(torch.float32)), h, weight, weighted
-    report = torch.library.opcheck(torch.ops.fasttucker.gcn_propagate.default, arguments)
+    matrix, transpose = graph.in_precision(torch.float32)
+    arguments = "gcn_propagate", [*matrix, *transpose], [h, weight][: 1 + weighted], weighted
+    report = torch.library.opcheck(torch.ops.fasttucker.fused.default, arguments)
     assert set(report.values()) == {"SUCCESS"}
     compiled = torch.compile(ft.ops.gcn_propagate, fullgraph=True, backend="aot_eager")
     grads = [

@@ -117,6 +117,7 @@ def test_gradcheck(device, op):
     ]
     call = bound(op, random_indices((3, 4, 5), 12))
     assert torch.autograd.gradcheck(call, tensors, fast_mode=True, nondet_tol=1e-12)
+    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True, nondet_tol=1e-12)
 
 
 @both_ops
@@ -148,14 +149,6 @@ def test_nan_reaches_only_the_entries_that_use_it(device, op, shape):
 
 
 @both_ops
-def test_second_derivative_raises(device, op):
-    tensors = [x.to(device).requires_grad_() for x in tensors_for(op)]
-    total = bound(op, random_indices(SHAPE, 9))(*tensors).sum()
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(total, tensors, create_graph=True)
-
-
-@both_ops
 def test_inference_mode_and_autocast(device, op):
     tensors, call = [x.to(device) for x in tensors_for(op)], bound(op, random_indices(SHAPE, 20))
     tensors[0] = tensors[0].bfloat16().float()
@@ -173,10 +166,9 @@ def test_opcheck(backend, device, op, indexed):
         pytest.skip("the registration does not depend on the back end")
     tensors = [x.to(device).requires_grad_() for x in tensors_for(op, (9, 9, 9))]
     indices = random_indices((9, 9, 9), 20).to(device) if indexed else None
-    arguments = (
-        (tensors[:3], tensors[3], indices, tensors[4]) if op == "tucker" else (tensors, indices)
-    )
-    report = torch.library.opcheck(getattr(torch.ops.fasttucker, f"{op}_dot").default, arguments)
+    name = "biased_tucker_dot" if op == "tucker" else "cp_dot"
+    arguments = name, [indices] if indexed else [], tensors, op == "tucker"
+    report = torch.library.opcheck(torch.ops.fasttucker.fused.default, arguments)
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -14,7 +14,7 @@ from fasttucker.kernels.cpu.graphs.matmul import (
 from fasttucker.kernels.cpu.graphs.sparse_rows import edges_ahead, gather_edges
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, spans
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve, span, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task
 
@@ -108,7 +108,8 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
     Empty arrays are skipped. A `gate` first masks the source, into `masked`.
     `segments` starts as zeros, for their sums and each task's products.
     """
-    arrays, (width, out_width, tasks, relu, transposed) = job
+    directory, (width, out_width, tasks, relu, transposed) = job
+    arrays = span(directory, int64)
     given, starts = spans(arrays, plan.real), spans(arrays, int64)[9]
     source, gate, masked, weight, out = given[1], given[2], given[3], given[4], given[5]
     partner, products, segments, columns = given[6], given[7], given[8], spans(arrays, int32)[10]

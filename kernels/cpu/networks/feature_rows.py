@@ -148,7 +148,7 @@ class RowNetwork:
             for first in range(0, len(rates), steps):
                 rows = order[first * batch_size : (first + steps) * batch_size]
                 reals = directory([self._floors, *data, rates[first:]])
-                numbers = batch_size, shares, shares, step + first, LOSSES.index(loss[0])
+                numbers = batch_size, shares, shares, step + first, LOSSES[loss[0]].number
                 scales = float(loss[1]), float(weight_decay)
                 self._run((tables, pieces, self._wiring, reals, rows, numbers, scales))
             step += len(rates)

@@ -1,7 +1,6 @@
 """One forward or backward pass of a score over a batch, shared by the Tucker and CP ops."""
 
 import functools
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,9 +129,7 @@ def _run(
     parts = 1
     if shares > 1 and layout.grouped and indices is not None:
         parts = layout.parts(params[0].shape[0], indices.shape[0], shares)
-    words = array("q")  # A `memory.directory`, in a third of the time.
-    for tensor in (*params, *grads):
-        words.extend((0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel()))
+    words = memory.words((*params, *grads))
     options = task, shares, layout.chunk, common, int(sigmoid), parts, len(params)
     given = words.buffer_info(), (per_entry.data_ptr(), per_entry.numel())
     job = layout.handle, given, describe(indices, layout.modes), options

@@ -1,13 +1,19 @@
 """Losses and their derivatives, for every fused model. The formulas are in `spec.StepSettings`."""
 
+import math
 from typing import Any
 
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.spec import LOSSES, POISSON_FLOOR
 
-_MSE, _MAE, _HUBER, _CAUCHY = (LOSSES.index(name) for name in ("mse", "mae", "huber", "cauchy"))
-_LOGISTIC, _QUANTILE = LOSSES.index("logistic"), LOSSES.index("quantile")
+_MSE = LOSSES["mse"].number
+_MAE = LOSSES["mae"].number
+_HUBER = LOSSES["huber"].number
+_CAUCHY = LOSSES["cauchy"].number
+_POISSON = LOSSES["poisson"].number
+_LOGISTIC = LOSSES["logistic"].number
+_QUANTILE = LOSSES["quantile"].number
 _WIDTH = simd.VECTOR_BYTES // 4
 
 
@@ -37,9 +43,11 @@ def _loss_and_slope(kind: int, scale: float, prediction: Any, target: Any) -> An
         tail = simd.exp(0 - simd.absolute(prediction))
         loss = simd.if_less(prediction, 0, 0, prediction) + simd.log(1 + tail) - target * prediction
         return loss, simd.if_less(prediction, 0, tail, 1) / (1 + tail) - target
-    rate = simd.if_less(prediction, POISSON_FLOOR, POISSON_FLOOR, prediction)
-    log_rate = simd.log(rate) + (prediction - rate) / POISSON_FLOOR
-    return simd.absolute(prediction) - target * log_rate, _sign(prediction) - target / rate
+    if kind == _POISSON:
+        rate = simd.if_less(prediction, POISSON_FLOOR, POISSON_FLOOR, prediction)
+        log_rate = simd.log(rate) + (prediction - rate) / POISSON_FLOOR
+        return simd.absolute(prediction) - target * log_rate, _sign(prediction) - target / rate
+    return error * math.nan, error * math.nan  # Threads cannot raise, but training stops on NaN.
 
 
 @helper
@@ -72,7 +80,7 @@ def differentiate_loss(objective: Any, scores: Any, targets: Any, slopes: Any, c
     its target an entry's weight lies, sigmoid). Without weights that distance is 0.
     """
     kind, scale, per_entry, weights_at, squashed = objective
-    sigmoid = squashed != 0 and kind != _LOGISTIC
+    sigmoid = squashed != 0
     for at in range(0, count, _WIDTH):
         prediction = simd.load_first(scores, at, count - at, _WIDTH)
         if sigmoid:
