@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.completion.completer import Completer
-from fasttucker.io.gaps import number_groups
+from fasttucker.data.groups import number_groups
 from fasttucker.io.labels.labelled import Labelled
 
 try:

@@ -80,7 +80,7 @@ def predict(
     check_outputs([model, queries], [output], None, overwrite)
     with summary.status("predicting"):
         completer = Completer.load(model, device)
-        asked = Questions(queries, completer.axes, completer.form, ReadOptions(**layout))
+        asked = Questions(queries, completer.axes, completer.schema, ReadOptions(**layout))
         asked.check_output(output, interval is not None)
         if interval is None:
             asked.write(output, completer.predictor.predict(asked.indices, ahead=True))

@@ -15,7 +15,6 @@ from fasttucker.completion.labelled_model import LabelledModel
 from fasttucker.completion.options import Options
 from fasttucker.completion.predictor import Predictor
 from fasttucker.data.observations import Observations
-from fasttucker.io.form import Form
 from fasttucker.io.future import blank_future
 from fasttucker.io.gaps import check_size
 from fasttucker.io.labels import queries
@@ -24,6 +23,7 @@ from fasttucker.io.labels.labelled import Labelled, time_modes
 from fasttucker.io.notes import warn_of
 from fasttucker.io.options import Extent, ReadOptions, as_list, take_settings
 from fasttucker.io.read import fill_settings, open_like, open_source
+from fasttucker.io.schema import Schema
 from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
@@ -144,7 +144,7 @@ class Completer:
 
     def open(self, data: Any, **layout: Any) -> Source:
         """Read other data the way the fitted data was read."""
-        return open_like(data, ReadOptions(**layout), self.axes, self.form)
+        return open_like(data, ReadOptions(**layout), self.axes, self.schema)
 
     def impute(self, source: Source, extent: Extent, level: float | None, marks: bool) -> Fill:
         """Values for the gaps of a source. An unfitted model is first fitted to it, if need be."""
@@ -182,7 +182,7 @@ class Completer:
         check_whole("`steps`", steps, 1)
         check_level("`interval`", level)
         mode = (*time_modes(self.axes), *self.predictor.gaps.axis, None)[0]
-        source = blank_future(self.form, self.axes, steps, mode)
+        source = blank_future(self.schema, self.axes, steps, mode)
         return source, self.impute(source, Extent("none"), level, False)
 
     @property
@@ -200,8 +200,8 @@ class Completer:
         return self._fitted.axes
 
     @property
-    def form(self) -> Form:
-        return self._fitted.form
+    def schema(self) -> Schema:
+        return self._fitted.schema
 
     @property
     def history(self) -> History:

@@ -21,12 +21,12 @@ from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.report import FitRecord
 from fasttucker.data.observations import Observations
 from fasttucker.io.features import mode_features
-from fasttucker.io.files import naming
-from fasttucker.io.form import Form
 from fasttucker.io.labels.alignment import Alignment, align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.notes import naming
 from fasttucker.io.options import Extent
+from fasttucker.io.schema import Schema
 from fasttucker.io.source import Source
 from fasttucker.training.progress import Report
 
@@ -40,7 +40,7 @@ class LabelledModel:
     predictor: Predictor
     record: FitRecord
     axes: tuple[Axis, ...]
-    form: Form
+    schema: Schema
     summary: dict[str, Any]
 
     @classmethod
@@ -52,7 +52,7 @@ class LabelledModel:
         predictor, record = fit_predictor(
             entries, with_hints(options, data), progress, _wanted(source)
         )
-        return cls(predictor, record, data.axes, source.form(), data.summary())
+        return cls(predictor, record, data.axes, source.schema(), data.summary())
 
     @property
     def report(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class LabelledModel:
             | {"density": entries / float(np.prod(predictor.shape, dtype=float))}
         )
         return LabelledModel(
-            predictor, record, alignment.axes, self.form.updated(source.form()), summary
+            predictor, record, alignment.axes, self.schema.updated(source.schema()), summary
         )
 
     def save(self, path: Path, options: Options) -> None:
@@ -112,7 +112,7 @@ class LabelledModel:
             "predictor": encode(self.predictor),
             "record": encode(self.record),
             "axes": [axis.state() for axis in self.axes],
-            "form": self.form.state(),
+            "form": self.schema.state(),
             "data": self.summary,
             "options": options.state(),
         }
@@ -133,11 +133,11 @@ class LabelledModel:
                     predictor,
                     decode(FitRecord, state["record"]),
                     axes,
-                    Form.from_state(state["form"]),
+                    Schema.from_state(state["form"]),
                     state["data"],
                 )
                 if tuple(map(len, axes)) != predictor.shape or not (
-                    model.form.value.strip() and model.report
+                    model.schema.value.strip() and model.report
                 ):
                     raise ValueError("the saved model is damaged: its labels do not fit it")
                 return model, Options.from_state(state["options"], device)
@@ -175,7 +175,7 @@ class LabelledModel:
 
 def _wanted(source: Source) -> np.ndarray | None:
     """The cells of a table that are gaps, as a shop's closed hours are not."""
-    if source.data.form.others is None:
+    if source.data.schema.others is None:
         return None
     notes = list(source.data.notes)
     try:

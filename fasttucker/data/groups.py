@@ -67,3 +67,25 @@ def gap_groups(
     coarse = indices.copy()
     coarse[:, mode] //= length
     return np.unique(flat_keys(coarse, shape), return_inverse=True)[1]
+
+
+def number_groups(
+    indices: np.ndarray, shape: Sequence[int], modes: Iterable[int]
+) -> tuple[np.ndarray, int]:
+    """Number the distinct coordinates along `modes`, in order of appearance, and count them."""
+    from pandas import factorize  # Not at the top: the models need no pandas.
+
+    groups, keys = factorize(flat_keys(indices, shape, modes))
+    return groups, len(keys)
+
+
+def first_rows(groups: np.ndarray, count: int) -> np.ndarray:
+    """The first row at which each of `count` groups stands, or -1."""
+    rows = np.full(count, -1)
+    rows[groups[::-1]] = np.arange(len(groups))[::-1]
+    return rows
+
+
+def is_determined(cells: np.ndarray, groups: np.ndarray, count: int) -> bool:
+    """Whether rows of the same group always have the same cell."""
+    return bool(np.array_equal(cells[first_rows(groups, count)[groups]], cells))

@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.data.observations import to_numpy
-from fasttucker.io import files
-from fasttucker.io.labels import parsing
+from fasttucker.io.formats.arrays import read_arrays
+from fasttucker.io.formats.arrow import as_frame, is_table
+from fasttucker.io.formats.tables import read_table
+from fasttucker.io.infer.columns import Columns
 from fasttucker.io.labels.alignment import matching_modes
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled, find_mode
+from fasttucker.io.notes import naming
 from fasttucker.io.options import ReadOptions
-from fasttucker.io.tables import frames
-from fasttucker.io.tables.contents import Contents
 from fasttucker.io.text.cells import (
     find_column,
     index_as_columns,
@@ -47,7 +48,7 @@ def mode_features(
     for name, table in (features or {}).items():
         mode = find_mode(axes or data.axes, name)
         axis = (axes or data.axes)[mode]
-        if frames.is_table(table):
+        if is_table(table):
             found[mode] = _by_label(axis, table, must_match=axes is None)
         else:
             found[mode] = _by_position(axis, table, may_be_short=axes is not None)
@@ -61,10 +62,10 @@ def read_features(
 ) -> tuple[str, Any]:
     """The name of the mode that a file describes, and its table or array."""
     table: Any
-    with files.naming(path := path.expanduser()):
+    with naming(path := path.expanduser()):
         if format_of(path) == ".npy":
-            table = files.read_arrays(path)["tensor"]
-        elif (table := files.read_table(path, ReadOptions(encoding=encoding)).frame) is None:
+            table = read_arrays(path)["tensor"]
+        elif (table := read_table(path, ReadOptions(encoding=encoding)).frame) is None:
             raise ValueError("a table of `features` needs a row of column names")
         if mode is None and not isinstance(table, pd.DataFrame):
             raise ValueError("an array of `features` needs its mode")
@@ -100,21 +101,19 @@ def _by_position(axis: Axis, table: Any, may_be_short: bool) -> np.ndarray:
 
 def _by_label(axis: Axis, table: Any, must_match: bool) -> np.ndarray:
     if not isinstance(table, pd.DataFrame):
-        table = table.to_frame() if isinstance(table, pd.Series) else frames.as_frame(table)[0]
+        table = table.to_frame() if isinstance(table, pd.Series) else as_frame(table)[0]
     flat, levels = index_as_columns(table)
     frame = with_text_names(flat)
     key = find_column(axis.name, frame.columns)
     if key is None and (levels or (is_text(frame.iloc[:, 0]) and _names_rows(axis, frame))):
         key = frame.columns[0]
     rest = frame.drop(columns=[key] if key else [])
-    names = Contents(rest, None).numbers() if rest.size else []
+    names = Columns(rest).numbers if rest.size else []
     if not names:
         raise ValueError(f"the `features` of {axis.name!r} have no column of numbers")
-    numbers = parse_numbers(rest[names], ReadOptions())[0]
-    unlabelled = axis.kind == "index" and not is_numbered(table)
-    if (
-        key is None and isinstance(table.index, pd.RangeIndex) and axis.kind == "index"
-    ) or unlabelled:
+    numbers = parse_numbers(rest[names])[0]
+    counted = key is None and isinstance(table.index, pd.RangeIndex)
+    if axis.kind == "index" and (counted or not is_numbered(table)):
         return _by_position(axis, numbers, not must_match)
     rows = _rows(axis, frame[[key]] if key else table.index.to_frame())
     if must_match and rows.max() < 0:
@@ -133,9 +132,8 @@ def _names_rows(axis: Axis, frame: pd.DataFrame) -> bool:
 
 def _rows(axis: Axis, column: pd.DataFrame) -> np.ndarray:
     """The row that each cell names, or -1."""
-    codes, cells, complain = parsing.distinct_lines(column)
     try:
-        return axis.rows_of(axis.read(cells, complain))[codes]
+        return axis.rows_of(axis.snap(axis.parse(column)))
     except ValueError:
         return np.full(len(column), -1)
 

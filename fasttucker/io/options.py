@@ -1,23 +1,22 @@
 """What a user can say about how to read their data, and how much of it to fill."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
 
-if TYPE_CHECKING:
-    from fasttucker.io.form import Form
-    from fasttucker.io.labels.axes import Axis
+from fasttucker.io.labels.axes import Axis
+from fasttucker.io.schema import Schema
+from fasttucker.io.schema import take_settings as take_settings
 
 AddRows = Literal["none", "steps", "all"]
 Names = Hashable | Sequence[Hashable]
-_Settings = TypeVar("_Settings", "ReadOptions", "Extent")
 
 
 class Fitted(NamedTuple):
     """How the data that a model was fitted to was read."""
 
-    axes: Sequence["Axis"]
-    form: "Form"
+    axes: Sequence[Axis]
+    schema: Schema
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class ReadOptions:
         day_first: Whether 01/02/2024 is in February, where the dates do not tell.
         case_sensitive: Never take labels that differ in letter case for one.
         encoding: Of a text file.
-        sentinels: Whether a repeated number far outside the rest, such as -9999, is missing.
+        sentinels: Whether a conventional code far outside the rest, such as -9999, is missing.
         sheet: Of a workbook, by name. The default is the largest.
         categories: Columns of values that hold categories.
         fitted: What to read the data like; `open_like` sets it.
@@ -56,7 +55,18 @@ class ReadOptions:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}")
 
-    def fitted_axis(self, name: str) -> "Axis | None":
+    @property
+    def markers(self) -> list[str]:
+        return [str(marker).strip() for marker in as_list(self.missing)]
+
+    @property
+    def schema(self) -> Schema:
+        """The fitted schema, or else what the options alone say."""
+        if self.fitted:
+            return self.fitted.schema
+        return Schema(missing=self.markers, find_sentinels=self.sentinels)
+
+    def fitted_axis(self, name: str) -> Axis | None:
         return next((a for a in self.fitted.axes if a.name == name), None) if self.fitted else None
 
 
@@ -76,11 +86,6 @@ class Extent:
     def __post_init__(self) -> None:
         if self.add_rows not in get_args(AddRows):
             raise ValueError(f"`add_rows` must be none, steps or all, not {self.add_rows!r}")
-
-
-def take_settings(kind: type[_Settings], keywords: dict[str, Any]) -> _Settings:
-    """Move the keywords that `kind` knows out of `keywords`."""
-    return kind(**{f.name: keywords.pop(f.name) for f in fields(kind) if f.name in keywords})
 
 
 def as_list(items: Any) -> list[Any]:

@@ -10,24 +10,26 @@ import numpy as np
 import pandas as pd
 
 from fasttucker.checks import check_level
-from fasttucker.data.observations import Observations
-from fasttucker.io import files
-from fasttucker.io.arrays import ArraySource
-from fasttucker.io.entries import EntrySource, check_spread
-from fasttucker.io.entry_files import read_entries
-from fasttucker.io.form import Form
+from fasttucker.data.observations import Observations, to_numpy
+from fasttucker.io.fills import round_into
+from fasttucker.io.formats.arrays import read_arrays
+from fasttucker.io.formats.arrow import as_frame, is_table
+from fasttucker.io.formats.entries import read_entries
+from fasttucker.io.formats.netcdf import read_netcdf
+from fasttucker.io.formats.tables import TableFile, read_table
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
-from fasttucker.io.notes import Assumption, warn_of
+from fasttucker.io.notes import Assumption, naming, require, warn_of
 from fasttucker.io.options import Extent, Fitted, ReadOptions, as_list, take_settings
-from fasttucker.io.source import Converted, Source
-from fasttucker.io.tables import frames
-from fasttucker.io.tables.filling import TableSource
+from fasttucker.io.schema import Schema
+from fasttucker.io.source import Source
+from fasttucker.io.sources.arrays import ArraySource
+from fasttucker.io.sources.entries import EntrySource
+from fasttucker.io.sources.tables import TableSource
+from fasttucker.io.sources.xarrays import XarraySource
 from fasttucker.io.tables.template import plain_name
-from fasttucker.io.tables.wide import WideSource
 from fasttucker.io.text.cells import listing
-from fasttucker.io.write import Sheet, format_of
-from fasttucker.io.xarrays import XarraySource, is_xarray, read_netcdf
+from fasttucker.io.write import ARRAYS, format_of
 
 
 def read(data: Any, **layout: Any) -> Labelled:
@@ -40,48 +42,37 @@ def read(data: Any, **layout: Any) -> Labelled:
     return observed
 
 
-def open_like(data: Any, layout: ReadOptions, axes: Sequence[Axis], form: Form) -> Source:
-    """Read more data the way that the data of these axes and this form was read."""
-    missing = form.details.get("missing") if layout.missing is None else layout.missing
-    sentinels = layout.sentinels and form.details.get("sentinels", True)
-    fitted = Fitted(axes, form)
-    return _open(data, replace(layout, missing=missing, sentinels=sentinels, fitted=fitted))
+def open_like(data: Any, layout: ReadOptions, axes: Sequence[Axis], schema: Schema) -> Source:
+    """Read more data the way that the data of these axes and this schema was read."""
+    layout = replace(
+        layout,
+        missing=schema.missing if layout.missing is None else layout.missing,
+        sentinels=layout.sentinels and schema.find_sentinels,
+        fitted=Fitted(axes, schema),
+    )
+    return open_source(data, layout)
 
 
 def open_source(data: Any, layout: ReadOptions) -> Source:
-    source = _open(data, layout)
-    if layout.missing is not None or not layout.sentinels:
-        # What marks a gap in this data marks one in all that a model of it is given.
-        marks = {"missing": list(map(str, as_list(layout.missing))), "sentinels": layout.sentinels}
-        form = source.data.form
-        source.data.form = replace(form, details=form.details | marks)
-    return source
-
-
-def _open(data: Any, layout: ReadOptions) -> Source:
-    if isinstance(data, pd.DataFrame):
-        return WideSource.of(data, layout) or frames.FrameSource(data, layout)
-    if isinstance(data, TableSource | ArraySource | EntrySource | Converted):
+    if isinstance(data, Source):
         return data
+    if isinstance(data, pd.DataFrame):
+        return TableSource(TableFile(data, indexed=True), layout)
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
-        with files.naming(path):
+        with naming(path := Path(data).expanduser()):
             return _open_file(path, layout)
     if isinstance(data, pd.Series):
         return _open_series(data, layout)
-    if frames.is_table(data):
-        frame, restore, container = frames.as_frame(data)
-        return Converted(_open(frame, layout), restore, container)
-    if is_xarray(data):
+    if is_table(data):
+        frame, restore, container = as_frame(data)
+        return open_source(frame, layout).converted(restore, container=container)
+    _refuse_column_names(layout.modes, None if _is_xarray(data) else layout.value)
+    if _is_xarray(data):
         return XarraySource(data, layout)
-    if layout.value is not None:
-        raise ValueError("`value` names a table's column, and this is not a table")
     if isinstance(data, Observations):
         return EntrySource(data, layout)
     if getattr(data, "is_sparse", False) and not data.dense_dim():
-        # Coalescing would sum repeated entries.
-        indices, values = data._indices().T, data._values()
-        return EntrySource.listing(indices, values, data.shape, layout, original=data)
+        return _open_sparse(data, layout)
     strided = str(getattr(data, "layout", "torch.strided")) == "torch.strided"
     if isinstance(data, list) or (hasattr(data, "__array__") and hasattr(data, "ndim") and strided):
         return ArraySource(data, layout)
@@ -98,72 +89,85 @@ def fill_settings(
     if isinstance(data, str | os.PathLike):
         raise TypeError("complete takes data in memory; for a file, run fasttucker impute")
     check_level("`interval`", interval)
-    if frames.is_table(data):
+    if is_table(data):
         named = "modes" in settings or "value" in settings
         settings.setdefault("add_rows", "steps" if named else "none")
         marks = named if marks is None else marks
-    elif (interval is not None or marks) and not is_xarray(data):
+    elif (interval is not None or marks) and not _is_xarray(data):
         raise ValueError("only a DataFrame has room for intervals and marks; see Completer")
     return take_settings(Extent, settings), bool(marks)
+
+
+def _is_xarray(data: Any) -> bool:
+    return hasattr(data, "dims") and hasattr(data, "coords")
+
+
+def _refuse_column_names(modes: Any, value: Any = None) -> None:
+    if modes is not None:
+        raise ValueError("`modes` name a table's columns, and this is not a table")
+    if value is not None:
+        raise ValueError("`value` names a table's column, and this is not a table")
 
 
 def _open_series(series: pd.Series, layout: ReadOptions) -> Source:
     name: Any = "value" if series.name is None or series.name in series.index.names else series.name
     if (fitted := layout.fitted) and (len(fitted.axes[-1]) == 1 or not fitted.axes[-1].of_columns):
-        name = fitted.form.value
-    source = _open(series.to_frame(name), replace(layout, value=[name]))
+        name = fitted.schema.value
 
     def restore(frame: Any) -> Any:
         return frame if frame.shape[1] > 1 else frame.iloc[:, 0].rename(series.name)
 
-    return Converted(source, restore, "series", {"series_name": plain_name(series.name)})
+    source = open_source(series.to_frame(name), replace(layout, value=[name]))
+    return source.converted(restore, container="series", name=plain_name(series.name))
+
+
+def _open_sparse(tensor: Any, layout: ReadOptions) -> Source:
+    """Coalescing it first would sum repeated entries."""
+    like = tensor._values()
+
+    def restore(data: Observations) -> Any:
+        indices = tensor._indices().new_tensor(data.indices.T)
+        values = like.new_tensor(round_into(data.values, to_numpy(like[:0]).dtype))
+        torch = require("torch")
+        return torch.sparse_coo_tensor(
+            indices, values, data.shape, check_invariants=False
+        ).coalesce()
+
+    return EntrySource.listing(tensor._indices().T, like, tensor.shape, layout).converted(restore)
 
 
 def _open_file(path: Path, layout: ReadOptions) -> Source:
-    if format_of(path) in files.ARRAYS:
-        return _open_arrays(files.read_arrays(path), layout)
-    if format_of(path) == ".nc":
-        with files.decoding(".nc"):
-            dataset = read_netcdf(path)
-        return XarraySource(dataset, layout)
-    frame, dialect, metadata, indexed = files.read_table(path, layout)
-    if frame is not None:
-        source = (
-            frames.FrameSource(frame, layout) if indexed else TableSource(frame, layout, dialect)
+    if format_of(path) in (".nc", *ARRAYS):
+        _refuse_column_names(layout.modes)
+        if format_of(path) == ".nc":
+            return XarraySource(read_netcdf(path), layout, path)
+        return _open_arrays(read_arrays(path), layout)
+    file = read_table(path, layout)
+    if file.frame is None and file.dialect:
+        if layout.modes is not None or layout.value is not None:
+            raise ValueError("the first row is numbers, so there are no column names to look up")
+        indices, values = read_entries(path, file.dialect, layout)
+        entries = EntrySource.listing(indices, values, None, layout, int(format_of(path) == ".tns"))
+        return entries.in_file(layout, file.dialect, {})
+    source = TableSource(file, layout)
+    if file.sheet and file.sheet.others and layout.sheet is None:
+        note = (
+            f"read sheet {file.sheet.name!r}; `sheet` names another: {listing(file.sheet.others)}"
         )
-        source.metadata = metadata
-        if isinstance(metadata, Sheet) and metadata.others and layout.sheet is None:
-            note = (
-                f"read sheet {metadata.name!r}; `sheet` names another: {listing(metadata.others)}"
-            )
-            source.data.notes.append(Assumption(note))
-        return source
-    if layout.modes is not None or layout.value is not None:
-        raise ValueError("the first row is numbers, so there are no column names to look up")
-    assert dialect is not None
-    start = int(format_of(path) == ".tns")
-    indices, values = read_entries(path, dialect, layout)
-    entries = EntrySource.listing(indices, values, None, layout, dialect=dialect, start=start)
-    return check_spread(entries, layout.fitted)
+        source.data.notes.append(Assumption(note))
+    return source
 
 
 def _open_arrays(arrays: dict[str, Any], layout: ReadOptions) -> Source:
     if layout.value is None and {"indices", "values"} <= set(arrays):
         indices, values, shape = (arrays.pop(name, None) for name in ("indices", "values", "shape"))
-        source = EntrySource.listing(indices, values, shape, layout, others=arrays)
-        return check_spread(source, layout.fitted)
-    dense = [
-        name
-        for name, array in arrays.items()
-        if isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
-    ]
-    tensors = [name for name in dense if sum(size > 1 for size in arrays[name].shape) > 1]
-    # What an earlier run added is not a second tensor.
-    tensors = tensors or dense
-    tensors = [name for name in tensors if name.rpartition("_")[0] not in tensors]
-    names = as_list(layout.value) or tensors
+        return EntrySource.listing(indices, values, shape, layout).in_file(layout, None, arrays)
+    dense = [n for n, x in arrays.items() if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
     if not dense:
         raise ValueError("it holds no dense array of real numbers")
+    tensors = [name for name in dense if arrays[name].squeeze().ndim > 1] or dense
+    # What an earlier run added is not a second tensor.
+    names = as_list(layout.value) or [n for n in tensors if n.rpartition("_")[0] not in tensors]
     if len(names) != 1 or names[0] not in dense:
         raise ValueError(f"name one of its arrays with `value`: {listing(dense)}")
     return ArraySource(arrays[names[0]], layout, names[0], arrays)

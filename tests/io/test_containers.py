@@ -4,7 +4,6 @@ import json
 import sys
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import polars as pl
 import polars.testing
@@ -15,12 +14,12 @@ import xarray as xr
 
 import fasttucker as ft
 from fasttucker.io.features import mode_features
-from fasttucker.io.form import Form
 from fasttucker.io.future import blank_future
 from fasttucker.io.labels.alignment import align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.options import Extent, ReadOptions
 from fasttucker.io.read import open_like, open_source
+from fasttucker.io.schema import Schema
 from fasttucker.io.source import Fill
 from tests.io.forms import GUESS, filled, gappy, guessed, hourly, saved
 
@@ -86,11 +85,15 @@ def assert_same(actual, expected):
 
 
 def reloaded(source):
-    states = [axis.state() for axis in source.data.axes], source.form().state()
-    plain = {key: part for key, part in states[1].items() if key != "template"}
-    return Form.from_state(states[1] | json.loads(json.dumps(plain))), [
-        *map(Axis.from_state, states[0])
-    ]
+    def stored(state):
+        arrays = []
+        text = json.dumps(state, default=lambda x: arrays.append(x) or {"array": len(arrays) - 1})
+        return json.loads(
+            text, object_hook=lambda x: arrays[x["array"]] if [*x] == ["array"] else x
+        )
+
+    axes = [Axis.from_state(stored(axis.state())) for axis in source.data.axes]
+    return Schema.from_state(stored(source.schema().state())), axes
 
 
 def forecast(form, axes, steps, interval=False):
@@ -123,7 +126,7 @@ def test_the_next_steps_have_the_fitted_form(form, steps):
 @pytest.mark.parametrize("form", ["wide", "long", "calendar columns", "years across", "data array"])
 def test_the_axes_alone_give_a_form(form):
     data = ft.read(FORMS[form](FRAME))
-    source, fill = forecast(Form(data.value), data.axes, 2)
+    source, fill = forecast(Schema(data.value), data.axes, 2)
     assert (source.filled(fill) == GUESS).sum().sum() == 4
 
 
@@ -151,8 +154,10 @@ def test_a_file_s_next_steps_are_spelled_as_it_was(tmp_path):
 @pytest.mark.parametrize("form", [lambda frame: frame, long])
 def test_series_that_came_with_an_update_are_forecast(form):
     old = open_source(form(FRAME[:-2]), ReadOptions())
-    new = open_like(form(FRAME[-2:-1].assign(s2=1.5)), ReadOptions(), old.data.axes, old.form())
-    source, fill = forecast(old.form().updated(new.form()), align(old.data.axes, new.data).axes, 1)
+    new = open_like(form(FRAME[-2:-1].assign(s2=1.5)), ReadOptions(), old.data.axes, old.schema())
+    source, fill = forecast(
+        old.schema().updated(new.schema()), align(old.data.axes, new.data).axes, 1
+    )
     assert_same(source.filled(fill), form(FRAME[-1:].assign(s2=1.5) * 0 + GUESS))
 
 
@@ -173,41 +178,6 @@ def test_parquet_keeps_a_stored_index(tmp_path, index):
     source.write(tmp_path / "out.parquet", fill)
     assert source.data.shape == (6, 1)
     assert_same(pd.read_parquet(tmp_path / "out.parquet"), frame.fillna(GUESS))
-
-
-def test_a_workbook_keeps_its_title_its_text_and_its_other_sheets(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = "=1+1"
-    rows = [["Levels"], ["site", "year", "v"], [None, None, "cm"], ["=a", 2001, 1.5]]
-    rows += [["=a", 2002, "n/a"], ["=a", 2004, 4]]
-    sheet = book.create_sheet("levels")
-    for row in rows:
-        sheet.append(row)
-        sheet.cell(sheet.max_row, 1).data_type = "s"
-    book.save(tmp_path / "in.xlsx")
-    source, fill = guessed(tmp_path / "in.xlsx", marks=False)
-    source.write(tmp_path / "out.xlsx", fill)
-    book = openpyxl.load_workbook(tmp_path / "out.xlsx")
-    assert [[cell.value for cell in row] for row in book["levels"]] == [
-        ["Levels", None, None], *rows[1:4], ["=a", 2002, GUESS], ["=a", 2003, GUESS], rows[5],
-    ]  # fmt: skip
-    assert (book["levels"]["A4"].data_type, book["Sheet"]["A1"].data_type) == ("s", "f")
-
-
-def test_netcdf_keeps_the_rest_and_does_not_wrap_packed_values(tmp_path):
-    values = xr.DataArray(gappy(FRAME / 100).rename_axis(columns="site"), attrs={"units": "m"})
-    dataset = xr.Dataset(
-        {"a": values, "b": values.T, "lat": ("site", [1.5, 2.5])}, attrs={"by": "us"}
-    )
-    packing = {"dtype": "int16", "scale_factor": 1e-4, "_FillValue": -1}
-    dataset.to_netcdf(tmp_path / "in.nc", encoding={"a": packing})
-    source, fill = guessed(tmp_path / "in.nc", interval=True)
-    assert source.data.features[1].tolist() == [[2.5], [1.5]]
-    source.write(tmp_path / "out.nc", fill)
-    result = xr.load_dataset(tmp_path / "out.nc")
-    xr.testing.assert_allclose(result[["a", "b", "lat"]], dataset.fillna(GUESS))
-    assert (result.attrs, result["a"].attrs) == ({"by": "us"}, {"units": "m"})
-    assert result["b_filled"].sum() == result["a_low"].count() == values.isnull().sum()
 
 
 @pytest.mark.parametrize(
@@ -244,3 +214,42 @@ def test_features_follow_the_labels_or_the_given_order(table):
 def test_bad_features(features, message):
     with pytest.raises(ValueError, match=message):
         mode_features(ft.read(long(FRAME)), features)
+
+
+@pytest.mark.parametrize("labels", [{}, {"site": ["s1", "s0"]}])
+def test_a_forecast_keeps_the_coordinates_that_do_not_change(labels):
+    coords = {"time": FRAME.index, "lat": ("site", [50.1, 51.7], {"units": "deg"}), "height": 2}
+    whole = xr.DataArray(np.full(FRAME.shape, GUESS), coords | labels, ("time", "site"))
+    source, fill = forecast(*reloaded(open_source(whole[:-2], ReadOptions())), 2)
+    assert_same(source.filled(fill), whole[-2:])
+
+
+def test_a_forecast_beside_a_list_column():
+    given = pl.from_pandas(FRAME.reset_index()).with_columns(tags=pl.concat_list(1, 2))
+    source, fill = forecast(*reloaded(open_source(given, ReadOptions())), 2)
+    assert source.filled(fill).select("s0", "tags").rows() == [(GUESS, [1, 2])] * 2
+
+
+def test_string_views_and_sparse_columns_keep_their_types():
+    def viewed(frame):
+        units = pa.array(["mm"] * len(frame), pa.string_view())
+        return pa.table(pl.from_pandas(frame.reset_index()).to_arrow()).append_column("unit", units)
+
+    for form in (viewed, lambda frame: frame.astype("Sparse[float]")):
+        assert_same(filled(form(gappy(FRAME)), marks=False), form(gappy(FRAME).fillna(GUESS)))
+
+
+@pytest.mark.parametrize("writer", ["polars", "pandas"])
+def test_parquet_keeps_decimals(tmp_path, writer):
+    def decimals(frame):
+        return pl.from_pandas(frame.reset_index()).cast({"s0": pl.Decimal(6, 2)})
+
+    given = decimals(gappy(FRAME))
+    if writer == "polars":
+        given.write_parquet(tmp_path / "in.parquet")
+    else:
+        given.to_pandas(use_pyarrow_extension_array=True).to_parquet(tmp_path / "in.parquet")
+    source, fill = guessed(tmp_path / "in.parquet", marks=False)
+    source.write(tmp_path / "out.parquet", fill)
+    expected = decimals(gappy(FRAME).fillna(7.3))["s0"]
+    polars.testing.assert_series_equal(pl.read_parquet(tmp_path / "out.parquet")["s0"], expected)

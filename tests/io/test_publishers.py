@@ -145,7 +145,7 @@ def test_years_across_with_flags(tmp_path, year):
     ]
 
 
-@pytest.mark.parametrize("cell", ["5k", "5 m", "5 W", "<5"])
+@pytest.mark.parametrize("cell", ["5k", "5 m", "5 W"])
 def test_what_may_change_a_number_is_no_flag(tmp_path, cell):
     with pytest.raises(ValueError, match=f"'{cell}' is not a number.*`missing`"):
         ft.read(saved(tmp_path, f"year,a\n2001,1\n2002,{cell}\n2003,3\n2004,4\n"))

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fasttucker.io.labels import parsing, steps
-from fasttucker.io.labels.axes import MAX_NEW_STEPS, Axis, Labels, Rows
-from fasttucker.io.labels.building import is_even
+from fasttucker.io.labels import parsing
+from fasttucker.io.labels.axes import MAX_NEW_STEPS, RECENT, Axis, Labels, Rows, is_even
 from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.time.grid import find_grid, longest_gap, without_strays
+
+# A lone date this far from all others, and over ten steps, may have a mistyped year.
+_YEAR = pd.Timedelta(days=330)
 
 
 class _Growth(NamedTuple):
@@ -66,14 +69,19 @@ def align(
     data: Labelled,
     following: Collection[int] = (),
     ordered: Collection[int] = (),
+    lasting: bool = False,
 ) -> Alignment:
     """Grow fitted `axes` by the labels of `data`.
 
     New labels go last, except that times, fractions and numbers in the modes `ordered` stay sorted.
     Rows that only count are the fitted rows, or in the modes `following` the ones after them.
+    If the growth is `lasting`, a stray date is refused, since every forecast would start from it.
     """
     modes = matching_modes(axes, data.axes)
     pairs = [(axis, data.axes[mode]) for axis, mode in zip(axes, modes, strict=True)]
+    for axis, own in pairs:
+        if lasting and axis.kind == own.kind == "date" and axis.grid:
+            _refuse_strays(axis, _as_kind(axis, own))
     by_position = tuple("index" in (a.kind, own.kind) and not _start(a, own) for a, own in pairs)
     growths = [
         _by_position(axis, own, mode in following, data.is_laid_out)
@@ -88,7 +96,8 @@ def matching_modes(axes: Sequence[Axis], own: Sequence[Axis]) -> tuple[int, ...]
     """Which of `own` is each of `axes`: by name if all agree, or else time to time and by place."""
     if len(own) != len(axes):
         raise ValueError(f"the model has {len(axes)} modes, but the data has {len(own)}")
-    names, modes = [axis.name for axis in own], list(range(len(own)))
+    names = [axis.name for axis in own]
+    modes = list(range(len(own)))
     if sorted(names) == sorted(axis.name for axis in axes):
         return tuple(names.index(axis.name) for axis in axes)
     fitted, new = ([m for m in modes if side[m].kind == "date"] for side in (axes, own))
@@ -108,13 +117,16 @@ def _start(axis: Axis, own: Axis) -> int:
 
 def _by_position(axis: Axis, own: Axis, follows: bool, laid_out: bool) -> _Growth:
     """The rows agree in the order in which they came, whatever the order of their labels."""
-    count, fitted = len(own), np.arange(0) if follows else axis.given if laid_out else None
+    count = len(own)
+    fitted = np.arange(0) if follows else axis.given if laid_out else None
     if start := _start(axis, own):
-        rows, extra = start + np.arange(count), start + count - len(axis)
-        if start - len(axis) > max(MAX_NEW_STEPS, steps.longest_gap(len(axis))):
+        rows = start + np.arange(count)
+        extra = start + count - len(axis)
+        if start - len(axis) > max(MAX_NEW_STEPS, longest_gap(len(axis))):
             raise ValueError(f"row {own.labels[0]:,} lies too far past the fitted rows")
     elif fitted is None or (axis.time and not follows and count != len(fitted)):
-        rows, extra = np.arange(count), count - len(axis)
+        rows = np.arange(count)
+        extra = count - len(axis)
     else:
         extra = count - len(fitted)
         rows = np.concatenate([fitted[:count], len(axis) + np.arange(extra)])
@@ -142,7 +154,7 @@ def _by_label(axis: Axis, own: Axis, ordered: bool) -> _Growth:
         # Stations 1 and 2 are joined by station 2b.
         text = Labels(parsing.read_text(axis.labels))
         axis = replace(axis, kind="text", labels=text, even=True, case_sensitive=True)
-    labels = _as_kind(axis, own)
+    labels = axis.snap(_as_kind(axis, own))
     rows = axis.rows_of(labels)
     if rows.min() >= 0:
         return _Growth(lambda: axis, len(axis), rows)
@@ -166,8 +178,7 @@ def _by_label(axis: Axis, own: Axis, ordered: bool) -> _Growth:
 def _as_kind(axis: Axis, own: Axis) -> Labels:
     if own.kind == axis.kind and (axis.kind != "date" or own.labels.dtype == axis.labels.dtype):
         return own.labels
-    codes, cells, complain = parsing.distinct_lines(pd.DataFrame({axis.name: own.labels}))
-    return Labels(axis.read(cells, complain)[codes])
+    return axis.parse(pd.DataFrame({axis.name: own.labels}))
 
 
 def _with_labels(axis: Axis, new: Labels, even: bool) -> Axis:
@@ -175,35 +186,48 @@ def _with_labels(axis: Axis, new: Labels, even: bool) -> Axis:
     if given is not None:
         given = Rows(np.concatenate([given, len(axis) + np.arange(len(new))], dtype=np.int32))
     grown = replace(axis, labels=Labels(axis.labels.append(new)), even=even, given=given)
-    return replace(grown, step=steps.find_step(grown.labels)) if _lacks_step(axis) else grown
+    return replace(grown, grid=find_grid(grown.labels, axis.calendar)) if _is_lone(axis) else grown
 
 
-def _lacks_step(axis: Axis) -> bool:
+def _is_lone(axis: Axis) -> bool:
+    """One time does not show a step."""
     return axis.time and len(axis) == 1 and axis.kind != "text"
 
 
 def _with_steps(axis: Axis, new: pd.Index) -> tuple[pd.Index, bool]:
     """Sorted new labels with the steps that lead to them, and whether the axis stays even."""
     fitted = axis.labels[axis.body]
-    later = new[0] > fitted[-1]
-    fitted = fitted[-steps.RECENT :] if later else fitted
-    body = new[steps.without_strays(new)] if axis.time and len(new) > 1 else new
-    both = fitted.append(body) if later else fitted.append(body).sort_values()
-    step = steps.find_step(both) if _lacks_step(axis) else axis.step
-    if step is None:
+    fitted = fitted[-RECENT:] if new[0] > fitted[-1] else fitted
+    body = new[without_strays(new)] if axis.time else new
+    both = fitted.append(body).sort_values()
+    grid = find_grid(both, axis.calendar) if _is_lone(axis) else axis.grid
+    if grid is None:
         return new, axis.even and is_even(both)
-    limit = max(MAX_NEW_STEPS, steps.longest_gap(len(axis)))
-    ends, own = steps.as_numbers(both), steps.as_numbers(fitted)
-    before, after = own[0] - ends[0], ends[-1] - own[-1]
-    if (before + after) / step.length > limit + 20 * len(new):
+    limit = max(MAX_NEW_STEPS, longest_gap(len(axis)))
+    steps = grid.distance(both[:1].append([fitted[[0, -1]], both[-1:]]))
+    if steps[0] + steps[2] > limit + 20 * len(new):
         raise ValueError(
-            f"{axis.name} {both[0 if before > after else -1]!s} lies "
-            f"{max(before, after) / step.length:,.0f} steps from the fitted times, "
+            f"{axis.name} {both[0 if steps[0] > steps[2] else -1]!s} lies "
+            f"{steps[::2].max():,.0f} steps from the fitted times, "
             f"{axis.labels[0]!s} to {axis.labels[-1]!s}; the limit is {limit:,}"
         )
-    added, even = step.missing(both, limit)
+    added, even = grid.absent(both, limit)
     if len(added):
-        outside = (added < fitted[0]) | (added > fitted[-1])
-        added = added[outside & (axis.rows_of(Labels(added)) < 0)]
-    even &= axis.even and len(body) == len(new)
-    return (new.union(added) if len(added) else new), even
+        added = added[((added < fitted[0]) | (added > fitted[-1])) & (axis.rows_of(added) < 0)]
+        new = new.union(added)
+    return new, even and axis.even and len(both) == len(fitted) + len(new) - len(added)
+
+
+def _refuse_strays(axis: Axis, labels: Any) -> None:
+    """Dates that go on after a long outage come with others near them; a mistyped one does not."""
+    assert axis.grid
+    first, last = axis.labels[axis.body][[0, -1]]
+    far = max(_YEAR, pd.Timedelta(10 * axis.grid.length, "us"))
+    outside = (labels < first - far) | (labels > last + far)
+    body = labels[without_strays(labels)]
+    strays = labels[outside & (~labels.isin(body) | (outside.sum() == 1))] if outside.any() else []
+    if len(strays):
+        raise ValueError(
+            f"{axis.name} {strays[0]!s} lies far from the fitted times, {first!s} to {last!s}; "
+            "correct it or, if it is right, give it together with the next or previous step"
+        )

@@ -1,7 +1,7 @@
 """Labels: the map between a mode's rows and what the user calls them."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NewType, get_args
 
@@ -10,18 +10,12 @@ import pandas as pd
 import pyarrow as pa
 
 from fasttucker.checks import MAX_MODE_SIZE, check_whole
-from fasttucker.io.labels import calendar_columns, calendars, parsing
-from fasttucker.io.labels.steps import (
-    Step,
-    Unit,
-    as_numbers,
-    find_step,
-    following_irregular,
-    without_strays,
-)
+from fasttucker.io.labels import parsing
 from fasttucker.io.text.cells import distinct, is_text
-from fasttucker.io.text.dates import Complaint, spell_dates
 from fasttucker.io.text.numbers import decimal_places, spell_numbers
+from fasttucker.io.time import calendars, parts
+from fasttucker.io.time.formats import Complaint, spell_dates
+from fasttucker.io.time.grid import TimeGrid, as_numbers, find_grid, without_strays
 
 Kind = Literal["index", "text", "number", "date", "duration"]
 # Both can be whole numbers, so only their types tell station 3 from the station in row 3.
@@ -29,6 +23,12 @@ Labels = NewType("Labels", pd.Index)
 Rows = NewType("Rows", np.ndarray)
 
 MAX_NEW_STEPS = 100_000
+# This many of the last labels show how an axis goes on.
+RECENT = 32
+_PLAIN = (
+    *("name", "kind", "columns", "time", "even", "day_first", "case_sensitive", "of_columns"),
+    *("given", "calendar"),
+)
 _WORDS = r"(?:[^\W\d_][^\W\dA-Z_]{3,}|[A-Z]{5,})(?:[\W_].*)?"
 
 
@@ -36,8 +36,8 @@ _WORDS = r"(?:[^\W\d_][^\W\dA-Z_]{3,}|[A-Z]{5,})(?:[\W_].*)?"
 class Axis:
     """One mode. Row i is called `labels[i]`; the labels of kind "index" just count.
 
-    `columns` spell a label in a table. A `regular` time axis has a label for each `step`, and on an
-    `even` one no label lies between steps. The labels of an axis `of_columns` name value columns.
+    `columns` spell a label in a table. A regular time axis has a label for each step of its `grid`,
+    and on an `even` one no label lies between steps. An axis `of_columns` names value columns.
     `given` has the rows in the order of the array or wide table that was read, if that differs.
     Dates in a climate model's `calendar` are numbers, of seconds.
     """
@@ -47,21 +47,30 @@ class Axis:
     labels: Labels
     columns: tuple[str, ...] = ()
     time: bool = False
-    regular: bool = False
     even: bool = True
     day_first: bool | None = None
     case_sensitive: bool = False
     of_columns: bool = False
-    step: Step | None = None
+    grid: TimeGrid | None = None
     given: Rows | None = None
     calendar: str | None = None
 
     @classmethod
     def counting(cls, mode: int, size: int, start: int = 0) -> "Axis":
-        return cls(f"mode{mode}", "index", Labels(pd.RangeIndex(start, start + size)), regular=True)
+        return cls(f"mode{mode}", "index", Labels(pd.RangeIndex(start, start + size)))
+
+    @classmethod
+    def of_variables(cls, name: str, names: list[str]) -> "Axis":
+        labels = Labels(pd.Index(names, dtype=object))
+        return cls(name, "text", labels, (name,), case_sensitive=True, of_columns=True)
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def regular(self) -> bool:
+        """Whether it is known which steps there are."""
+        return bool(self.grid) or self.kind in ("index", "text") or len(self) < 2
 
     @property
     def positions(self) -> np.ndarray:
@@ -88,17 +97,19 @@ class Axis:
         labels = self.labels[self.body]
         if self.kind == "index":
             return Labels(pd.RangeIndex(labels[-1] + 1, labels[-1] + 1 + steps))
-        if self.step is not None:
-            return Labels(self.step.following(labels, steps))
+        if self.grid:
+            return Labels(self.grid.following(labels, steps))
         if self.kind == "text" or len(labels) < 2:
             raise ValueError(f"cannot tell which {self.name!r} comes after {labels[-1]!s}")
-        return Labels(following_irregular(labels, steps, in_seconds=bool(self.calendar)))
+        gaps = (labels[1:] - labels[:-1])[-RECENT:].sort_values()
+        return Labels(labels[-1] + gaps[[len(gaps) // 2] * steps] * np.arange(1, steps + 1))
 
     def rows_of(self, labels: Labels) -> Rows:
         """The row of each of some labels of this axis's kind, or -1."""
         if self.kind == "date" or (self.kind == "number" and self.time):
             # They are sorted, and a search needs no table of all the labels.
-            own, asked = as_numbers(self.labels), as_numbers(labels)
+            own = as_numbers(self.labels)
+            asked = as_numbers(labels)
             rows = np.searchsorted(own, asked).clip(max=len(own) - 1)
             return Rows(np.where(own[rows] == asked, rows, -1))
         rows = self.labels.get_indexer(labels)
@@ -109,7 +120,8 @@ class Axis:
 
     def read(self, cells: pd.DataFrame, complain: Complaint) -> Labels:
         """Tidy cells as labels of this axis's kind."""
-        column, every = cells.iloc[:, 0], np.ones(len(cells), bool)
+        column = cells.iloc[:, 0]
+        every = np.ones(len(cells), bool)
         if self.kind == "text":
             return Labels(parsing.read_text(column))
         if self.calendar:
@@ -131,10 +143,25 @@ class Axis:
             raise complain(~numeric, f"is not a label of {self.name!r}, which holds numbers")
         return Labels(parsing.read_numbers(column))
 
-    def locate(self, frame: pd.DataFrame, ahead: bool = False) -> Rows:
-        """The row that each line of this axis's columns names, or `ahead` a later step's."""
+    def parse(self, frame: pd.DataFrame) -> Labels:
+        """Each line's label."""
         codes, cells, complain = parsing.distinct_lines(frame)
-        labels = self.read(cells, complain)
+        return Labels(self.read(cells, complain)[codes])
+
+    def snap(self, labels: Labels) -> Labels:
+        """Times that are a little early or late, as the steps that they stand for."""
+        if not self.grid:
+            return labels
+        # A label of the axis may lie off its step, if it was saved so.
+        return Labels(labels.where(self.rows_of(labels) >= 0, self.grid.snap(labels)))
+
+    def locate(self, frame: pd.DataFrame, ahead: bool = False, unknown: bool = False) -> Rows:
+        """The row that each line of this axis's columns names, or `ahead` a later step's.
+
+        With `unknown`, a label that was never seen gets -1, unless it is a time or a position.
+        """
+        codes, cells, complain = parsing.distinct_lines(frame)
+        labels = self.snap(self.read(cells, complain))
         rows = self.rows_of(labels)
         if self.kind == "text" and (rows < 0).any():
             # A word is the same word in any case, though a code such as aB or CO is not.
@@ -147,7 +174,7 @@ class Axis:
         if (rows < 0).any() and self.kind == "index":
             problem = f"is out of range for {self.name}, {self.labels[0]} to {self.labels[-1]}"
             raise IndexError(*complain(rows < 0, problem).args)
-        if (rows < 0).any():
+        if (rows < 0).any() and (self.time or not unknown):
             raise complain(
                 rows < 0,
                 f"is not a label of {self.name!r} that was seen in fitting"
@@ -160,17 +187,16 @@ class Axis:
         name = self.columns[0]
         if isinstance(labels, pd.DatetimeIndex):
             if len(self.columns) > 1:
-                return calendar_columns.separate(
-                    labels, frame[list(self.columns)], like, self.day_first
-                )
+                return parts.separate(labels, frame[list(self.columns)], like, self.day_first)
             return {name: spell_dates(labels, like[name], frame[name], self.day_first)}
         if self.calendar:
             return {name: calendars.from_seconds(labels, self.calendar, like[name].iloc[0])}
         if not is_text(like[name]):
             return {name: labels}
         if self.kind == "duration":
-            return {name: [str(label) for label in labels]}
-        numbers, seen = labels.to_numpy(np.float64), distinct(frame[name])[1]
+            return {name: labels.astype(str) if isinstance(like[name].iloc[0], str) else labels}
+        numbers = labels.to_numpy(np.float64)
+        seen = distinct(frame[name])[1]
         places = decimal_places(np.append(self.labels.to_numpy(np.float64), numbers.round(9)))
         text = spell_numbers(numbers, places, "," if seen.str.contains(",").any() else ".")
         padded = seen[seen.str.match(r"0\d")]
@@ -178,46 +204,33 @@ class Axis:
 
     def state(self) -> dict[str, Any]:
         """JSON values, and arrays under "labels" and perhaps "given", for a model file."""
-        step, zone = self.step, getattr(self.labels, "tz", None)
-        state = {
-            "name": self.name,
-            "kind": self.kind,
+        zone = getattr(self.labels, "tz", None)
+        return {name: getattr(self, name) for name in _PLAIN} | {
             "labels": _label_array(self.kind, self.labels),
-            "columns": list(self.columns),
-            "time": self.time,
-            "regular": self.regular,
-            "even": self.even,
-            "day_first": self.day_first,
-            "case_sensitive": self.case_sensitive,
-            "of_columns": self.of_columns,
-            "calendar": self.calendar,
             "zoned": zone is not None,
             "zone": zone and pa.array(self.labels[:0]).type.tz,
-            "step": step and [step.unit, step.size, step.places, list(step.closed), step.offset],
+            "grid": self.grid and asdict(self.grid),
         }
-        return state if self.given is None else state | {"given": self.given}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Axis":
-        """Version 1 files lack "zone", "step", "given" and "calendar"."""
-        labels, step, given = _labels(state), None, state.get("given")
-        names = [state["name"], *state["columns"], *(labels if state["kind"] == "text" else ())]
+        """Version 1 of the model file lacks some fields, and version 2 has no grid."""
+        labels = Labels(_labels(state))
+        plain = {name: state.get(name) for name in _PLAIN} | {"columns": tuple(state["columns"])}
+        axis = cls(labels=labels, **plain)  # type: ignore[arg-type]
+        names = [axis.name, *axis.columns, *(labels if axis.kind == "text" else ())]
         if not labels.is_unique or not all(isinstance(name, str) for name in names):
             raise ValueError("a mode's labels are repeated or malformed")
-        if given is not None and not 0 <= given.min() <= given.max() < len(labels):
+        if axis.given is not None and not 0 <= axis.given.min() <= axis.given.max() < len(labels):
             raise ValueError("a mode's order does not fit its labels")
-        if state.get("step"):
-            unit, size, places, closed, offset = state["step"]
-            if unit not in get_args(Unit) or size < 1:
-                raise ValueError("a mode's step is of no known kind")
-            step = Step(unit, size, places, tuple(closed), offset)
-        elif "step" not in state and state["regular"] and state["kind"] != "index":
-            step = find_step(labels)
-        return cls(
-            state["name"], state["kind"], Labels(labels), tuple(state["columns"]), state["time"],
-            state["regular"], state["even"], state["day_first"], state["case_sensitive"],
-            state["of_columns"], step, given, state.get("calendar"),
-        )  # fmt: skip
+        grid = state.get("grid") and TimeGrid(**state["grid"])
+        if state.get("regular") and axis.kind != "index":
+            closed, offset = (state.get("step") or [(), 0])[-2:]
+            grid = find_grid(labels[axis.body], axis.calendar, offset)
+            grid = grid and replace(grid, closed=closed or grid.closed)
+        if grid and not grid.step > 0:
+            raise ValueError("a mode's step is of no known kind")
+        return replace(axis, grid=grid)
 
     def _steps_up_to(self, label: Any) -> Labels:
         count = 1
@@ -231,6 +244,11 @@ class Axis:
         return pd.Series(np.arange(len(self)), keys)[~keys.duplicated(keep=False)]
 
 
+def is_even(labels: pd.Index) -> bool:
+    gaps = np.diff(as_numbers(labels))
+    return bool(np.allclose(gaps, gaps[:1], rtol=1e-9, atol=0))
+
+
 def _label_array(kind: Kind, labels: Labels) -> np.ndarray:
     if kind == "text":
         return np.frombuffer(json.dumps(labels.tolist()).encode(), np.uint8)
@@ -240,7 +258,8 @@ def _label_array(kind: Kind, labels: Labels) -> np.ndarray:
 
 
 def _labels(state: dict[str, Any]) -> pd.Index:
-    kind, array = state["kind"], state["labels"]
+    kind = state["kind"]
+    array = state["labels"]
     if kind not in get_args(Kind) or array.ndim != 1:
         raise ValueError("a mode is of no known kind")
     if kind == "text":

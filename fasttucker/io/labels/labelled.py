@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.data.observations import Observations
-from fasttucker.io.form import Form
 from fasttucker.io.labels.axes import Axis
-from fasttucker.io.labels.names import time_rank
+from fasttucker.io.schema import Schema
 from fasttucker.io.text.cells import find_column, listing
-
-_CHUNK = 1 << 20
+from fasttucker.io.text.names import time_rank
 
 
 class Labelled(Observations):
@@ -19,7 +18,7 @@ class Labelled(Observations):
 
     Attributes:
         axes: The labels of each mode.
-        form: The name of the values, and what their codes stand for.
+        schema: The name of the values, and what their codes stand for.
         variable_mode: The mode whose rows are different quantities, if one is known to be.
         notes: What the reader did that the user should know of.
         features: For some modes, a row of numbers that describes each of the mode's rows.
@@ -30,16 +29,15 @@ class Labelled(Observations):
         indices: Any,
         values: Any,
         axes: Sequence[Axis],
-        form: Form | None = None,
+        schema: Schema | None = None,
         variable_mode: int | None = None,
-        notes: Sequence[str] = (),
         assume_unique: bool = False,
     ) -> None:
         super().__init__(indices, values, [len(axis) for axis in axes], assume_unique)
         self.axes = tuple(axes)
-        self.form = form or Form()
+        self.schema = schema or Schema()
         self.variable_mode = variable_mode
-        self.notes = list(notes)
+        self.notes: list[str] = []
         self.features: dict[int, np.ndarray] = {}
 
     @classmethod
@@ -54,31 +52,44 @@ class Labelled(Observations):
 
     @property
     def value(self) -> str:
-        return self.form.value
+        return self.schema.value
 
     @property
     def is_laid_out(self) -> bool:
         """Whether rows that count are the places of an array or table, and not coordinates."""
-        return bool(self.form.container) or self.form.others is not None
+        return bool(self.schema.container) or self.schema.others is not None
 
     @property
     def kinds(self) -> dict[int, str]:
         """The rows of the variable mode, or 0 without one, whose values are codes of categories."""
-        if not self.form.categories:
+        if not self.schema.categories:
             return {}
         names = [self.value] if self.variable_mode is None else self.axes[self.variable_mode].labels
-        return {row: "category" for row, name in enumerate(names) if name in self.form.categories}
+        return {row: "category" for row, name in enumerate(names) if name in self.schema.categories}
 
     @property
     def time_modes(self) -> list[int]:
         return time_modes(self.axes)
 
+    @property
+    def series_modes(self) -> list[int]:
+        """The modes that tell one series from another. Without time, each column is one."""
+        timed = any(axis.time for axis in self.axes)
+        return [m for m, a in enumerate(self.axes) if not a.time and (timed or a.of_columns)]
+
     def take(self, entries: np.ndarray | slice) -> "Labelled":
         return self.with_entries(self.indices[entries], self.values[entries])
 
+    def without(self, entries: np.ndarray) -> "Labelled":
+        """All but the marked entries, with the same notes."""
+        rest = self.take(~entries)
+        rest.duplicates = self.duplicates
+        rest.notes = list(self.notes)
+        return rest
+
     def with_entries(self, indices: np.ndarray, values: np.ndarray) -> "Labelled":
         """Other distinct entries under the same labels."""
-        other = Labelled(indices, values, self.axes, self.form, self.variable_mode, (), True)
+        other = Labelled(indices, values, self.axes, self.schema, self.variable_mode, True)
         other.features = self.features
         return other
 
@@ -90,7 +101,7 @@ class Labelled(Observations):
                 "kind": axis.kind,
                 "time": axis.time,
                 "size": len(axis),
-                "empty_rows": len(axis) - _count_distinct(self.indices[:, mode], len(axis)),
+                "empty_rows": len(axis) - len(pd.unique(self.indices[:, mode])),
             }
             for mode, axis in enumerate(self.axes)
         ]
@@ -119,12 +130,3 @@ def find_mode(axes: Sequence[Axis], mode: Any) -> int:
     if str(mode).removeprefix("-").isdecimal() and -len(axes) <= int(mode) < len(axes):
         return int(mode) % len(axes)
     raise ValueError(f"there is no mode {mode!r}; the modes are {listing(names)}")
-
-
-def _count_distinct(rows: np.ndarray, size: int) -> int:
-    if size > 8 * len(rows):
-        return len(np.unique(rows))
-    seen = np.zeros(size, bool)
-    for start in range(0, len(rows), _CHUNK):  # Indexing copies its indices.
-        seen[rows[start : start + _CHUNK]] = True
-    return int(seen.sum())

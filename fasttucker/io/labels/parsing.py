@@ -5,18 +5,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fasttucker.data.groups import flat_keys
-from fasttucker.io.labels import calendar_columns
+from fasttucker.data.groups import first_rows, number_groups
 from fasttucker.io.text.cells import (
     as_text,
     cell_error,
     distinct,
-    first_rows,
     is_text,
     matches,
     tidy,
 )
-from fasttucker.io.text.dates import Complaint, parse_dates
+from fasttucker.io.time import parts
+from fasttucker.io.time.formats import Complaint, parse_dates
 
 
 def distinct_lines(
@@ -27,10 +26,9 @@ def distinct_lines(
         codes, column = encoded or distinct(frame.iloc[:, 0])
         cells = column.to_frame()
     else:
-        parts = [distinct(column) for _, column in frame.items()]
-        keys = flat_keys(np.stack([part[0] for part in parts], 1), [len(p[1]) for p in parts])
-        codes, lines = pd.factorize(keys)
-        cells = frame.iloc[first_rows(codes, len(lines))]
+        columns = np.stack([distinct(column)[0] for _, column in frame.items()], axis=1)
+        codes, count = number_groups(columns, [len(frame)] * frame.shape[1], range(frame.shape[1]))
+        cells = frame.iloc[first_rows(codes, count)]
 
     def complain(bad: np.ndarray, problem: str) -> ValueError:
         row = int(np.argmax(bad[codes]))
@@ -45,8 +43,16 @@ def read_dates(
     cells: pd.DataFrame, is_time: bool, day_first: bool | None, complain: Complaint
 ) -> tuple[pd.DatetimeIndex, bool | None] | None:
     if cells.shape[1] > 1:
-        return calendar_columns.combine(cells, day_first)
+        return parts.combine(cells, day_first)
     return parse_dates(cells.iloc[:, 0], is_time, day_first, complain)
+
+
+def moments_of(frame: pd.DataFrame, day_first: bool | None) -> pd.DatetimeIndex:
+    """Each line's date."""
+    codes, cells, complain = distinct_lines(frame)
+    if (found := read_dates(cells, True, day_first, complain)) is None:
+        raise complain(np.ones(len(cells), bool), "is not a date")
+    return found[0][codes]
 
 
 def is_number(cells: pd.Series, padded: bool) -> np.ndarray:

@@ -21,22 +21,29 @@ from fasttucker.io.text.cells import (
 
 
 def resolve(
-    axes: Sequence[Axis], coordinates: Any, day_first: bool | None = None, ahead: bool = False
+    axes: Sequence[Axis],
+    coordinates: Any,
+    day_first: bool | None = None,
+    ahead: bool = False,
+    unknown: bool = False,
 ) -> np.ndarray:
     """Zero-based coordinates, from positions or labels. Positions are not yet checked for range.
 
     With `ahead`, later steps of the time axis get the rows after its last.
+    With `unknown`, a label that was never seen gets -1.
     """
     if isinstance(coordinates, Observations):
         data = Labelled.of(coordinates)
-        return translate(axes, data.axes, data.indices, ahead, data.is_laid_out)
+        return translate(axes, data.axes, data.indices, ahead, data.is_laid_out, unknown)
     if isinstance(coordinates, pd.DataFrame):
-        return locate(axes, with_text_names(index_as_columns(coordinates)[0]), day_first, ahead)
+        return locate(
+            axes, with_text_names(index_as_columns(coordinates)[0]), day_first, ahead, unknown
+        )
     if isinstance(coordinates, list | tuple) and not coordinates:
         return np.zeros((0, len(axes)), np.int32)
     if any(axis.kind in ("text", "date") for axis in axes):
         if are_labels(coordinates):
-            return _locate_tuples(axes, coordinates, ahead)
+            return _locate_tuples(axes, coordinates, ahead, unknown)
     elif any(a.kind == "number" and not a.labels.equals(pd.RangeIndex(len(a))) for a in axes):
         raise ValueError(
             "numbers could be labels or positions here; give a DataFrame of labels, or Observations"
@@ -52,7 +59,11 @@ def are_labels(coordinates: Any) -> bool:
 
 
 def locate(
-    axes: Sequence[Axis], frame: pd.DataFrame, day_first: bool | None = None, ahead: bool = False
+    axes: Sequence[Axis],
+    frame: pd.DataFrame,
+    day_first: bool | None = None,
+    ahead: bool = False,
+    unknown: bool = False,
 ) -> np.ndarray:
     """The coordinates of each row of a table of labels."""
     counting = all(axis.kind == "index" and not axis.columns for axis in axes)
@@ -67,7 +78,9 @@ def locate(
         if len(frame) and (len(axis) > 1 or not axis.of_columns or has_columns(axis, frame)):
             names = [require_column(name, frame.columns) for name in axis.columns or [axis.name]]
             axis = axis if day_first is None else replace(axis, day_first=day_first)
-            indices[:, mode] = axis.locate(frame[names], ahead and [mode] == time_modes(axes)[:1])
+            indices[:, mode] = axis.locate(
+                frame[names], ahead and [mode] == time_modes(axes)[:1], unknown
+            )
     return indices
 
 
@@ -81,29 +94,36 @@ def translate(
     indices: np.ndarray,
     ahead: bool = False,
     laid_out: bool = False,
+    unknown: bool = False,
 ) -> np.ndarray:
     """Coordinates on `axes` for `indices` into `own`.
 
     Axes that only count agree by position: if `laid_out`, in the order that the fitted data had.
     """
-    result, shape = np.empty_like(indices), [len(axis) for axis in axes]
+    result = np.empty_like(indices)
+    shape = [len(axis) for axis in axes]
     for mode, (axis, source) in enumerate(zip(axes, matching_modes(axes, own), strict=True)):
-        rows, given = indices[:, source], own[source]
+        rows = indices[:, source]
+        given = own[source]
         if given is not axis and "index" not in (given.kind, axis.kind) and len(rows):
             codes, used = pd.factorize(rows)
             cells = pd.DataFrame({axis.name: given.labels[used]}, index=used)
-            rows = axis.locate(cells, ahead and [mode] == time_modes(axes)[:1])[codes]
+            rows = axis.locate(cells, ahead and [mode] == time_modes(axes)[:1], unknown)[codes]
             shape[mode] = MAX_MODE_SIZE
         elif laid_out and given.kind == "index" and axis.given is not None:
             rows = axis.given[rows] if len(given) == len(axis.given) else rows
         result[:, mode] = rows
-    check_range(result, shape)
+    check_range(result.clip(0), shape)
     return result
 
 
-def _locate_tuples(axes: Sequence[Axis], coordinates: Any, ahead: bool) -> np.ndarray:
+def _locate_tuples(
+    axes: Sequence[Axis], coordinates: Any, ahead: bool, unknown: bool
+) -> np.ndarray:
     rows = np.asarray(coordinates, dtype=object)
     if rows.ndim != 2 or rows.shape[1] != len(axes):
         raise ValueError(f"labels must have shape (n, {len(axes)}), not {rows.shape}")
     frame = pd.DataFrame(rows, columns=[axis.name for axis in axes]).infer_objects()
-    return locate([replace(axis, columns=(axis.name,)) for axis in axes], frame, ahead=ahead)
+    return locate(
+        [replace(axis, columns=(axis.name,)) for axis in axes], frame, None, ahead, unknown
+    )

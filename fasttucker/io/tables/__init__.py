@@ -1,1 +1,1 @@
-"""Long and wide tables."""
+"""Long and wide tables: applying a schema, and rendering fills back through it."""

@@ -1,1 +1,1 @@
-"""Cells, numbers and dates as people write them, and the CSV files that hold them."""
+"""Cells, numbers and names as people write them."""

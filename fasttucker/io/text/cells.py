@@ -3,36 +3,46 @@
 import contextlib
 import unicodedata
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fasttucker.data.groups import first_rows
+
 _TEXT = pd.ArrowDtype(pa.string())
+Text: TypeAlias = pa.Array | pa.ChunkedArray
+
 _MANY_CELLS = 100_000
 _SHOWN = 80
 FORMULA_START = r"\s*[=+\-@]"
 
 
 def is_text(column: pd.Series) -> bool:
+    """Whether the cells are read by way of their text, as decimals and other objects are too."""
     return column.dtype.kind in "OSU" and not isinstance(column.dtype, pd.PeriodDtype)
 
 
 def as_text(column: pd.Series | pd.Index) -> pa.ChunkedArray:
     """The cells as Arrow strings, without a copy if they are stored so."""
-    if column.dtype != _TEXT:
-        column = column.astype("string[pyarrow]")
-    text = pa.array(column.array)
-    return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
+    text = pa.array(column if column.dtype == _TEXT else column.astype("string[pyarrow]"))
+    return pa.chunked_array(getattr(text, "chunks", [text]), text.type).cast(pa.string())
 
 
-def text_column(text: pa.Array | pa.ChunkedArray) -> pd.Series:
+def all_text(frame: pd.DataFrame) -> pa.ChunkedArray:
+    """The cells of one column after another."""
+    chunks = [chunk for _, column in frame.items() for chunk in as_text(column).chunks]
+    return pa.chunked_array(chunks, pa.string())
+
+
+def text_column(text: Text) -> pd.Series:
     return pd.Series(pd.arrays.ArrowExtensionArray(text.cast(pa.string())))
 
 
-def matches(text: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
+def matches(text: Text, pattern: str) -> np.ndarray:
     """Whether each whole cell matches a regular expression, in any letter case."""
     found = pc.match_substring_regex(text, f"^(?:{pattern})$", ignore_case=True)
     return pc.fill_null(found, False).to_numpy(zero_copy_only=False)
@@ -41,12 +51,12 @@ def matches(text: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
 def encode(text: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """Each cell's position among the distinct texts, and those. A null counts as ""."""
     if not len(text):
-        return np.zeros(0, np.int32), pa.array([], pa.string())
+        return np.zeros(0, np.int32), text.combine_chunks()
     chunks = (pc.fill_null(text, "") if text.null_count else text).dictionary_encode().chunks
     return np.concatenate([chunk.indices for chunk in chunks]), chunks[-1].dictionary
 
 
-def iso_moments(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
+def iso_moments(text: Text) -> Text | None:
     """Timestamps if every cell is an ISO date, all with a zone or all without."""
     for zone in (None, "UTC"):
         with contextlib.suppress(pa.ArrowInvalid):
@@ -102,16 +112,30 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     return codes, pd.Series(plain, name=column.name)
 
 
+def cell_codes(column: pd.Series, markers: Sequence[str] | None = None) -> np.ndarray:
+    """A number for each distinct cell, or -1 for a blank and, given `markers`, for NA and those."""
+    try:
+        codes, cells = distinct(column)
+    except (TypeError, NotImplementedError):  # Lists and the like are never equal.
+        return np.arange(len(column))
+    blank = is_blank(cells) if markers is None else is_unknown(cells, markers)
+    numbers = np.full(len(cells), -1)
+    numbers[~blank] = pd.factorize(cells[~blank])[0]
+    return numbers[codes]
+
+
+def is_unknown(cells: pd.Series, markers: Sequence[str]) -> np.ndarray:
+    """Blanks and marks for them, among cells that may be names, as "none" and "-" may."""
+    text = as_text(cells)
+    named = np.asarray(pc.is_in(text, pa.array(markers, pa.string())))
+    return is_blank(cells) | named | matches(text, r"n/?a|nan|null|<na>|#n/a|\?")
+
+
 def is_blank(cells: pd.Series) -> np.ndarray:
-    blank = cells.isna().to_numpy()
-    return blank | (cells == "").to_numpy(bool, na_value=True) if is_text(cells) else blank
-
-
-def first_rows(codes: np.ndarray, size: int) -> np.ndarray:
-    """The first row at which each code stands, or -1."""
-    rows = np.full(size, -1)
-    rows[codes[::-1]] = np.arange(len(codes))[::-1]
-    return rows
+    if not is_text(cells):
+        return cells.isna().to_numpy()
+    text = as_text(cells)
+    return np.asarray(pc.fill_null(pc.or_(pc.equal(text, ""), pc.utf8_is_space(text)), True))
 
 
 def cell_error(column: pd.Series, row: int | np.integer, problem: str) -> ValueError:
@@ -151,7 +175,7 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
 
 
 def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
-    names = [str(name).strip() or f"Unnamed: {k}" for k, name in enumerate(frame.columns)]
+    names = [str(name).strip() or f"Unnamed: {k}" for k, name in enumerate(frame.columns.tolist())]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"two columns are called {repeated[0]!r}")
     if not names:
@@ -161,31 +185,41 @@ def with_text_names(frame: pd.DataFrame) -> pd.DataFrame:
 
 def mixed_as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """Arrow has no type for a column of text and numbers."""
-    objects = frame.loc[:, [pd.api.types.is_object_dtype(kind) for kind in frame.dtypes]]
     mixed = [
         name
-        for name, column in objects.items()
-        if pd.api.types.infer_dtype(column) != "string" and any(isinstance(x, str) for x in column)
+        for name, column in frame.items()
+        if column.dtype == object and len({isinstance(x, str) for x in column.dropna()}) > 1
     ]
-    return frame.astype(dict.fromkeys(mixed, "string")) if mixed else frame
+    return frame.astype(dict.fromkeys(mixed, "string"))
 
 
 def empty_rows(frame: pd.DataFrame) -> np.ndarray:
     """The positions of the rows that have nothing in any column."""
-    rows = None
-    for _, column in frame.items():
-        cells = column if rows is None else column.iloc[rows]
-        if is_text(cells):
-            text = as_text(cells)
-            blank = np.asarray(
-                pc.fill_null(pc.or_(pc.equal(text, ""), pc.utf8_is_space(text)), True)
-            )
-        else:
-            blank = cells.isna().to_numpy()
-        rows = np.flatnonzero(blank) if rows is None else rows[blank]
-        if not len(rows):
-            break
-    return np.asarray(rows)
+    rows = np.flatnonzero(is_blank(frame.iloc[:, 0]))
+    for place in range(1, frame.shape[1]):
+        if len(rows):
+            rows = rows[is_blank(frame.iloc[rows, place])]
+    return rows
+
+
+def taken(column: pd.Series, rows: np.ndarray) -> pd.Series:
+    """The cells at `rows`, with an empty cell for -1. Whole numbers stay whole."""
+    if column.dtype.kind in "biu" and isinstance(column.dtype, np.dtype) and (rows < 0).any():
+        column = column.convert_dtypes()
+    return pd.Series(column.array.take(rows, allow_fill=True), dtype=column.dtype)
+
+
+def extended(column: pd.Series, cells: Any) -> pd.Series:
+    """The column with more cells, in its own type if that can hold them."""
+    new = pd.Series(cells)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        new = new.astype(column.cat.categories.dtype)
+        column = column.cat.add_categories(pd.Index(new.unique()).difference(column.cat.categories))
+    elif column.dtype.kind == "f" and new.dtype == object:
+        column = column.astype(object)  # An empty column has no type to keep.
+    elif column.dtype.kind in "iu" and new.dtype.kind == "f" and (new % 1).any():
+        column = column.astype(np.float64)
+    return pd.concat([column, new.astype(column.dtype)], ignore_index=True)
 
 
 def is_numbered(frame: pd.DataFrame) -> bool:
@@ -194,7 +228,8 @@ def is_numbered(frame: pd.DataFrame) -> bool:
 
 def index_as_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, int]:
     """A frame indexed by position, and how many of its first columns were labels in the index."""
-    index, frame = frame.index, frame.set_axis(frame.columns.to_flat_index(), axis=1)
+    index = frame.index
+    frame = frame.set_axis(frame.columns.to_flat_index(), axis=1)
     if is_numbered(frame) or any(
         name is not None and name in frame.columns for name in index.names
     ):

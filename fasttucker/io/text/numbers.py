@@ -1,7 +1,7 @@
 """Numbers as people write them, in both directions."""
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fasttucker.io.notes import Assumption
-from fasttucker.io.options import ReadOptions, as_list
 from fasttucker.io.text.cells import (
-    as_text,
+    Text,
+    all_text,
     cell_error,
     encode,
     is_text,
@@ -39,97 +39,109 @@ ANY_NUMBER = "|".join(_NUMBER.values())
 # Marks for provisional or estimated figures. No letter is among them that scales a number.
 SPACED_FLAG = r"(?-i: [bcdefinprsuz]{1,3}| [EPR])| ?[*†‡#]+| ?[(\[]\pL{1,2}[)\]]"
 FLAG = rf"{SPACED_FLAG}|(?-i:[eEpPrs])"
+# A reading beyond what the instrument can tell, as in <0.25.
+LIMIT = r"(?:[<>]=?|[≤≥])\s*"
 
 
-def is_missing_text(text: pa.Array, markers: Any = None) -> np.ndarray:
-    named = pa.array([str(marker).strip() for marker in as_list(markers)], pa.string())
-    return matches(text, _NOT_AVAILABLE) | np.asarray(pc.is_in(text, named))
+def is_missing_text(text: Text, markers: Sequence[str]) -> np.ndarray:
+    named = pc.is_in(text, pa.array(markers, pa.string()))
+    return matches(text, _NOT_AVAILABLE) | np.asarray(named)
 
 
-def is_marker(values: np.ndarray, markers: Any) -> np.ndarray:
-    """Where the values equal a number that the user named as missing."""
-    found = np.zeros(values.shape, bool)
-    for marker in as_list(markers):
+def without_markers(values: np.ndarray, markers: Sequence[str]) -> np.ndarray:
+    """With NaN for each number that the user named as missing."""
+    for marker in markers:
         # A Python float compares at the array's own precision.
         with contextlib.suppress(ValueError):
-            found |= values == float(marker)
-    return found
-
-
-def without_markers(values: np.ndarray, markers: Any) -> np.ndarray:
-    if markers is None or values.dtype.kind not in "biuf":
-        return values
-    return np.where(is_marker(values, markers), np.nan, values)
+            values = np.where(values == float(marker), np.nan, values)
+    return values
 
 
 def parse_numbers(
-    frame: pd.DataFrame, layout: ReadOptions, separator: str = ",", notes: list[str] | None = None
+    frame: pd.DataFrame,
+    markers: Sequence[str] = (),
+    decimal: str | None = None,
+    separator: str = ",",
+    notes: list[str] | None = None,
 ) -> tuple[np.ndarray, str]:
     """The cells as float64, NaN where missing, and the decimal mark that they use."""
     values = np.empty(frame.shape, order="F")
-    columns = [column for _, column in frame.items()]
-    texts = [k for k, column in enumerate(columns) if is_text(column)]
-    decimal = layout.decimal or "."
-    if texts:
-        parsed, decimal = _parse_text([columns[k] for k in texts], layout, separator, notes)
-        values[:, texts] = without_markers(parsed, layout.missing).reshape(len(texts), -1).T
-    for k in sorted(set(range(len(columns))) - set(texts)):
-        if columns[k].dtype.kind == "m":
-            columns[k] = columns[k].dt.total_seconds()
-        if columns[k].dtype.kind not in "biuf":
-            raise TypeError(f"column {columns[k].name!r} holds {columns[k].dtype}, not numbers")
-        precision = np.float32 if str(columns[k].dtype).lower() == "float32" else np.float64
-        typed = columns[k].to_numpy(precision, na_value=np.nan)
-        values[:, k] = without_markers(typed, layout.missing)
+    # A type at a time, as there may be thousands of columns.
+    types, distinct_types = pd.factorize(frame.dtypes)
+    texts = np.zeros(len(types), bool)
+    for number, dtype in enumerate(distinct_types):
+        part = frame.iloc[:, types == number]
+        if is_text(part.iloc[:, 0]):
+            texts |= types == number
+            continue
+        if dtype.kind == "m":
+            part = part.apply(lambda column: column.dt.total_seconds())
+        elif dtype.kind not in "biuf":
+            raise TypeError(f"column {part.columns[0]!r} holds {dtype}, not numbers")
+        precision = np.float32 if str(dtype).lower() == "float32" else np.float64
+        values[:, types == number] = without_markers(
+            part.to_numpy(precision, na_value=np.nan), markers
+        )
+    if texts.any():
+        parsed, decimal = _parse_text(frame.iloc[:, texts], markers, decimal, separator, notes)
+        values[:, texts] = without_markers(parsed, markers).reshape(texts.sum(), -1).T
     if np.isinf(values).any():
-        row, k = np.argwhere(np.isinf(values))[0]
-        raise cell_error(columns[k], row, "is infinite; leave a missing value empty")
-    return values, decimal
+        row, place = np.argwhere(np.isinf(values))[0]
+        raise cell_error(frame.iloc[:, place], row, "is infinite; leave a missing value empty")
+    return values, decimal or "."
 
 
 def _parse_text(
-    columns: list[pd.Series], layout: ReadOptions, separator: str, notes: list[str] | None
+    frame: pd.DataFrame,
+    markers: Sequence[str],
+    decimal: str | None,
+    separator: str,
+    notes: list[str] | None,
 ) -> tuple[np.ndarray, str]:
     # One decision covers all the columns: a file has one decimal mark.
-    chunks = [chunk for column in columns for chunk in as_text(column).cast(pa.string()).chunks]
-    text = pa.chunked_array(chunks, pa.string())
-    if layout.decimal == "." or (layout.decimal is None and separator != ";"):
+    text = all_text(frame)
+    if decimal == "." or (decimal is None and separator != ";"):
         with contextlib.suppress(pa.ArrowInvalid):
             _cast_plain(text[:_SAMPLE])  # Arrow is slow to fail on millions of cells.
             return _cast_plain(text), "."
 
     def error(bad: np.ndarray, problem: str) -> ValueError:
-        k, row = divmod(int(np.argmax(bad[codes])), len(columns[0]))
-        return cell_error(columns[k], row, problem)
+        place, row = divmod(int(np.argmax(bad[codes])), len(frame))
+        return cell_error(frame.iloc[:, place], row, problem)
+
+    def strip(pattern: str, marked: np.ndarray, how: str) -> Text:
+        if not marked.any():
+            return cells
+        if notes is not None:
+            count = np.count_nonzero(marked[codes])
+            example = cells[int(marked.argmax())].as_py()
+            notes.append(Assumption(f"read {count:,} numbers such as {example!r} {how}"))
+        return pc.if_else(marked, pc.replace_substring_regex(cells, pattern, ""), cells)
 
     codes, cells = encode(text)
     cells = tidy(cells)
-    missing = is_missing_text(cells, layout.missing)
+    missing = is_missing_text(cells, markers)
+    below = matches(cells, "[<≤][^-−]*") & ~missing
+    how = "as half of a lower limit, or as an upper one"
+    cells = strip(f"^{LIMIT}", matches(cells, f"{LIMIT}({ANY_NUMBER}).*") & ~missing, how)
     flagged = matches(cells, f"({ANY_NUMBER})({FLAG})") & ~missing
     # What follows every number is a unit.
-    if flagged.any() and not (flagged | missing).all():
-        if notes is not None:
-            example = cells[int(flagged.argmax())].as_py()
-            count = np.count_nonzero(flagged[codes])
-            notes.append(Assumption(f"read {count:,} numbers without their flags, as {example!r}"))
-        cells = pc.if_else(flagged, pc.replace_substring_regex(cells, f"({FLAG})$", ""), cells)
-    wrong = {mark: ~(matches(cells, _NUMBER[mark]) | missing) for mark in layout.decimal or ".,"}
+    cells = strip(f"({FLAG})$", flagged & ~(flagged | missing).all(), "without their flags")
+    wrong = {mark: ~(matches(cells, _NUMBER[mark]) | missing) for mark in decimal or ".,"}
     decimal = min(wrong, key=lambda mark: wrong[mark].sum())
     if wrong[decimal].any():
         raise error(wrong[decimal], "is not a number; if it marks a gap, name it with `missing`")
     if len(wrong) == 2 and not (wrong["."] | wrong[","]).any():
         doubtful = matches(cells, ".*[.,].*" if separator == ";" else ".*,.*") & ~missing
         if doubtful.any():
-            raise error(
-                doubtful,
-                "may hold a decimal or a thousands mark; give `decimal='.'` or `decimal=','`",
-            )
+            advice = "give `decimal='.'` or `decimal=','`"
+            raise error(doubtful, f"may hold a decimal or a thousands mark; {advice}")
     cells = pc.replace_substring_regex(cells, rf"[^\w+\-−{decimal}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
-    return _cast_plain(pc.if_else(missing, "", cells))[codes], decimal
+    return (_cast_plain(pc.if_else(missing, "", cells)) / (1 + below))[codes], decimal
 
 
-def _cast_plain(text: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def _cast_plain(text: Text) -> np.ndarray:
     blank = pc.is_in(text, _COMMON_BLANKS)
     if pc.any(blank).as_py():
         text = pc.if_else(blank, None, text)

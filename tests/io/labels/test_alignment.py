@@ -10,9 +10,6 @@ from fasttucker.io.labels.alignment import align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.options import ReadOptions
 from fasttucker.io.read import open_like
-from fasttucker.io.tables.frames import FrameSource
-from fasttucker.io.tables.wide import WideSource
-from tests.io.forms import guessed
 
 HOURS = pd.date_range("2024-01-01", periods=24 * 30, freq="h")
 TIMES = {
@@ -35,7 +32,7 @@ def wide(index, columns="ab"):
 
 def aligned(old, new, **keywords):
     fitted = ft.read(old)
-    data = open_like(new, ReadOptions(), fitted.axes, fitted.form).data
+    data = open_like(new, ReadOptions(), fitted.axes, fitted.schema).data
     return align(fitted.axes, data, **keywords), data
 
 
@@ -65,7 +62,8 @@ def test_months_that_are_dated_by_their_middles_go_on_alike(calendar):
 
 def test_a_version_1_axis_finds_its_step():
     state = ft.read(wide(TIMES["working days"][:-5])).axes[0].state()
-    del state["step"], state["zone"]
+    del state["grid"], state["zone"]
+    state["regular"] = True
     assert list(Axis.from_state(state).extended(5)) == list(TIMES["working days"][-5:])
 
 
@@ -101,14 +99,3 @@ def test_a_bare_array_has_its_rows_in_the_fitted_order():
     fitted, bare = ft.read(array), ft.read(array.values)
     alignment = align([reloaded(axis) for axis in fitted.axes], bare)
     np.testing.assert_array_equal(alignment.coordinates(bare.indices), fitted.indices)
-
-
-@pytest.mark.parametrize("settings", [{"marks": False, "add_rows": "none"}, {"interval": True}])
-def test_the_direct_route_gives_what_the_general_one_does(settings):
-    frame = wide(HOURS[[5, 0, 1, 2, 4]]).astype("float32").mask(lambda f: f % 3 < 1)
-    direct, fill = guessed(frame, **settings)
-    general = FrameSource(frame, ReadOptions())
-    assert isinstance(direct, WideSource)
-    assert direct.data.summary() == general.data.summary()
-    np.testing.assert_array_equal(direct.data.indices, general.data.indices)
-    pd.testing.assert_frame_equal(direct.filled(fill), general.filled(fill))

@@ -205,7 +205,7 @@ def test_later_steps_have_the_rows_after_the_last():
         axis.locate(pd.DataFrame({"when": ["2024-02-03"]}), ahead=True)
 
 
-@pytest.mark.parametrize("last", ["2024-04-01T00:00:00", "2024-04-01T00:00:07", "1 April"])
+@pytest.mark.parametrize("last", ["2024-04-01T00:00:00", "2024-04-01T00:00:27", "1 April"])
 def test_a_long_column_of_distinct_times_reads_like_a_short_one(last):
     minutes = np.random.default_rng(0).permutation(120_000)[:110_000]
     moments = np.datetime64("2024-01-01", "s") + 60 * minutes

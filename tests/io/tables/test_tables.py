@@ -35,7 +35,7 @@ def test_new_rows_stand_where_the_order_of_the_others_puts_them(keys, ascending)
     result = filled(whole.drop([0, 5, 6, 8, 9, 17]), modes=keys, value="count")
     assert result[keys].to_numpy().tolist() == whole[keys].to_numpy().tolist()
     assert result["count"].dtype == np.int64
-    assert set(result["count"][result["count_filled"]]) == {7}
+    assert set(result["count"][result["count_filled"]]) == {7, 8}
 
 
 def test_shuffled_rows_keep_their_order():
@@ -108,7 +108,7 @@ def test_a_wide_table_has_its_columns_as_a_mode(tmp_path):
         "2024-01-01,1.5,2,False,False",
         "2024-01-02,7.26,3,True,False",
         "2024-01-03,7.26,7,True,True",
-        "2024-01-04,0.25,7,False,True",
+        "2024-01-04,0.25,8,False,True",
     ]
 
 

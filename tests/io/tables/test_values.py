@@ -3,12 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import fasttucker as ft
 from fasttucker.io.options import Extent, ReadOptions
 from fasttucker.io.read import open_like, open_source
 from fasttucker.io.source import Fill
-from tests.io.forms import GUESS, filled, gappy, guessed, hourly, rewritten, saved
+from tests.io.forms import GUESS, dense, filled, gappy, guessed, hourly, rewritten, saved
 
 FRAME = hourly()
 SAME_SHAPE = {"marks": False, "add_rows": "none"}
@@ -26,7 +27,7 @@ def test_floats_that_happen_to_be_whole_are_not_rounded(form):
 
 def test_an_empty_column_is_not_whole(tmp_path):
     text = "site,2001,2002,2003\na,1,,3\nb,4,,\n"
-    assert rewritten(tmp_path, text, marks=False).split()[1:] == ["a,1,7.26,3", "b,4,7.26,7"]
+    assert rewritten(tmp_path, text, marks=False).split()[1:] == ["a,1,7.26,3", "b,4,7.26,8"]
 
 
 @pytest.mark.parametrize("index", [FRAME.index, range(len(FRAME)), FRAME.index.astype(str)])
@@ -57,7 +58,7 @@ def test_categories_are_coded_and_come_back_in_their_type(convert, index):
 def test_new_data_keeps_the_fitted_codes(tmp_path):
     fitted = ft.read(gappy(FRAME.assign(sky=np.where(FRAME["s0"] > 12, "sun", "fog"))))
     path = saved(tmp_path, "time,s0,s1,sky\n2023-06-01 00:00,1,2,sun\n2023-06-01 01:00,1,2,\n")
-    source = open_like(path, ReadOptions(), fitted.axes, fitted.form)
+    source = open_like(path, ReadOptions(), fitted.axes, fitted.schema)
     assert source.data.values[2] == 1
     result = source.filled(Fill(source.gaps(Extent()), np.zeros(1), (np.zeros(1),) * 2, False))
     assert result["sky"].tolist() == ["sun", "fog"]
@@ -96,7 +97,7 @@ def test_a_quantity_that_was_never_measured_stays_empty_in_new_data_too():
     given = gappy(FRAME).assign(pressure=FRAME["s0"] + 1000, snow=np.nan)
     source, fill = guessed(given, **SAME_SHAPE)
     assert source.filled(fill).isna().sum().tolist() == [0, 0, 0, len(given)]
-    new = open_like(given[:1] * np.nan, ReadOptions(), source.data.axes, source.form())
+    new = open_like(given[:1] * np.nan, ReadOptions(), source.data.axes, source.schema())
     assert new.gaps(Extent())[:, 1].tolist() == [0, 1, 2]
 
 
@@ -121,3 +122,48 @@ def test_text_in_no_order_does_not_label_the_rows():
 def test_a_lone_station_s_place_is_copied_to_new_rows():
     table = FRAME.assign(Latitude=51.5, RECORD=range(len(FRAME))).reset_index()
     assert filled(table.drop(5), marks=False).iloc[5, 1:4].tolist() == [GUESS, GUESS, 51.5]
+
+
+@pytest.mark.parametrize("limit", [8, 15], ids=["few", "most"])
+@pytest.mark.parametrize("sign", ["<", "< ", "≤"])
+def test_a_reading_below_the_detection_limit_is_kept_and_used(tmp_path, limit, sign):
+    low = gappy(FRAME)["s0"] < limit
+    given = gappy(FRAME).astype(object)
+    given.loc[low, "s0"] = f"{sign}{limit}"
+    data = ft.read(saved(tmp_path, given.to_csv()))
+    np.testing.assert_array_equal(dense(data)[:, 0], gappy(FRAME)["s0"].mask(low, limit / 2))
+    assert rewritten(tmp_path, given.to_csv(), marks=False) == given.fillna(7.3).to_csv()
+    assert filled(given, **SAME_SHAPE)["s0"].tolist() == given["s0"].fillna(GUESS).tolist()
+
+
+def test_a_column_with_too_few_values_to_validate_stays_empty():
+    given = gappy(FRAME).assign(snow=np.where(np.arange(len(FRAME)) % 100 == 5, 3.5, np.nan))
+    source, fill = guessed(given, **SAME_SHAPE)
+    assert source.filled(fill).count().tolist() == [len(FRAME), len(FRAME), 3]
+    assert "too few to validate, such as snow" in source.data.notes[0]
+    assert filled(given.rename(columns={"snow": "s2"}), **SAME_SHAPE).notna().all(axis=None)
+    assert filled(given, add_rows="all").notna().all(axis=None)
+
+
+def test_land_on_a_map_stays_empty():
+    sea = np.random.default_rng(0).normal(15, 1, (20, 4, 5))
+    sea[3, 3] = sea[:, :2, :3] = np.nan
+    coords = {"time": FRAME.index[:20], "lat": np.arange(4) / 2, "lon": np.arange(5) / 2}
+    source, fill = guessed(xr.DataArray(sea, coords), marks=False)
+    assert np.argwhere(source.filled(fill).isnull().any("time").values).max(axis=0).tolist() == [
+        1,
+        2,
+    ]
+    assert len(fill.indices) == len(source.wanted()) == 5
+
+
+@pytest.mark.parametrize("level", [0.2, 3.3, 40.5])
+def test_whole_fills_keep_each_series_total(level):
+    given = gappy(FRAME.round().astype("Int64"), every=3)
+    source = open_source(given, ReadOptions())
+    cells = source.gaps(Extent())
+    fills = source.filled(Fill(cells, np.full(len(cells), level), None, False))[given.isna()]
+    np.testing.assert_allclose(fills.sum(), level * given.isna().sum(), atol=0.5, rtol=0)
+    # A running total that stands still must not fall, and rare counts must not bunch.
+    own = fills["s0"].dropna()
+    assert own.is_monotonic_increasing if level > 1 else own.rolling(10).sum().max() <= 3

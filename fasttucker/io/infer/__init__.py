@@ -1,0 +1,1 @@
+"""All guessing: the header, what each column holds, the key, the axes and the sentinels."""

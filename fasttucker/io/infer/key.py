@@ -1,0 +1,191 @@
+"""Finding a table's key: the fewest columns that tell its rows apart."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fasttucker.io.infer.columns import Columns
+from fasttucker.io.text.categories import is_declared
+from fasttucker.io.text.cells import listing, name_key
+from fasttucker.io.text.names import TIME_WORDS, is_identifier, is_year, time_rank
+from fasttucker.io.text.numbers import parse_numbers
+from fasttucker.io.time import parts
+
+_ZONE = r"tz|tz cd|time ?zone"
+_PLACE = r"(?i)depth|dist|height|alti|elev|level|press|pos|wave|freq|age\b|^[xyz]\b|^k?m\b"
+_FEWEST_ROWS = 12
+_MOST_NUMBER_LABELS = 8
+# A label of series tells at least this share of the rows apart.
+_CLEARLY_LABELS = 0.25
+
+
+def find_key(
+    columns: Columns, values: Sequence[str], time: list[tuple[str, ...]]
+) -> list[tuple[str, ...]]:
+    """The columns of each mode, given any that are known to be `values` or `time`."""
+    others = [name for name in columns.frame.columns if name not in values]
+    # Unless it is named, some column has to be the values.
+    numeric = [name for name in (others if values else others[:-1]) if name in columns.numeric]
+    whole = [name for name in numeric if name in columns.whole and not name.isdecimal()]
+    dates = [name for name in others if columns.are_dates(name)]
+    times = _times(columns, [n for n in others if not any(n in x for x in time)], dates, time)
+    if not times:
+        timed = [name for name in numeric if name_key(name) in TIME_WORDS and name != "T"]
+        timed = timed or [n for n in whole if _are_years(columns, n)][:1]
+        times = [(name,) for name in timed]
+    clock = [name for mode in times for name in mode]
+    whole = [name for name in whole if name not in clock + dates]
+    words = [
+        name
+        for name in others
+        if name not in columns.numeric and name not in clock + dates
+        if not re.fullmatch(_ZONE, name_key(name))
+    ]
+    named = any(map(is_identifier, whole))
+    if not clock:
+        words = [name for name in words if name not in columns.gappy or is_identifier(name)]
+        few = 10 * columns.count(*words) < len(columns.frame)
+        if few and not named and whole != others[:-1] and all(_is_trait(columns, n) for n in words):
+            words = []
+    if not (words or clock or values or named):
+        if len(whole) > 1 and whole[:2] == others[:2] and _is_panel(columns, whole[:2]):
+            return [(name,) for name in whole[:2]]
+        if len(whole) > 1 and whole == others[:-1]:
+            raise ValueError(f"cannot tell whether {listing(whole)} are labels; name the `modes`")
+        return []
+    whole = sorted(whole, key=lambda name: not is_identifier(name))[:_MOST_NUMBER_LABELS]
+    key = _smallest(columns, [name for name in others if name in {*words, *whole}], clock)
+    readings = [name for name in (*values, *columns.numbers) if name not in key + clock]
+    key = _without_remarks(columns, key, clock, readings[:_MOST_NUMBER_LABELS])
+    modes = [*((name,) for name in key), *times]
+    # The time that the user named goes last.
+    return sorted(modes, key=lambda mode: (mode in time, min(map(others.index, mode))))
+
+
+def find_sequence(columns: Columns) -> tuple[list[tuple[str, ...]], bool]:
+    """The first column, if it runs one way in uneven steps, and whether it holds places or IDs."""
+    frame = columns.frame
+    name, *rest = frame.columns[:2]
+    # One of several like series is neither.
+    alike = [re.sub(r"\d+", "", own) for own in rest] in ([], [re.sub(r"\d+", "", name)])
+    if alike or name not in columns.numeric or len(frame) < _FEWEST_ROWS:
+        return [], False
+    steps = np.diff(parse_numbers(frame[[name]], columns.markers)[0][:, 0])
+    if not (np.all(steps > 0) or np.all(steps < 0)) or np.allclose(steps, steps[0], 1e-6, 0):
+        return [], False
+    return [(name,)], name not in columns.whole or bool(re.search(_PLACE, name))
+
+
+def _times(
+    columns: Columns, names: list[str], dates: list[str], given: list[tuple[str, ...]]
+) -> list[tuple[str, ...]]:
+    """The modes that are time, less any that the others determine, as a start does an end."""
+    dates = [name for name in dates if name in names]
+    clocks = [n for n in dates if re.match(r"\s*\d\d?:\d\d", str(columns.sample[n].iloc[-1]))]
+    days = [name for name in dates if name not in clocks]
+    known = dict.fromkeys(days[1:], "") | dict.fromkeys(days[:1], "date")
+    chain: list[str] = []
+    for role, name in parts.time_columns(names, known | dict.fromkeys(clocks[:1], "time")).items():
+        if not (name in dates if role == "date" else parts.holds_part(columns.sample[name], role)):
+            break
+        chain.append(name)
+    # A last part that adds nothing repeats a date, or is a reading: "min" may be the least.
+    while len(chain) > 1 and columns.count(*chain) == columns.count(*chain[:-1]):
+        is_part = name_key(chain[-1]) in TIME_WORDS or columns.count(chain[-1]) == 1
+        if is_part and chain[0] not in dates:
+            break
+        chain.pop()
+    chain = chain if len(chain) > 1 else []
+    modes: list[Any] = [(name,) for name in dates if name not in chain]
+    if chain:
+        whole = parts.group_columns(chain, columns.frame) if chain[0] not in dates else [(*chain,)]
+        modes = whole + modes if chain[0] in dates else modes + whole
+    modes = given + modes
+    for mode in modes[len(given) :][::-1]:
+        rest = [name for other in modes if other != mode for name in other]
+        if rest and columns.count(*rest) == columns.count(*rest, *mode):
+            modes.remove(mode)
+    return modes
+
+
+def _are_years(columns: Columns, name: str) -> bool:
+    years = columns.sample[name].astype(str).str.fullmatch(r"\s*(1[89]|20)\d\d(\.0)?\s*")
+    return is_year(name) and years.mean() > 0.9
+
+
+def _is_trait(columns: Columns, name: str) -> bool:
+    """Whether names fall on the rows in no order, as those of series would not."""
+    codes = columns.codes(name)
+    lag = codes.max()
+    repeats = max(np.mean(codes[1:] == codes[:-1]), np.mean(codes[lag:] == codes[:-lag]))
+    return is_declared(columns.frame[name].dtype) or (repeats < 0.9 and not is_identifier(name))
+
+
+def _is_panel(columns: Columns, names: list[str]) -> bool:
+    """Whether two columns give each row a pair of its own, and most pairs a row."""
+    rows = len(columns.frame)
+    return _FEWEST_ROWS <= rows == columns.count(*names) and _coverage(columns, names) > 0.5
+
+
+def _coverage(columns: Columns, names: list[str], clock: Sequence[str] = ()) -> float:
+    """The share of the combinations of some labels, and of the times, that has a row."""
+    sizes = math.prod(map(columns.count, names)) * columns.count(*clock)
+    return columns.count(*names, *clock) / sizes
+
+
+def _smallest(columns: Columns, key: list[str], clock: list[str]) -> list[str]:
+    """The key less each column that the others and the time determine."""
+    rows = len(columns.frame)
+    sizes = {name: columns.count(name) for name in key}
+
+    def first_to_go(name: str) -> tuple[object, ...]:
+        known = is_identifier(name) or time_rank(name) is not None
+        measured = name in columns.whole and not known
+        return (
+            sizes[name] <= 0.9 * rows,
+            not measured,
+            known,
+            sizes[name] * (1 - 2 * measured),
+            name,
+        )
+
+    most = columns.count(*key, *clock)
+    shared = [clock] * (columns.count(*clock) <= 0.9 * rows)
+    for name in sorted(key, key=first_to_go):
+        rest = [other for other in key if other != name]
+        if not (rest or clock) or columns.count(*rest, *clock) < most:
+            continue
+        # In a sparse table any column may be spare by chance, but one called "user" is a mode.
+        rivals = [[other] for other in rest] + shared
+        own_mode = is_identifier(name) and 1 < sizes[name] <= 0.9 * rows
+        if not (own_mode and all(columns.count(name, *by) > columns.count(*by) for by in rivals)):
+            key = rest
+    return key
+
+
+def _without_remarks(
+    columns: Columns, key: list[str], clock: list[str], readings: list[str]
+) -> list[str]:
+    """The key less the columns that only tell repeats of a row apart.
+
+    Taken for a label, such a column would have a series invented for each of its values.
+    """
+    for name in [name for name in key if not is_identifier(name) and len(key + clock) > 1]:
+        rest = [other for other in key if other != name]
+        count = columns.count(*rest, *clock)
+        repeats = columns.count(*key, *clock) - count
+        share = repeats / (count + repeats)
+        thin = count + repeats < count * columns.count(name) / 3
+        if share >= _CLEARLY_LABELS * (1 + thin):
+            continue
+        dense = _coverage(columns, rest, clock) > 0.5
+        differ = columns.count(*rest, *clock, *readings) - count
+        agree = differ <= repeats / 10 and columns.count(*readings) > max(count / 10, 1)
+        if dense and (agree or (name in columns.whole and share < 0.02)):
+            key = rest
+        elif dense or (name in columns.whole and share < _CLEARLY_LABELS):
+            raise ValueError(f"cannot tell whether column {name!r} is labels; name the `modes`")
+    return key

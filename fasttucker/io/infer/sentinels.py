@@ -1,0 +1,124 @@
+"""Conventional codes, such as -9999, that stand for a missing value. Any other number is data."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fasttucker.data.groups import flat_keys
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.notes import Assumption
+from fasttucker.io.options import ReadOptions
+
+_NINES = [(10**digits - 1) / 10**places for digits in range(2, 8) for places in range(digits)]
+_LIMITS = [2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)]
+# The limits of a byte, those of 16 bits in tenths, and Campbell loggers' marks.
+_OTHERS = [127, 128, 255, 3276.7, 3276.8, 6553.5, 6999, 7999]
+_CODES = np.array([code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99], np.float32)
+# netCDF's and other formats' fill values start here.
+_FILL_VALUES = np.float32(1e20)
+_MOST_VARIABLES = 1000
+_SAMPLE = 100_000
+# The name under which the codes of all variables are kept, for those that come later.
+_EVERY = ""
+
+
+def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.ndarray:
+    """Whether each entry holds a code. The codes go into the data's schema.
+
+    The rows of `mode` are the variables. Without one, the shortest mode that is not time stands in.
+    """
+    marked = np.zeros(len(data), bool)
+    if not layout.sentinels or not len(data):
+        return marked
+    known = data.schema.sentinels
+    mode = _variable_mode(data, mode)
+    # At this precision 999.9 is the same number in every file.
+    values = data.values.clip(-3e38, 3e38).astype(np.float32)
+    rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
+    # Most data has none, which a sample and the extremes show without sorting it all.
+    sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
+    if found := _codes_by_row(rows[sample], values[sample], True):
+        # What makes up most of a series, as the price of a dear product does, is no evidence.
+        series = pd.Series(values).groupby(flat_keys(data.indices, data.shape, data.series_modes))
+        usual = (series.transform("median") == values) & (series.transform("size") > 2)
+        found = _codes_by_row(rows, values, ~usual)
+    if not found and not known:
+        return marked
+    names = [_EVERY] if mode is None else [str(label) for label in data.axes[mode].labels]
+    codes = {}
+    for row, name in enumerate(names):
+        # A stretch of new data does not show a variable's range, so only plain codes are believed.
+        own = [code for code in found.get(row, ()) if not (layout.fitted and -99 < code < 999)]
+        codes[name] = sorted({*own, *known.get(name, known.get(_EVERY, ()))})
+    for code in set().union(*codes.values()):
+        marked |= (values == code) & np.array([code in own for own in codes.values()])[rows]
+    if marked.any():
+        seen = ", ".join(f"{code:.7g}" for code in np.unique(values[marked]))
+        note = f"took {marked.sum():,} values of {seen} for missing; `sentinels=False` keeps them"
+        data.notes.append(Assumption(note))
+    codes.setdefault(_EVERY, sorted(set.intersection(*map(set, codes.values()))))
+    own_mode = None if mode is None else data.axes[mode].name
+    data.schema = replace(data.schema, sentinels=codes, sentinel_mode=own_mode)
+    return marked
+
+
+def _variable_mode(data: Labelled, mode: int | None) -> int | None:
+    modes = [m for m, a in enumerate(data.axes) if not a.time and 1 < len(a) <= _MOST_VARIABLES]
+    fitted = [m for m, axis in enumerate(data.axes) if axis.name == data.schema.sentinel_mode]
+    shortest = sorted(reversed(modes), key=data.shape.__getitem__)
+    return next((own for own in (*fitted, mode, *shortest) if own is not None), None)
+
+
+def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[int, list[float]]:
+    """Each variable's codes, with those of the others that it could not hold either."""
+    negative = (values < 0) & (values == values.round())
+    if not (negative | _is_conventional(values)).any():
+        return {}
+    table = pd.DataFrame({"row": rows, "value": values, "repeats": evidence})
+    row, value, repeats = table.groupby(["row", "value"]).sum().reset_index().to_numpy(float).T
+    row = row.astype(int)
+    coded = _is_conventional(value)
+    negative = (value < 0) & (value % 1 == 0) & (np.bincount(row, value < 0)[row] <= 3)
+    low, distance, count = _outside(row, value, coded | negative, row, value)
+    # Prices end in nines.
+    prices = 2 * np.bincount(row, np.isclose(value % 1, 0.99, atol=1e-3) | (value % 10 == 9))
+    coded &= (value < 0) | (prices <= np.bincount(row))[row]
+    sure = (value <= -999) | (abs(value) >= _FILL_VALUES)
+    plain = coded & (distance > 1) & (sure | ((repeats > 1) & ((count > 1) | (value >= 9999))))
+    # A light frost is no code: -1 must stand apart from whole numbers that are never negative.
+    apart = (low - value > 5) | (np.bincount(row, value % 1 != 0)[row] > 0)
+    plain |= (negative | coded) & (value < 0) & (low >= 0) & apart & (repeats + coded > 2)
+    if not plain.any():
+        return {}
+    # Beside other codes, one that is alone or usual is believed too, unless it is all there is.
+    plain |= coded & (distance > 1) & (count > 0)
+    codes = np.unique(value[plain])
+    variables = np.unique(row)
+    far = _outside(row, value, coded | np.isin(value, codes), variables[:, None], codes)[1] > 0.2
+    far[variables.searchsorted(row[plain]), codes.searchsorted(value[plain])] = True
+    return {own: codes[at].tolist() for own, at in zip(variables, far, strict=True)}
+
+
+def _is_conventional(values: np.ndarray) -> np.ndarray:
+    return np.isin(abs(values), _CODES) | (abs(values) >= _FILL_VALUES)
+
+
+def _outside(
+    row: np.ndarray, value: np.ndarray, aside: np.ndarray, at: np.ndarray, codes: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """For the variables `at`, of the distinct values not `aside`: the least, how many times their
+    range the codes lie outside them, and their number."""
+    rest: Any = pd.Series(np.where(aside, np.nan, value)).groupby(row)
+    ends = [
+        rest.min(),
+        rest.quantile(0.005, "nearest"),
+        rest.quantile(0.995, "nearest"),
+        rest.count(),
+    ]
+    # One wild reading among many does not widen the range.
+    least, low, high, count = (np.bincount(np.unique(row), end)[at] for end in ends)
+    # A few values do not show their range, but their size hints at it.
+    spread = np.maximum(high - low, np.maximum(abs(low), abs(high)) / 2 * (count < 10)) + 1e-30
+    return least, np.nan_to_num(np.maximum(low - codes, codes - high) / spread, nan=np.inf), count

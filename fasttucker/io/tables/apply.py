@@ -1,0 +1,169 @@
+"""From a table and its schema to labelled observations."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from fasttucker.checks import MAX_MODES
+from fasttucker.data.groups import first_rows
+from fasttucker.io.infer import modes
+from fasttucker.io.infer.axes import axis_notes, build_axis, column_axis, row_axis
+from fasttucker.io.infer.margins import Encoded, rows_without_data
+from fasttucker.io.infer.sentinels import find_sentinels
+from fasttucker.io.infer.spellings import merge_spellings
+from fasttucker.io.labels.axes import Axis, Rows
+from fasttucker.io.labels.labelled import Labelled
+from fasttucker.io.options import ReadOptions
+from fasttucker.io.schema import Schema
+from fasttucker.io.text import categories
+from fasttucker.io.text.cells import cell_codes, distinct
+from fasttucker.io.text.numbers import parse_numbers
+
+_FEW_VARIABLES = 32
+_MANY_ROWS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A long or wide table, as it was read.
+
+    Attributes:
+        frame: All the rows, under distinct names in text.
+        rows: The positions in `frame` of the rows that hold data, as totals do not.
+        codes: Each such row's coordinates in the modes that columns spell.
+        values: Its numbers.
+        column_rows: If the value columns are one more mode, the last, their rows on it.
+        carried: For some columns, the positions of the cells that were copied from their subject.
+    """
+
+    frame: pd.DataFrame
+    rows: np.ndarray
+    codes: np.ndarray
+    values: np.ndarray
+    column_rows: Rows | None
+    carried: dict[str, np.ndarray]
+    data: Labelled
+
+    @property
+    def time_modes(self) -> list[int]:
+        """Those that the rows run along."""
+        return [mode for mode in self.data.time_modes if mode < self.codes.shape[1]]
+
+
+def apply_schema(
+    schema: Schema,
+    frame: pd.DataFrame,
+    margins: np.ndarray,
+    layout: ReadOptions,
+    separator: str,
+    index: pd.Index,
+) -> Table:
+    """`margins` marks rows that hold no data, and `index` counts if no column has labels."""
+    notes: list[str] = []
+    encoded = _encode(frame, schema.labels)
+    rows = np.flatnonzero(~rows_without_data(frame, encoded, schema.values, margins, notes))
+    if not len(rows):
+        raise ValueError("no row has all its labels")
+    frame, carried = _carry(schema, frame, rows, notes)
+    body = frame
+    if len(rows) < len(frame):
+        body = frame.iloc[rows]
+        encoded = _encode(body, schema.labels)
+    schema, values = _read_values(schema, body, layout, separator, notes)
+    built = _read_labels(schema, body, layout, encoded) or [row_axis(index[rows], layout)]
+    axes = [axis for axis, _ in built]
+    codes = np.stack([own for _, own in built], axis=1, dtype=np.int32)
+    if not layout.case_sensitive:
+        axes = merge_spellings(axes, codes, notes)
+    others = body[schema.others] if schema.others else body.iloc[:, :0]
+    features = modes.label_features(others, axes, codes, layout) if schema.modes else {}
+    known = ~np.isnan(values)
+    column_rows = None
+    if len(schema.values) == 1 and len(axes) > 1:
+        indices = codes if known.all() else codes[known[:, 0]]
+        mode = variables = modes.variable_mode(axes, codes, body)
+    else:
+        if len(axes) >= MAX_MODES:
+            raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")
+        axis, column_rows = column_axis(schema.values, axes, layout)
+        lines, places = np.nonzero(known)
+        indices = np.column_stack([codes[lines], column_rows[places]])
+        variables = None if axis.time else len(axes)
+        few = len(axis) <= _FEW_VARIABLES or schema.categories
+        mode = variables if len(axis) > 1 and few else None
+        axes = [axes[0].given_as(Rows(codes[:, 0])), axis] if len(axes) == 1 else [*axes, axis]
+    # Repeated coordinates are averaged only once the sentinels are out.
+    listed = Labelled(indices, values[known], axes, schema, assume_unique=True)
+    if (marked := find_sentinels(listed, variables, layout)).any():
+        values.flat[np.flatnonzero(known)[marked]] = listed.values[marked] = np.nan
+    data = Labelled(indices, listed.values, axes, listed.schema, mode)
+    data.notes = notes + listed.notes + axis_notes(axes)
+    data.features = features
+    if layout.modes is None and not layout.fitted:
+        modes.check_key(data, others)
+    return Table(frame, rows, codes, values, column_rows, carried, data)
+
+
+def _encode(frame: pd.DataFrame, names: list[str]) -> Encoded:
+    with ThreadPoolExecutor() as pool:
+        each = pool.map if len(frame) > _MANY_ROWS else map
+        return dict(zip(names, each(distinct, [frame[name] for name in names]), strict=True))
+
+
+def _carry(
+    schema: Schema, frame: pd.DataFrame, rows: np.ndarray, notes: list[str]
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """The frame with each subject's constants in all its rows, and the cells that this filled."""
+    carried = {}
+    for name, subject in schema.constants.items():
+        subjects = cell_codes(frame[subject].iloc[rows])
+        known = cell_codes(frame[name].iloc[rows], schema.missing or ()) >= 0
+        donors = first_rows(subjects[known], subjects.max() + 1)[subjects]
+        if not (filled := ~known & (donors >= 0)).any():
+            continue
+        carried[name] = rows[filled]
+        sources = np.arange(len(frame))
+        sources[carried[name]] = rows[known][donors[filled]]
+        frame = frame.assign(**{name: frame[name].iloc[sources].set_axis(frame.index)})
+        notes.append(f"copied {filled.sum():,} cells of {name!r} from rows of the same {subject!r}")
+    return frame, carried
+
+
+def _read_values(
+    schema: Schema, frame: pd.DataFrame, layout: ReadOptions, separator: str, notes: list[str]
+) -> tuple[Schema, np.ndarray]:
+    """The numbers, and the schema with their decimal mark and their categories."""
+    decimal = layout.decimal or (schema.decimal if separator == ";" else None)
+    numeric = [name for name in schema.values if name not in schema.categories]
+    values, decimal = parse_numbers(frame[numeric], layout.markers, decimal, separator, notes)
+    found = {}
+    for place, name in enumerate(schema.values if schema.categories else ()):
+        if name in schema.categories:
+            codes, found[name] = categories.encode(
+                frame[name], layout.markers, schema.categories[name]
+            )
+            values = np.insert(values, place, codes, axis=1)
+    value = schema.values[0] if len(schema.values) == 1 else "value"
+    return replace(schema, value=value, decimal=decimal, categories=found), values
+
+
+def _read_labels(
+    schema: Schema, frame: pd.DataFrame, layout: ReadOptions, encoded: Encoded
+) -> list[tuple[Axis, Rows]]:
+    built = []
+    for mode in schema.modes:
+        series = math.prod(len(encoded[name][1]) for name in schema.labels if name not in mode)
+        time = mode in schema.time if schema.time else None
+        series *= not schema.coordinate
+        built.append(build_axis(frame[list(mode)], layout, time, encoded[mode[0]], series))
+    # Beside dates, a column of years (of birth, of a model) is not a second time.
+    dated = not schema.time and any(axis.kind == "date" for axis, _ in built)
+    return [
+        (replace(axis, time=False), rows)
+        if dated and axis.kind == "number" and axis.labels[0] >= 1800
+        else (axis, rows)
+        for axis, rows in built
+    ]

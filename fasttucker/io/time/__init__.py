@@ -1,0 +1,1 @@
+"""Dates: their spellings, their calendars, and the grid that they lie on."""
