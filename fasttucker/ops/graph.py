@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fasttucker.checks import MAX_MODE_SIZE, check_whole
+from fasttucker.ops._checks import are_addressable
 
 
 class SparseRows(NamedTuple):
@@ -80,13 +81,15 @@ class Graph:
         """R links each row to its (n, k) `neighbors` and back, with weight 1."""
         n = len(neighbors)
         _check_nodes(neighbors, n, "neighbors")
-        if neighbors.is_cpu:  # TGL does this every epoch, and the kernel needs no sort.
+        lists = neighbors.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+        # TGL does this every epoch, and the kernel needs no sort.
+        if lists.is_cpu and are_addressable(lists):
             from fasttucker.kernels.cpu.graphs.union import normalised_union
 
-            matrix = SparseRows(*normalised_union(neighbors.long().contiguous()))
+            matrix = SparseRows(*normalised_union(lists))
             return cls(matrix, matrix, neighbors)
         rows = torch.arange(n, device=neighbors.device)[:, None]
-        keys = torch.cat([rows * n + neighbors, neighbors.long() * n + rows]).unique()
+        keys = torch.cat([rows * n + lists, lists * n + rows]).unique()
         matrix = cls.from_edges(torch.stack([keys // n, keys % n]), n).matrix
         return cls(matrix, matrix, neighbors)
 
@@ -102,7 +105,7 @@ class Graph:
         row_starts, columns, weights = self.matrix
         rows = torch.repeat_interleave(row_starts.diff())
         dense = weights.new_zeros(len(self), len(self))
-        return dense.index_put_((rows, columns.long()), weights, accumulate=True)
+        return dense.index_put((rows, columns.long()), weights, accumulate=True)
 
 
 def _check_nodes(nodes: Tensor, n: int, name: str) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fasttucker.checks import check_whole
 from fasttucker.ops import _backend
+from fasttucker.ops._checks import are_addressable
 from fasttucker.ops.graph import Graph
 
 
@@ -32,4 +33,18 @@ def nearest_neighbors(x: Tensor, k: int) -> Tensor:
         return x.new_empty(len(x), 0, dtype=torch.int64)
     # Dividing by the largest element first keeps the squares from overflowing or vanishing.
     unit_rows = torch.nn.functional.normalize(x / largest.where(largest > 0, 1)).contiguous()
-    return _backend.launchers("knn", x.device).nearest_neighbors(unit_rows, min(k, len(x) - 1))
+    k = min(k, len(x) - 1)
+    if not are_addressable(unit_rows):
+        return _by_sorting(unit_rows, k)
+    return _backend.launchers("knn", x.device).nearest_neighbors(unit_rows, k)
+
+
+def _by_sorting(unit_rows: Tensor, k: int) -> Tensor:
+    """In torch's own ops, which also take subclasses and the wrappers of `torch.func`."""
+    rows = torch.arange(len(unit_rows), device=unit_rows.device)
+    lists = []
+    for own in rows.split(max(1, 2**22 // unit_rows.numel())):
+        similarity = (unit_rows[own, None] * unit_rows).sum(2)
+        similarity = similarity.masked_fill(own[:, None] == rows, -torch.inf)
+        lists.append(similarity.argsort(dim=1, descending=True, stable=True)[:, :k].clone())
+    return torch.cat(lists)
