@@ -18,7 +18,9 @@ from fasttucker.training.loop import fit
 from fasttucker.training.perceptron import fit_perceptron
 
 TOLERANCE = 1e-3  # Of the largest expected value. Rounding stays far below, and a fault far above.
-_SHAPE, _RANK = (7, 11, 90), 3
+_SHAPE = (7, 11, 90)
+_RANK = 3
+_WIDE_RANK = 12
 Pairs = Iterable[tuple[Any, Any]]
 Check = Callable[[str], Pairs]
 
@@ -44,13 +46,13 @@ def _op(call: Callable[..., Tensor], tensors: list[Tensor], device: str) -> Pair
     return zip(*results, strict=True)
 
 
-def _score(tucker: bool, device: str) -> Pairs:
+def _score(tucker: bool, device: str, rank: int = _RANK, count: int = 150) -> Pairs:
     def call(library: Any, a: Tensor, b: Tensor, c: Tensor, *core: Tensor) -> Tensor:
-        indices = torch.tensor(_entries(150).indices, device=a.device)
+        indices = torch.tensor(_entries(count).indices, device=a.device)
         return (library.tucker_dot if tucker else library.cp_dot)((a, b, c), *core, indices)
 
-    shapes = [(rows, _RANK) for rows in _SHAPE]
-    return _op(call, _normal(*shapes, *[(_RANK,) * 3] * tucker), device)
+    shapes = [(rows, rank) for rows in _SHAPE]
+    return _op(call, _normal(*shapes, *[(rank,) * 3] * tucker), device)
 
 
 def _neighbors(device: str) -> Pairs:
@@ -72,11 +74,11 @@ def _convolution(device: str) -> Pairs:
     return _op(call, [h, weight], device)
 
 
-def _training(name: str, device: str) -> Pairs:
-    """Three epochs, so that a GPU also captures and replays its steps."""
-    fused = getattr(models, name)(_SHAPE, _RANK, seed=0).to(device)
-    naive = getattr(reference, name)(_SHAPE, _RANK, seed=0).double()
-    options: Any = {"epochs": 3, "batch_size": 64, "shuffle": False, "progress": False}
+def _training(name: str, device: str, rank: int = _RANK) -> Pairs:
+    """Three epochs, so that a GPU replays its steps more than once."""
+    fused = getattr(models, name)(_SHAPE, rank, seed=0).to(device)
+    naive = getattr(reference, name)(_SHAPE, rank, seed=0).double()
+    options: Any = {"epochs": 3, "batch_size": 80, "shuffle": False, "progress": False}
     found = fit(fused, _entries(100), **options)
     expected = fit(naive, _entries(100), loss=lambda p, y: (p - y).square(), **options)
     tables = zip(fused.factors, naive.factors, strict=True)
@@ -121,11 +123,15 @@ def checks(device: str) -> Iterator[tuple[str, Check]]:
     yield "cp_dot", functools.partial(_score, False)
     yield "knn_graph", _neighbors
     yield "gcn_propagate", _convolution
-    for name in ("KaBiN", "CP", *(("TGL", "NCF", "NeuMF", "CoSTCo") if device == "cpu" else ())):
+    for name in ("KaBiN", "CP", "TGL", "NCF", "NeuMF", "CoSTCo"):
         yield f"fit of {name}", functools.partial(_training, name)
     if device == "cpu":
         yield "perceptron", _perceptron
         yield "Gibbs sampler", _gibbs
+    else:  # Sizes at which the GPU's other Tucker designs serve.
+        yield "tucker_dot, scalar", functools.partial(_score, True, count=5000)
+        yield "tucker_dot, dense", functools.partial(_score, True, rank=_WIDE_RANK)
+        yield "fit of KaBiN, grouped", functools.partial(_training, "KaBiN", rank=_WIDE_RANK)
 
 
 def largest_error(pairs: Pairs) -> float:

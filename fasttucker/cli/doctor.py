@@ -48,5 +48,5 @@ def _passes(device: str, name: str, check: selfcheck.Check) -> bool:
         result = f"{error:.0e}  {'ok' if passed else 'MISMATCH'}"
     except Exception as failure:  # The other kernels' results help to find the cause.
         passed, result = False, printable(f"FAILED with {type(failure).__name__}: {failure}")
-    print(f"{device:8}{name:16}{result}", flush=True)
+    print(f"{device:8}{name:24}{result}", flush=True)
     return passed

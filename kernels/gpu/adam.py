@@ -1,18 +1,20 @@
 """Adam for all of a model's parameters in one launch, dense or by the rows of a batch."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fasttucker.kernels import spec
-from fasttucker.kernels.gpu.launch import accumulator_dtype, launch, load_widened, tile_count
+from fasttucker.kernels.gpu.launch import launch
 from fasttucker.kernels.gpu.losses import sign
+from fasttucker.kernels.gpu.sinks import Sink
+from fasttucker.kernels.gpu.tiles import load_widened, tile_count
 
 BLOCK = 256
 MEAN_DECAY, VARIANCE_DECAY = map(tl.constexpr, spec.ADAM_BETAS)
@@ -20,10 +22,11 @@ EPSILON = tl.constexpr(spec.ADAM_EPSILON)
 
 
 class Slot(NamedTuple):
-    """A parameter and its state. `gradient` is zero between steps."""
+    """A parameter and its state. `gradient` is zero between steps, in copies `stride` apart."""
 
     parameter: Any
     gradient: Any
+    stride: int
     mean: Any
     variance: Any
 
@@ -34,6 +37,7 @@ class Layout:
 
     modes: tuple[int, ...]
     widths: tuple[int, ...]
+    copies: tuple[int, ...]
     order: int
     nonnegative: bool
     block: int = BLOCK
@@ -46,11 +50,14 @@ def _update(
     mask: tl.tensor,
     rates: tl.tensor,
     decays: tl.tensor,
+    COPIES: tl.constexpr,
     SPARSE: tl.constexpr,
     NONNEGATIVE: tl.constexpr,
 ) -> None:
     parameter = load_widened(slot.parameter + cells, mask)
     gradient = load_widened(slot.gradient + cells, mask)
+    for copy in tl.static_range(1, COPIES):
+        gradient += load_widened(slot.gradient + copy * slot.stride + cells, mask)
     mean = load_widened(slot.mean + cells, mask)
     variance = load_widened(slot.variance + cells, mask)
     # In float32, 1 − 0.999 would be wrong in its fifth digit.
@@ -70,7 +77,8 @@ def _update(
     # The thread that stores a cell need not be the one that loaded it.
     tl.debug_barrier()
     tl.store(slot.parameter + cells, parameter, mask=mask)
-    tl.store(slot.gradient + cells, 0.0, mask=mask)
+    for copy in tl.static_range(COPIES):
+        tl.store(slot.gradient + copy * slot.stride + cells, 0.0, mask=mask)
     tl.store(slot.mean + cells, mean, mask=mask)
     tl.store(slot.variance + cells, variance, mask=mask)
 
@@ -114,7 +122,7 @@ def _adam_kernel(
             if LAYOUT.modes[number] >= 0:
                 cells, mask = _owned_cells(cells, mask, indices, owners, number, LAYOUT)
             _update(
-                slots[number], cells, mask, rates, decays + 2 * step,
+                slots[number], cells, mask, rates, decays + 2 * step, LAYOUT.copies[number],
                 LAYOUT.modes[number] >= 0, LAYOUT.nonnegative,
             )  # fmt: skip
 
@@ -127,43 +135,49 @@ class Adam:
 
     def __init__(
         self,
-        parameters: Sequence[Tensor],
-        modes: Sequence[int],
-        model: spec.Score,
+        trained: Sequence[tuple[Tensor, Sink, int]],
+        score: spec.Score,
         settings: spec.StepSettings,
-        run_steps: int,
+        decays: Tensor,
     ) -> None:
-        first = model.factors[0]
-        dtype = accumulator_dtype(first.dtype)
-        self.slots = tuple(
-            Slot(parameter, *(torch.zeros_like(parameter, dtype=dtype) for _ in range(3)))
-            for parameter in parameters
-        )
-        widths = tuple(
-            1 if mode < 0 else math.prod(parameter.shape[1:])
-            for parameter, mode in zip(parameters, modes, strict=True)
-        )
-        self._layout = Layout(tuple(modes), widths, len(model.factors), model.nonnegative)
-        # Triton would round Python's floats to float32.
-        self._rates = first.new_tensor([settings.lr, settings.l2], dtype=dtype)
-        self._betas = first.new_tensor(spec.ADAM_BETAS, dtype=torch.float64)
-        self._steps = torch.arange(1, run_steps + 1, device=first.device)[:, None]
-        self._decays = self._betas**self._steps
+        """`trained` has each parameter, its gradient and its mode.
 
-    def start_run(self, earlier_steps: int) -> None:
-        """Keep the step count on the device, where a CUDA graph's frozen arguments can see it."""
-        torch.pow(self._betas, self._steps + earlier_steps, out=self._decays)
+        `decays` has a row for each step of a run: the betas to the power of Adam's step count.
+        It is on the device, where the frozen arguments of a CUDA graph can see it change.
+        """
+        self.slots = tuple(
+            Slot(
+                parameter,
+                sink.cells,
+                sink.stride,
+                *(sink.cells.new_zeros(parameter.shape) for _ in range(2)),
+            )
+            for parameter, sink, _ in trained
+        )
+        self._layout = Layout(
+            modes=tuple(mode for _, _, mode in trained),
+            widths=tuple(1 if mode < 0 else math.prod(p.shape[1:]) for p, _, mode in trained),
+            copies=tuple(sink.copies for _, sink, _ in trained),
+            order=len(score.factors),
+            nonnegative=score.nonnegative,
+        )
+        # Triton would round Python's floats to float32.
+        self._rates = self.slots[0].mean.new_tensor([settings.lr, settings.l2])
+        self._decays = decays
 
     def step(self, step: int, indices: Tensor, owners: tuple[Tensor, ...]) -> None:
         """Take the run's step of that number, counted from 0, and clear the gradients."""
         layout = self._layout
-        firsts, lengths, programs = [], [], 0
-        for slot, mode, width in zip(self.slots, layout.modes, layout.widths, strict=True):
-            firsts.append(programs)
-            lengths.append(slot.parameter.numel() if mode < 0 else len(indices) * width)
-            programs += tile_count(lengths[-1], BLOCK)
+        lengths = tuple(
+            slot.parameter.numel() if mode < 0 else indices.shape[0] * width
+            for slot, mode, width in zip(self.slots, layout.modes, layout.widths, strict=True)
+        )
+        *firsts, programs = itertools.accumulate((tile_count(n, BLOCK) for n in lengths), initial=0)
+        tables = self.slots, tuple(firsts), lengths, owners, indices
         launch(
-            _adam_kernel, (programs,), indices,
-            self.slots, tuple(firsts), tuple(lengths), owners, indices,
-            self._rates, self._decays, step, layout,
-        )  # fmt: skip
+            _adam_kernel,
+            (programs,),
+            indices,
+            (*tables, self._rates, self._decays, step),
+            (layout,),
+        )

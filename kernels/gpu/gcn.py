@@ -1,8 +1,7 @@
-"""Sparse propagation over a CSR graph, with the weight product and ReLU fused in.
+"""Sparse propagation over a CSR graph, with the weight's product and gradient fused in.
 
-The edges are cut into spans of equal length. A first kernel sums, in parallel, every span that lies
-wholly inside one row, and the second adds those sums to each row's remaining edges. So a hub row
-does not hold up its program, and since nothing is added atomically, results repeat bit for bit.
+A hub row must not hold up its program. So the edges are cut into spans of equal length, and where
+a span lies wholly inside one row, a kernel of its own sums it first.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +10,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fasttucker.kernels.gpu.launch import (
+from fasttucker.kernels.gpu.launch import launch
+from fasttucker.kernels.gpu.sinks import NO_SINK, Sink, add, zeroed_sinks
+from fasttucker.kernels.gpu.tiles import (
+    MULTIPROCESSORS,
     accumulator_dtype,
-    add_product,
-    launch,
     load_widened,
     matmul_precision,
+    product,
+    relu,
+    through_relu,
     tile_count,
     tile_for,
     zeros_for,
@@ -25,21 +29,37 @@ from fasttucker.kernels.gpu.launch import (
 
 SPAN = tl.constexpr(128)
 PROBES = tl.constexpr(128)
-ROWS = tl.constexpr(16)
-# A program gathers this many values for each of its rows at once: edges × columns.
-ROW_VALUES = 128
+# A program gathers this many values at once: 32 rows × 4 edges × 16 columns, or as many.
+GATHERED = 2048
 # A wider weight is left to cuBLAS.
 WIDEST_TILE = 64
+# Beyond this, programs that sum the weight's gradient loop, and so add to it less often.
+MOST_PROGRAMS = 8 * MULTIPROCESSORS
+
+_has_hubs: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 class Source(NamedTuple):
-    """The graph and the features it gathers. Those where `gate` is not positive count as zero."""
+    """The graph and the features that it gathers. `span_sums` is None for a graph without hubs."""
 
     row_starts: Any
     columns: Any
     edge_weights: Any
     features: Any
-    gate: Any
+    span_sums: Any
+
+
+class Layer(NamedTuple):
+    """What becomes of the rows' sums. Any part may be missing.
+
+    `result` gets them, times the `weight`, and `cleared` is zeroed. In a backward pass the weight
+    is transposed, and `inputs` are the layer's, which give the weight's gradient.
+    """
+
+    result: Any
+    weight: Any
+    inputs: Any = None
+    cleared: Any = None
 
 
 @triton.jit
@@ -47,41 +67,31 @@ def _messages(
     source: Source, edges: tl.tensor, live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     senders = tl.load(source.columns + edges, mask=live, other=0).to(tl.int64)
-    cells, mask = senders * WIDTH + columns, live & (columns < WIDTH)
-    features = load_widened(source.features + cells, mask)
-    if source.gate is not None:
-        features = tl.where(load_widened(source.gate + cells, mask) <= 0, 0.0, features)
+    features = load_widened(source.features + senders * WIDTH + columns, live & (columns < WIDTH))
     return features * load_widened(source.edge_weights + edges, live).to(features.dtype)
 
 
 @triton.jit(do_not_specialize=["n", "first_stride"])
 def _spans_kernel(
-    span_sums: tl.tensor,
-    source: Source,
-    n: tl.tensor,
-    first_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    source: Source, n: tl.tensor, first_stride: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     span = tl.program_id(0).to(tl.int64)
     # Find the row of the span's first edge, narrowing the range PROBES-fold each round.
     row = span * 0
     stride = first_stride.to(tl.int64)
     while stride > 0:
-        probes = row + tl.arange(0, PROBES) * stride
-        starts = tl.load(source.row_starts + tl.minimum(probes, n))
-        row = tl.max(tl.where(starts <= span * SPAN, probes, row))
+        probes = tl.minimum(row + tl.arange(0, PROBES) * stride, n - 1)
+        row = tl.max(tl.where(tl.load(source.row_starts + probes) <= span * SPAN, probes, row))
         stride //= PROBES
     if tl.load(source.row_starts + row + 1) >= (span + 1) * SPAN:
         edges = span * SPAN + tl.arange(0, SPAN)[:, None]
         columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-        messages = _messages(source, edges, edges >= 0, columns[None, :], WIDTH)
-        tl.store(span_sums + span * WIDTH + columns, tl.sum(messages, 0), mask=columns < WIDTH)
+        total = tl.sum(_messages(source, edges, edges >= 0, columns[None, :], WIDTH), 0)
+        tl.store(source.span_sums + span * WIDTH + columns, total, mask=columns < WIDTH)
 
 
 @triton.jit
 def _row_sums(
-    span_sums: tl.tensor,
     source: Source,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -92,100 +102,124 @@ def _row_sums(
     """Tiles here are rows × edges × columns."""
     start = tl.load(source.row_starts + rows, mask=rows < n, other=0)
     stop = tl.load(source.row_starts + rows + 1, mask=rows < n, other=0)
-    first_span = (start + SPAN - 1) // SPAN
-    spans = tl.maximum(stop // SPAN - first_span, 0)
-    loose = stop - start - spans * SPAN
     lanes = tl.arange(0, EDGES)[None, :, None]
-    total = tl.full((ROWS, EDGES, columns.shape[2]), 0, span_sums.dtype.element_ty)
-    done, most = 0, tl.max(loose)
-    while done < most:
+    total = zeros_for(source.features, (rows.shape[0], EDGES, columns.shape[2]))
+    loose = (stop - start).to(tl.int32)
+    if source.span_sums is not None:
+        first_span = (start + SPAN - 1) // SPAN
+        spans = tl.maximum(stop // SPAN - first_span, 0).to(tl.int32)
+        loose -= spans * SPAN
+        for done in range(0, tl.max(spans), EDGES):
+            cells = source.span_sums + (first_span + done + lanes) * WIDTH + columns
+            total += load_widened(cells, (done + lanes < spans) & (columns < WIDTH))
+    for done in range(0, tl.max(loose), EDGES):
         edges = start + done + lanes
-        edges += tl.where(edges >= first_span * SPAN, spans * SPAN, 0)
-        total += _messages(source, edges, edges < stop, columns, WIDTH)
-        done += EDGES
-    done, most = 0, tl.max(spans)
-    while done < most:
-        cells = span_sums + (first_span + done + lanes) * WIDTH + columns
-        total += tl.load(cells, mask=(done + lanes < spans) & (columns < WIDTH), other=0.0)
-        done += EDGES
+        if source.span_sums is not None:
+            edges += tl.where(edges >= first_span * SPAN, spans * SPAN, 0)
+        total += _messages(source, edges, done + lanes < loose, columns, WIDTH)
     return tl.sum(total, axis=1)
 
 
 @triton.jit(do_not_specialize=["n"])
 def _rows_kernel(
-    sums: tl.tensor,
-    products: tl.tensor,
-    weight: tl.tensor,
-    weight_strides: tl.tuple,
-    span_sums: tl.tensor,
     source: Source,
+    layer: Layer,
+    weight_sink: Sink,
     n: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
-    EDGES: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     OUT_TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGES: tl.constexpr,
     RELU: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Store the rows' `sums`, their `products` with `weight`, or both. ReLU acts on the last."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    total = _row_sums(span_sums, source, rows[:, :, None], columns[:, None, :], n, WIDTH, EDGES)
-    if sums is not None:
-        result = _activate(total, RELU and products is None)
-        tl.store(sums + rows * WIDTH + columns, result, mask=(rows < n) & (columns < WIDTH))
-    if products is not None:
-        inputs, outputs = tl.arange(0, TILE)[:, None], tl.arange(0, OUT_TILE)[None, :]
-        cells = weight + inputs * weight_strides[0] + outputs * weight_strides[1]
-        weights = load_widened(cells, (inputs < WIDTH) & (outputs < OUT_WIDTH))
-        result = add_product(zeros_for(weight, ROWS, OUT_TILE), total, weights, PRECISION)
+    """`RELU` acts on the result. In a backward pass it is the ReLU that made the `inputs`."""
+    program = tl.program_id(0)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    outputs = tl.program_id(1) * OUT_TILE + tl.arange(0, OUT_TILE)[None, :]
+    in_weight = (columns[:, None] < WIDTH) & (outputs < OUT_WIDTH)
+    if layer.inputs is None:
+        weight_cells = columns[:, None] * OUT_WIDTH + outputs
+    else:
+        weight_cells = columns[:, None] + outputs * WIDTH
+    if layer.weight is not None:
+        weight = load_widened(layer.weight + weight_cells, in_weight)
+    by_weight = zeros_for(source.features, (OUT_TILE, TILE))
+    for block in range(program, tl.cdiv(n, ROWS), tl.num_programs(0)):
+        rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        cells = rows * OUT_WIDTH + outputs
         mask = (rows < n) & (outputs < OUT_WIDTH)
-        tl.store(products + rows * OUT_WIDTH + outputs, _activate(result, RELU), mask=mask)
+        sums = _row_sums(source, rows[:, :, None], columns[None, None, :], n, WIDTH, EDGES)
+        result = sums if layer.weight is None else product(sums, weight, PRECISION)
+        if layer.inputs is not None:
+            inputs = load_widened(layer.inputs + cells, mask)
+            by_weight += product(tl.trans(inputs), sums, PRECISION)
+        if RELU:
+            result = relu(result) if layer.inputs is None else through_relu(result, inputs)
+        if layer.result is not None:
+            tl.store(layer.result + cells, result, mask=mask)
+        if layer.cleared is not None:
+            tl.store(layer.cleared + cells, 0.0, mask=mask)
+    add(weight_sink, program, tl.trans(weight_cells), by_weight, tl.trans(in_weight))
 
 
-@triton.jit
-def _activate(values: tl.tensor, RELU: tl.constexpr) -> tl.tensor:
-    if RELU:
-        values = tl.where(values < 0, 0.0, values)  # keeps NaN, which tl.maximum drops
-    return values
+def has_hubs(row_starts: Tensor) -> bool:
+    """Whether a row could hold a whole span. The first call for a graph waits for the device.
+
+    Either answer gives the right sums, so a capture, which may not wait, assumes that one does.
+    """
+    known = _has_hubs.get(row_starts)
+    if known is None:
+        if row_starts.is_cuda and torch.cuda.is_current_stream_capturing():
+            return True
+        known = _has_hubs[row_starts] = bool((row_starts.diff() >= SPAN.value).any())
+    return known
 
 
-def _aggregate(
-    source: Source, weight: Tensor | None, relu: bool, keep_sums: bool
-) -> tuple[Tensor | None, Tensor]:
-    """Return R features, if asked to keep it, and act(R features weight)."""
+def span_sums_for(columns: Tensor, features: Tensor) -> Tensor:
+    shape = columns.shape[0] // SPAN.value, features.shape[1]
+    return features.new_empty(shape, dtype=accumulator_dtype(features.dtype))
+
+
+def writers(n: int) -> int:
+    """The most programs that add to a weight's gradient."""
+    return max(1, min(tile_count(n, 16), MOST_PROGRAMS))
+
+
+def aggregate(source: Source, layer: Layer, relu: bool, weight_sink: Sink = NO_SINK) -> None:
+    """One pass over a layer whose weight, if it has one, is at most `WIDEST_TILE` each way."""
     features = source.features
-    n, width = len(source.row_starts) - 1, features.shape[1]
-    if weight is not None and not 0 < min(weight.shape) <= max(weight.shape) <= WIDEST_TILE:
-        _, summed = _aggregate(source, None, relu=False, keep_sums=False)
-        product = _multiply(summed, weight)
-        return summed, product.relu_() if relu else product
-
+    n, width = features.shape
     tile = tile_for(width, WIDEST_TILE)
     across = tile_count(width, tile)
-    spans = len(source.columns) // SPAN.value
-    span_sums = features.new_empty((spans, width), dtype=accumulator_dtype(features.dtype))
-    stride = 1
-    while stride * PROBES.value < n:
-        stride *= PROBES.value
-    launch(_spans_kernel, (spans, across), features, span_sums, source, n, stride, width, tile)
-
-    out_width = width if weight is None else weight.shape[1]
-    result = features.new_empty((n, out_width))
-    if weight is None:
-        sums, products = result, None
-    else:
-        sums = features.new_empty((n, width)) if keep_sums else None
-        products = result
-    strides = () if weight is None else weight.stride()
+    if source.span_sums is not None:
+        stride = 1
+        while stride * PROBES.value < n:
+            stride *= PROBES.value
+        grid = source.span_sums.shape[0], across
+        launch(_spans_kernel, grid, features, (source, n, stride), (width, tile))
+    out_width = width if layer.weight is None else layer.weight.numel() // width
+    rows = 32 if tile == 16 else 16
+    programs = tile_count(n, rows)
+    if weight_sink:
+        programs = min(programs, MOST_PROGRAMS)
+    sizes = width, tile, out_width, tile_for(out_width, WIDEST_TILE), rows, GATHERED // rows // tile
+    constants = *sizes, relu, matmul_precision(features.dtype)
     launch(
-        _rows_kernel, (tile_count(n, ROWS.value), across), features,
-        sums, products, weight, strides, span_sums, source, n,
-        width, tile, ROW_VALUES // tile, out_width, tile_for(out_width, WIDEST_TILE),
-        relu, matmul_precision(features.dtype),
-    )  # fmt: skip
-    return sums, result
+        _rows_kernel,
+        (programs, across),
+        features,
+        (source, layer, weight_sink, n),
+        constants,
+        num_stages=1,
+    )
+
+
+def _source(row_starts: Tensor, columns: Tensor, edge_weights: Tensor, features: Tensor) -> Source:
+    span_sums = span_sums_for(columns, features) if has_hubs(row_starts) else None
+    return Source(row_starts, columns, edge_weights, features, span_sums)
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -202,8 +236,12 @@ def propagate(
     relu: bool,
 ) -> Tensor:
     """act(R h weight) for the CSR matrix R."""
-    source = Source(row_starts, columns, edge_weights, h.contiguous(), None)
-    return _aggregate(source, weight, relu, keep_sums=False)[1]
+    if weight is not None and max(weight.shape) > WIDEST_TILE:
+        result = _multiply(propagate(row_starts, columns, edge_weights, h, None, False), weight)
+        return result.relu_() if relu else result
+    result = h.new_empty((h.shape[0], (h if weight is None else weight).shape[1]))
+    aggregate(_source(row_starts, columns, edge_weights, h), Layer(result, weight), relu)
+    return result
 
 
 def backward(
@@ -217,12 +255,19 @@ def backward(
     needs: tuple[bool, bool],
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of h and weight, given R's transpose and, after a ReLU, the output."""
-    needs_h, needs_weight = needs[0], needs[1] and weight is not None
-    if not (needs_h or needs_weight):
-        return None, None
-    gate = None if output is None else output.contiguous()
-    source = Source(row_starts, columns, edge_weights, grad.contiguous(), gate)
-    transposed = weight.T if needs_h and weight is not None else None
-    sums, grad_h = _aggregate(source, transposed, relu=False, keep_sums=needs_weight)
-    grad_weight = _multiply(h.T, sums) if needs_weight and sums is not None else None
-    return grad_h if needs_h else None, grad_weight
+    needs_h, needs_weight = needs
+    if output is not None:  # Once here costs less than once for each edge.
+        grad = torch.ops.aten.threshold_backward.default(grad, output, 0)
+    if weight is None or max(weight.shape) > WIDEST_TILE:
+        sums = propagate(row_starts, columns, edge_weights, grad, None, False)
+        if weight is None:
+            return sums, None
+        grad_h = _multiply(sums, weight.T) if needs_h else None
+        return grad_h, _multiply(h.T, sums) if needs_weight else None
+    copies = writers(h.shape[0]) if torch.are_deterministic_algorithms_enabled() else 1
+    (sink,) = zeroed_sinks(h, [weight.shape if needs_weight else None], [copies])
+    grad_h = torch.empty_like(h) if needs_h else None
+    aggregate(
+        _source(row_starts, columns, edge_weights, grad), Layer(grad_h, weight, h), False, sink
+    )
+    return grad_h, sink.total(weight.shape).to(weight.dtype) if sink else None

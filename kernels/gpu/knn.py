@@ -5,18 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasttucker.kernels.gpu.launch import (
-    add_product,
+from fasttucker.kernels.gpu.launch import launch
+from fasttucker.kernels.gpu.tiles import (
+    MULTIPROCESSORS,
     exact_precision,
-    launch,
     load_widened,
+    product,
     tile_count,
     tile_for,
     zeros_for,
 )
 
-QUERIES = 64
-CANDIDATES = 64
+# Queries × candidates. The flat tile makes more programs, for rows too few to fill the GPU.
+SQUARE_TILE = (64, 64)
+FLAT_TILE = (16, 256)
 WIDEST_TILE = 32
 # A row's best matches are kept in registers. A larger k takes several sweeps.
 MOST_KEPT = 32
@@ -73,28 +75,25 @@ def _neighbors_kernel(
     columns = tl.arange(0, TILE)
     slots = tl.arange(0, KEPT)[None, :]
     leading = _features(table, queries, columns[None, :], n, WIDTH)
-    last = zeros_for(table, QUERIES, 1) + float("inf")
+    last = zeros_for(table, (QUERIES, 1)) + float("inf")
     last_id = queries
     found = 0
     while found < k:
         wanted = tl.minimum(k - found, KEPT)
         # An empty slot loses to any candidate, and a spare one to none.
-        kept = zeros_for(table, QUERIES, KEPT) + tl.where(
-            slots < wanted, float("-inf"), float("inf")
-        )
+        kept = zeros_for(table, (QUERIES, KEPT))
+        kept += tl.where(slots < wanted, float("-inf"), float("inf"))
         kept_ids = tl.broadcast_to(-1 - slots, (QUERIES, KEPT))
-        worst = zeros_for(table, QUERIES, 1) - float("inf")
+        worst = zeros_for(table, (QUERIES, 1)) - float("inf")
         start = 0
         while start < n:
             ids = start + tl.arange(0, CANDIDATES)[None, :]
             right = _features(table, ids, columns[:, None], n, WIDTH)
-            similarity = add_product(
-                zeros_for(table, QUERIES, CANDIDATES), leading, right, PRECISION
-            )
+            similarity = product(leading, right, PRECISION)
             for offset in range(TILE, WIDTH, TILE):
                 left = _features(table, queries, offset + columns[None, :], n, WIDTH)
                 right = _features(table, ids, offset + columns[:, None], n, WIDTH)
-                similarity = add_product(similarity, left, right, PRECISION)
+                similarity = product(left, right, PRECISION, similarity)
             eligible = (ids < n) & (ids != queries)
             if SWEEPS_AGAIN:
                 eligible &= (similarity < last) | ((similarity == last) & (ids > last_id))
@@ -114,11 +113,12 @@ def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
     """Each row's k most similar other rows, best first, with ties going to the lowest index."""
     n, width = unit_rows.shape
     neighbors = unit_rows.new_empty((n, k), dtype=torch.int64)
+    is_flat = n <= MULTIPROCESSORS * SQUARE_TILE[0] and width * unit_rows.itemsize <= 128
+    tile = FLAT_TILE if is_flat else SQUARE_TILE
     # tf32 is never used: it would change which rows are neighbours, not just round a result.
-    launch(
-        _neighbors_kernel, (tile_count(n, QUERIES),), unit_rows,
-        neighbors, unit_rows.contiguous(), n, k, width,
-        tile_for(width, WIDEST_TILE), tile_for(k, MOST_KEPT), k > MOST_KEPT,
-        QUERIES, CANDIDATES, exact_precision(unit_rows.dtype),
-    )  # fmt: skip
+    precision = exact_precision(unit_rows.dtype)
+    sizes = width, tile_for(width, WIDEST_TILE), tile_for(k, MOST_KEPT), k > MOST_KEPT, *tile
+    grid = (tile_count(n, tile[0]),)
+    arguments = neighbors, unit_rows.contiguous(), n, k
+    launch(_neighbors_kernel, grid, unit_rows, arguments, (*sizes, precision))
     return neighbors

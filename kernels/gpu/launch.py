@@ -1,10 +1,13 @@
-"""What every Triton launch shares: the device, compiler options and arithmetic precision."""
+"""Launching a kernel with little Python, now or as part of a recording."""
 
 import os
 import shutil
 import subprocess
 import sysconfig
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +15,83 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.nvidia.compiler import CUDABackend
 
-# The least that tl.dot takes along the summed axis, and that tensor cores take along the columns.
-SHORTEST_SUM = 16
-NARROWEST_TILE = 8
-
-
-def tile_for(size: int, largest: int, smallest: int = SHORTEST_SUM) -> int:
-    """The side of a tile that covers `size`, in several steps if it exceeds `largest`."""
-    return min(max(1 << (size - 1).bit_length(), smallest), largest)
-
-
-def tile_count(size: int, tile: int) -> int:
-    # triton.cdiv is a compile-time function, and costs microseconds when the host calls it.
-    return -(-size // tile)
+Launch = Callable[[], None]
+Runner = Callable[[tuple[int, ...], tuple[Any, ...]], None]  # Takes a grid and parameters.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+_runners: dict[Hashable, Runner] = {}
+_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
 
-def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    place: Tensor,
+    arguments: tuple[Any, ...],
+    constants: tuple[Hashable, ...],
+    leaves: tuple[Any, ...] = (),
+    **options: Hashable,
+) -> None:
+    """Run a kernel on the current stream of the device that holds `place`.
 
-
-def exact_precision(dtype: torch.dtype) -> str:
-    """Full accuracy for `tl.dot`: float32 goes through tensor cores as three tf32 products."""
-    return "ieee" if dtype == torch.float64 else "tf32x3"
-
-
-def matmul_precision(dtype: torch.dtype) -> str:
-    """The accuracy for `tl.dot` where it replaces a matrix product of torch's."""
-    if dtype != torch.float64 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return "tf32"
-    return exact_precision(dtype)
-
-
-def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Make the tensor's GPU current. The interpreter's CPU tensors have index −1, a no-op."""
-    return torch.cuda.device(tensor.get_device())
-
-
-def launch(kernel: Any, grid: tuple[int, ...], place: Tensor, *args: Any, **options: Any) -> None:
-    """Run a kernel on the current stream of the device that holds `place`."""
-    if not all(grid):
+    The kernel's parameters are its `arguments` and then its compile-time `constants`. A tuple
+    among the arguments holds either tuples only or none: in a mixed one, Triton 3.6 silently turns
+    an inner 1 into None. `leaves` may give the arguments flattened, which is faster to look up.
+    """
+    if 0 in grid:
         return
+    device = place.get_device()  # The interpreter's CPU tensors have −1, which changes nothing.
+    with torch.cuda.device(device):
+        run = _runner(kernel, device, leaves or arguments, arguments, constants, options)
+        recording = _recording.get()
+        if recording is None:
+            run(grid, arguments + constants)
+        else:
+            recording.append(partial(run, grid, arguments + constants))
+
+
+def record(job: Callable[[], None]) -> list[Launch]:
+    """The launches that `job` makes, compiled and loaded but not run. They keep their tensors."""
+    launches: list[Launch] = []
+    token = _recording.set(launches)
     try:
-        with on_device_of(place):
-            kernel[grid](*args, enable_fp_fusion=True, sanitize_overflow=False, **options)
+        job()
+    finally:
+        _recording.reset(token)
+    return launches
+
+
+def as_constant(value: Any) -> Any:
+    """Triton marks an argument as known at compile time, but not the things inside it."""
+    if isinstance(value, tuple):
+        return tuple(map(as_constant, value))
+    if is_dataclass(type(value)):
+        value = type(value)(**{name: as_constant(part) for name, part in vars(value).items()})
+    return tl.constexpr(value)
+
+
+def _runner(
+    kernel: Any,
+    device: int,
+    leaves: tuple[Any, ...],
+    arguments: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Runner:
+    if not isinstance(kernel, triton.JITFunction):  # Under the interpreter.
+        return lambda grid, parameters: kernel[grid](*parameters, **_OPTIONS, **options)
+    # Triton's own look-up takes longer than the launch. This key has all that it compiles in:
+    # types, alignments, and which integers are 1 or multiples of 16.
+    types = native_specialize_impl(CUDABackend, leaves, False, True, True)
+    key = kernel.fn, device, types, constants, *options.items()
+    if runner := _runners.get(key):
+        return runner
+    try:
+        parameters = arguments + as_constant(constants)
+        compiled = kernel.warmup(*parameters, grid=(1,), **_OPTIONS, **options)
+        return _runners.setdefault(key, _loaded(compiled, device))
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         if missing := _missing_build_tools():
             raise OSError(
@@ -65,39 +101,24 @@ def launch(kernel: Any, grid: tuple[int, ...], place: Tensor, *args: Any, **opti
         raise
 
 
+def _loaded(compiled: Any, device: int) -> Runner:
+    """Triton's launcher, without the hooks for its profiler."""
+    launcher = compiled.run  # Loads the kernel onto the device.
+    handles = compiled.function, compiled.packed_metadata, None, None, None
+    current_stream = triton.runtime.driver.active.get_current_stream
+
+    def run(grid: tuple[int, ...], parameters: tuple[Any, ...]) -> None:
+        x, y, *_ = *grid, 1
+        launcher(x, y, 1, current_stream(device), *handles, *parameters)
+
+    return run
+
+
 def _missing_build_tools() -> str:
-    missing, compilers = [], [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    missing = []
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         missing.append(f"a C compiler ({' or '.join(compilers)} was not found)")
     if not (header := Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")).exists():
         missing.append(f"Python's headers ({header} was not found)")
     return " and ".join(missing)
-
-
-@triton.jit
-def load_widened(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load zero where masked, and half precision as float32."""
-    values = tl.load(pointers, mask=mask, other=0.0)
-    if values.dtype != tl.float64:
-        values = values.to(tl.float32)
-    return values
-
-
-@triton.jit
-def zeros_for(table: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """An accumulator for values loaded from `table`."""
-    DTYPE: tl.constexpr = tl.float64 if table.dtype.element_ty == tl.float64 else tl.float32
-    return tl.full((HEIGHT, WIDTH), 0, DTYPE)
-
-
-@triton.jit
-def add_product(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
-    # On an H100 this shape would be a tf32 `wgmma` m64n8k8, for which Triton's issue 10629 reports
-    # illegal addresses. So few columns cost little as plain multiply-adds.
-    if left.shape[0] >= 64 and right.shape[1] < 16:
-        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
-    else:
-        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
-    return total

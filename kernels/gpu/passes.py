@@ -1,189 +1,164 @@
-"""The forward and backward passes over a batch, shared by the Tucker and CP ops and by training."""
+"""The forward and backward passes over a batch, shared by the ops and by training."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import compress
-from typing import Any
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from math import prod
+from typing import Any, ClassVar
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fasttucker.kernels.gpu.contraction import Model, locate, score
-from fasttucker.kernels.gpu.gradients import accumulate, flush, own_copy
-from fasttucker.kernels.gpu.launch import (
-    accumulator_dtype,
-    exact_precision,
-    launch,
-    load_widened,
-    matmul_precision,
-    tile_count,
-    zeros_for,
-)
-from fasttucker.kernels.gpu.plan import BLOCK, Plan, Roles, plan_for, reduced_height, roles_for
+from fasttucker.kernels.gpu.entries import Head, Job
+from fasttucker.kernels.gpu.launch import launch
+from fasttucker.kernels.gpu.sinks import Shape, zeroed_sinks
+from fasttucker.kernels.gpu.tiles import accumulator_dtype
+from fasttucker.kernels.spec import refuse_out_of_range
 
-# Enough to fill the largest GPU several times. Beyond it programs loop, and so add less often.
-MOST_PROGRAMS = 2048
-# One compiled kernel serves every batch size and index layout.
-BATCH_ARGUMENTS = ["indices", "entry_stride", "mode_stride", "count", "slopes", "targets"]
-
-
-@triton.jit
-def block_entries(block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return block.to(tl.int64) * PLAN.block + tl.arange(0, PLAN.block)[:, None]
-
-
-@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
-def _forward_kernel(
-    output: tl.tensor,
-    model: Model,
-    indices: tl.tensor,
-    entry_stride: tl.tensor,
-    mode_stride: tl.tensor,
-    count: tl.tensor,
-    PLAN: tl.constexpr,
-) -> None:
-    entries = block_entries(tl.program_id(0), PLAN)
-    rows, live = locate(model, indices, entry_stride, mode_stride, entries, count, PLAN)
-    tl.store(output + entries, score(model, rows, live, PLAN), mask=entries < count)
-    tl.device_assert(live | (entries >= count), "fasttucker: an index is out of range")
-
-
-@triton.jit
-def _backward_role(
-    gradient: tl.tensor,
-    slopes: tl.tensor,
-    model: Model,
-    indices: tl.tensor,
-    entry_stride: tl.tensor,
-    mode_stride: tl.tensor,
-    count: tl.tensor,
-    NUMBER: tl.constexpr,
-    ROLES: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> None:
-    ROLE: tl.constexpr = ROLES.each[NUMBER]
-    part = tl.program_id(0) - ROLE.first
-    if (part >= 0) & (part < ROLE.programs):
-        target = own_copy(gradient, model, ROLE, ROLES, PLAN)
-        total = zeros_for(target, ROLE.height, ROLE.tile)
-        block = tl.program_id(1).to(tl.int64)
-        while block * PLAN.block < count:
-            entries = block_entries(block, PLAN)
-            rows, live = locate(model, indices, entry_stride, mode_stride, entries, count, PLAN)
-            slope = load_widened(slopes + entries, live)
-            total = accumulate(
-                total, target, model, entries, rows, live, slope, part, ROLE, ROLES, PLAN
-            )
-            block += tl.num_programs(1)
-        flush(total, target, model, part, ROLE, PLAN)
-
-
-@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
-def _backward_kernel(
-    gradients: tl.tuple,
-    slopes: tl.tensor,
-    model: Model,
-    indices: tl.tensor,
-    entry_stride: tl.tensor,
-    mode_stride: tl.tensor,
-    count: tl.tensor,
-    ROLES: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> None:
-    """The grid is (tiles of all gradients, shares of the batch)."""
-    for role in tl.static_range(len(gradients)):
-        _backward_role(
-            gradients[role], slopes, model, indices, entry_stride, mode_stride, count,
-            role, ROLES, PLAN,
-        )  # fmt: skip
+Scratch = dict[Any, Any]
+# Copies of a gradient paid at 680 entries a row. In a small batch, summing them costs more.
+CROWDED_ROW = 400
+CROWDED_BATCH = 2**15
+LONGEST_COPIED = 2048
+# The same for a parameter that each program adds to once.
+CROWDED_WRITERS = 2048
+LARGEST_COPIED = 8192
 
 
 class Batch:
-    """A model and the entries to score, arranged for the kernels."""
+    """A job and its entries. What is in `scratch` lasts to the backward pass, or the next step."""
 
-    def __init__(
-        self,
-        indices: Tensor | None,
-        factors: Sequence[Tensor],
-        core: Tensor | None = None,
-        bias: Tensor | None = None,
-        row_biases: Sequence[Tensor] = (),
-        nonnegative: bool = False,
-    ) -> None:
-        self.first = factors[0]
+    def __init__(self, job: Job, indices: Tensor | None, scratch: Scratch | None) -> None:
+        self.job = job
         self.indices = indices
-        self.count = (self.first if indices is None else indices).shape[0]
-        self.blocks = tile_count(self.count, BLOCK)
-        sizes, ranks = zip(*(factor.shape for factor in factors), strict=True)
-        self.sizes = () if indices is None else sizes
-        model = Model(tuple(factors), self.sizes, core, bias, tuple(row_biases))
-        strides = (0, 0) if indices is None else indices.stride()
-        self.arguments = (model, indices, *strides, self.count)
-        precision = matmul_precision(self.first.dtype)
-        self.plan: Plan = plan_for(ranks, core is not None, precision, nonnegative)
+        self.scratch = {} if scratch is None else scratch
+        self.place: Tensor = job.parameters[0]
+        self.count = (self.place if indices is None else indices).shape[0]
+        if indices is not None and 0 in job.sizes:  # There is no row to stand in for a bad one.
+            refuse_out_of_range(indices, job.sizes)
+        self._strides = (0, 0) if indices is None else indices.stride()
 
-    def roles(self, needs: Sequence[bool]) -> Roles:
-        """`needs` has a flag for each of (*factors, core, bias, *row_biases)."""
-        heights = tuple(map(reduced_height, self.sizes)) or None
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        precision = exact_precision(self.first.dtype)
-        return roles_for(self.plan, tuple(needs), heights, deterministic, precision)
+    def buffer(self, name: str, size: int, zeroed: bool = False) -> Tensor:
+        """Scratch space, the same for each call with this name and size."""
+        if (name, size) not in self.scratch:
+            make = self.place.new_zeros if zeroed else self.place.new_empty
+            self.scratch[name, size] = make(size, dtype=accumulator_dtype(self.place.dtype))
+        return self.scratch[name, size]
 
-    def options_for(self, roles: Roles) -> dict[str, Any]:
-        return {"ROLES": roles, "maxnreg": self.plan.register_limit}
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *leading: Any, **options: Any) -> None:
-        launch(kernel, grid, self.first, *leading, *self.arguments, PLAN=self.plan, **options)
-
-    def forward(self) -> Tensor:
-        output = self.first.new_empty(self.count)
+    def launch(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        more: tuple[Any, ...],
+        constants: tuple[Hashable, ...],
+        **options: Hashable,
+    ) -> None:
+        job = self.job
+        rest = self.indices, *self._strides, self.count, *more
+        leaves = *job.parameters, *job.sizes, *job.head, *job.owners, *chain(*job.gradients), *rest
         # Triton compiles device assertions only with `debug`.
-        self.launch(_forward_kernel, (self.blocks,), output, debug=self.indices is not None)
-        return output
+        asserts = not job.gradients and self.indices is not None
+        launch(kernel, grid, self.place, (job, *rest), constants, leaves, debug=asserts, **options)
 
-    def backward(
-        self, grad: Tensor, shapes: Sequence[Sequence[int]], needs: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """A gradient of each given shape that is needed."""
-        dtype = accumulator_dtype(self.first.dtype)
-        sums = [self.first.new_zeros(shape, dtype=dtype) for shape in compress(shapes, needs)]
-        self.add_gradients(sums, grad.contiguous(), self.roles(needs))
-        gradients = (total.to(self.first.dtype) for total in sums)
-        return [next(gradients) if needed else None for needed in needs]
 
-    def add_gradients(self, gradients: Sequence[Tensor], slopes: Tensor, roles: Roles) -> None:
-        """Add to one gradient for each role, given the slope of the loss at each entry's score."""
-        if roles.each and self.count:
-            shares = min(self.blocks, tile_count(MOST_PROGRAMS, roles.programs))
-            with self.destinations(gradients, roles, shares) as buffers:
-                grid = (roles.programs, shares)
-                self.launch(_backward_kernel, grid, buffers, slopes, **self.options_for(roles))
+class Design:
+    """One way to compute a score, with its tiles. Its kernels take it as a compile-time constant.
 
-    @contextmanager
-    def destinations(
-        self, gradients: Sequence[Tensor], roles: Roles, shares: int
-    ) -> Iterator[tuple[Tensor, ...]]:
-        """Where a kernel writes `gradients`.
+    Designs are cached and hashed by identity, which keeps a launch cheap. Triton's disk cache
+    knows them by their `repr`, so each is a dataclass.
+    """
 
-        In deterministic mode no two programs may add to one address, so they get buffers of their
-        own, which torch then sums in a fixed order.
-        """
-        if not roles.deterministic:
-            yield tuple(gradients)
-            return
-        buffers = tuple(
-            gradient.new_zeros(shares, *gradient.shape)
-            if role.write == "reduce"
-            else gradient.new_zeros(self.count, *gradient.shape[1:])
-            for gradient, role in zip(gradients, roles.each, strict=True)
-        )
-        yield buffers
-        for gradient, buffer, role in zip(gradients, buffers, roles.each, strict=True):
-            if role.write == "reduce":
-                gradient += buffer.sum(0)
-            elif self.indices is None:
-                gradient += buffer
+    copies: ClassVar[int] = 32  # Of a crowded gradient.
+
+    def run(self, batch: Batch) -> None:
+        """Do the batch's job."""
+        raise NotImplementedError
+
+    def writers(self, count: int) -> int:
+        """How many programs add to a cell of a parameter that all entries share."""
+        return 1
+
+    def sort_keys(self, indices: Tensor, sizes: Sequence[int]) -> Tensor | None:
+        """What a training batch is best sorted by, if anything."""
+        return None
+
+
+def forward(
+    design: Design,
+    parameters: tuple[Any, ...],
+    sizes: tuple[int, ...],
+    indices: Tensor | None,
+    sigmoid: bool = False,
+    scratch: Scratch | None = None,
+) -> Tensor:
+    output = parameters[0].new_empty(sizes[0] if indices is None else indices.shape[0])
+    design.run(Batch(Job(parameters, sizes, Head(int(sigmoid), output)), indices, scratch))
+    return output
+
+
+def backward(
+    design: Design,
+    job: Job,
+    shapes: Sequence[Shape],
+    needs: Sequence[bool],
+    tables: int,
+    indices: Tensor | None,
+    scratch: Scratch | None = None,
+) -> list[Tensor | None]:
+    """The gradient of each parameter that `needs` one. Entries pick rows of the first `tables`."""
+    place = job.parameters[0]
+    needed = [shape if need else None for shape, need in zip(shapes, needs, strict=True)]
+    sinks = sinks_for(
+        design, place, needed, tables, job.head.upstream.shape[0], indices is not None
+    )
+    if any(sinks):
+        batch = Batch(job._replace(gradients=sinks), indices, scratch)
+        add_gradients(design, batch, tables, torch.are_deterministic_algorithms_enabled())
+    totals = [s.total(shape) if s else None for s, shape in zip(sinks, shapes, strict=True)]
+    if place.dtype.itemsize < 4:
+        return [None if total is None else total.to(place.dtype) for total in totals]
+    return totals
+
+
+def sinks_for(
+    design: Design,
+    place: Tensor,
+    shapes: Sequence[Shape | None],
+    tables: int,
+    count: int,
+    indexed: bool = True,
+) -> tuple[Any, ...]:
+    copies: list[int | None] = [1] * len(shapes)
+    if count >= CROWDED_BATCH and not torch.are_deterministic_algorithms_enabled():
+        for number, shape in enumerate(shapes):
+            if shape and number < tables:
+                is_crowded = shape[0] <= min(LONGEST_COPIED, count // CROWDED_ROW)
             else:
-                gradient.index_add_(0, self.indices[:, role.mode], buffer)
+                is_small = prod(shape or ()) <= LARGEST_COPIED
+                is_crowded = is_small and design.writers(count) >= CROWDED_WRITERS
+            copies[number] = design.copies if is_crowded else 1
+    if not indexed:
+        copies[:tables] = [None] * tables
+    return zeroed_sinks(place, shapes, copies)
+
+
+def add_gradients(design: Design, batch: Batch, tables: int, deterministic: bool) -> None:
+    """In deterministic mode no two programs may add to one address.
+
+    So each entry gets its own row of a table, and each program its own copy of anything else.
+    Torch then sums those in a fixed order.
+    """
+    if not deterministic:
+        design.run(batch)
+        return
+    sinks = batch.job.gradients
+    shapes: list[Any] = [sink.cells.shape if sink else None for sink in sinks]
+    shapes[:tables] = [shape and (batch.count, *shape[1:]) for shape in shapes[:tables]]
+    copies = [None] * tables + [max(1, design.writers(batch.count))] * (len(sinks) - tables)
+    private = zeroed_sinks(batch.place, shapes, copies)
+    batch.job = batch.job._replace(gradients=private)
+    design.run(batch)
+    for number, (sink, part) in enumerate(zip(sinks, private, strict=True)):
+        if sink and number < tables and batch.indices is not None:
+            sink.cells.index_add_(0, batch.indices[:, number % len(batch.job.sizes)], part.cells)
+        elif sink:
+            sink.cells.add_(part.total(shapes[number]))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.gpu.launch import on_device_of
+from fasttucker.kernels.gpu.launch import Launch, record
 
 _NON_BLOCKING = ctypes.c_uint(1)  # The stream does not wait for the default stream, nor it for us.
 _RELAXED = ctypes.c_int(2)  # The capture forbids no call, in this thread or another.
@@ -36,7 +36,10 @@ class CapturedGraph:
     """
 
     def __init__(self, job: Callable[[], None]) -> None:
-        stream, graph, self._ready = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+        self._job = job  # It keeps alive the tensors whose addresses the graph holds.
+        self._ready = ctypes.c_void_p()
+        stream = ctypes.c_void_p()
+        graph = ctypes.c_void_p()
         _call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
         try:
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.value or 0)):
@@ -60,29 +63,32 @@ class CapturedGraph:
 
 
 class Replayer:
-    """Runs each distinct job directly the first time, and as a CUDA graph from then on.
+    """Records each distinct job once, and runs it as a CUDA graph.
 
-    The first run compiles and loads every kernel, which must not happen during a capture. A job
-    may only launch kernels on tensors that outlive this object: no allocation, no copy to the host.
+    A job may allocate, but whatever is to happen in every run must be a `launch`.
     """
 
     def __init__(self, place: Tensor) -> None:
         self._place = place
-        self._seen: set[Hashable] = set()
-        self._graphs: dict[Hashable, CapturedGraph] = {}
+        self._replays: dict[Hashable, Launch] = {}
 
     def run(self, key: Hashable, job: Callable[[], None]) -> None:
         """Jobs with equal keys must make the same launches with the same arguments."""
-        if key not in self._seen:
-            job()
-            self._seen.add(key)
-            return
-        with on_device_of(self._place):
-            if key not in self._graphs:
-                self._graphs[key] = CapturedGraph(job)
-            self._graphs[key].replay()
+        with torch.cuda.device(self._place.get_device()):
+            if key not in self._replays:
+                # Recording compiles and loads the kernels, which must not happen in a capture.
+                launches = functools.partial(_launch_all, record(job))
+                self._replays[key] = (
+                    CapturedGraph(launches).replay if _has_graphs(self._place) else launches
+                )
+            self._replays[key]()
 
 
-def replayer_for(place: Tensor) -> Replayer | None:
-    """None for a tensor on the CPU, where Triton's interpreter runs the kernels."""
-    return Replayer(place) if place.is_cuda else None
+def _launch_all(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+def _has_graphs(place: Tensor) -> bool:
+    """A tensor on the CPU means that Triton's interpreter runs the kernels."""
+    return place.is_cuda

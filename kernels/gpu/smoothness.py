@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasttucker.kernels.gpu.launch import launch, load_widened, tile_count
+from fasttucker.kernels.gpu.launch import launch
+from fasttucker.kernels.gpu.tiles import load_widened, tile_count
 
 BLOCK = 256
 
@@ -26,7 +27,9 @@ def _smoothness_kernel(
     after = load_widened(factor + tl.where(cells + rank < length, cells + rank, cells), mask)
     own = load_widened(factor + cells, mask)
     if NONNEGATIVE:
-        before, own, after = tl.abs(before), tl.abs(own), tl.abs(after)
+        before = tl.abs(before)
+        own = tl.abs(own)
+        after = tl.abs(after)
     slopes = 2 * tl.load(weight) * ((own - before) + (own - after))
     tl.atomic_add(gradient + cells, slopes, mask=mask, sem="relaxed")
 
@@ -35,8 +38,6 @@ def add_smoothness_gradient(
     gradient: Tensor, factor: Tensor, weight: Tensor, nonnegative: bool
 ) -> None:
     """Not a part of Adam's launch, where other programs are overwriting the neighbours."""
-    length, rank = factor.numel(), factor.shape[1]
-    grid = (tile_count(length, BLOCK),)
-    launch(
-        _smoothness_kernel, grid, factor, gradient, factor, weight, length, rank, nonnegative, BLOCK
-    )
+    grid = (tile_count(factor.numel(), BLOCK),)
+    arguments = gradient, factor, weight, factor.numel(), factor.shape[1]
+    launch(_smoothness_kernel, grid, factor, arguments, (nonnegative, BLOCK))

@@ -1,73 +1,104 @@
 """Fused training: the data stays on the device, and the steps replay as CUDA graphs."""
 
+from collections.abc import Hashable
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 
+from fasttucker.kernels.gpu import gcn, passes
 from fasttucker.kernels.gpu.adam import Adam
-from fasttucker.kernels.gpu.launch import accumulator_dtype, tile_count
-from fasttucker.kernels.gpu.passes import Batch
-from fasttucker.kernels.gpu.replay import replayer_for
+from fasttucker.kernels.gpu.entries import Head, Job
+from fasttucker.kernels.gpu.graph_encoder import GraphEncoder, can_encode
+from fasttucker.kernels.gpu.replay import Replayer
+from fasttucker.kernels.gpu.sinks import zeroed_sinks
 from fasttucker.kernels.gpu.smoothness import add_smoothness_gradient
-from fasttucker.kernels.gpu.step import Objective, add_loss_gradients
-from fasttucker.kernels.spec import Score, StepSettings
+from fasttucker.kernels.gpu.staging import Stage
+from fasttucker.kernels.gpu.tiles import tile_count
+from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
-# A longer epoch replays one graph many times, which bounds the time and memory of a capture.
-GRAPH_STEPS = 256
-GRAPH_ENTRIES = 1 << 22
+
+def _design(score: Score, batch_size: int) -> Any:
+    return import_module(f"fasttucker.kernels.gpu.{score.family}").training_design(
+        score, batch_size
+    )
 
 
 def can_train(score: Score) -> bool:
-    return score.family in ("tucker", "cp") and score.graphs is None
+    """Unless a layer is too wide for a program's registers."""
+    return _design(score, 1) is not None and (score.graphs is None or can_encode(score))
 
 
 class FusedTrainer:
-    """A `spec.Trainer`. Each run of steps reads its entries from one fixed staging buffer."""
+    """See `spec.Trainer`."""
 
     def __init__(
         self, score: Score, indices: np.ndarray, values: np.ndarray, settings: StepSettings
     ) -> None:
-        first = score.factors[0]
-        device, dtype = first.device, accumulator_dtype(first.dtype)
-        self._score, self._settings = score, settings
-        self._indices = torch.tensor(np.ascontiguousarray(indices), device=device)
-        planes = np.ascontiguousarray(np.atleast_2d(values.T))  # The targets, and any weights.
-        self._values = torch.tensor(planes, dtype=dtype, device=device)
+        first = score.factors[0].detach()
+        sizes = tuple(len(factor) for factor in score.factors)
+        self._score = score
+        self._stage = Stage(indices, values, first, settings)
+        self._design: passes.Design = _design(score, self._stage.batch_size)
+        self._keys = self._design.sort_keys(self._stage.indices, sizes)
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._tables = len(score.factors) + len(score.row_tables)
+        self._scratch: passes.Scratch = {}
+        self._replayer = Replayer(first)
 
-        self._batch_size = min(settings.batch_size, len(values))
-        run_steps = min(GRAPH_STEPS, tile_count(GRAPH_ENTRIES, self._batch_size))
-        self._staged_indices = torch.empty_like(self._indices[: run_steps * self._batch_size])
-        self._staged_values = torch.empty_like(self._values[:, : run_steps * self._batch_size])
-        self._slopes = self._values.new_empty(self._batch_size)
-        self._objective = Objective(
-            scale=self._values.new_tensor([settings.loss_scale]),
-            losses=self._values.new_zeros(self._batch_size, dtype=torch.float64),
-            owners=tuple(self._indices.new_zeros(len(f)) for f in score.factors if settings.sparse),
-        )
-
-        modes = range(len(score.factors)) if settings.sparse else [-1] * len(score.factors)
-        self._core, self._bias = score.shared or (None, None)
-        candidates = [
-            *zip(score.factors, modes, strict=True),
-            (self._core, -1),
-            (self._bias, -1),
-            *zip(score.row_tables, modes, strict=False),
+        parameters = (*score.factors, *score.row_tables, *score.shared)
+        self._sinks = self._sinks_for(parameters)
+        trained = [
+            (
+                parameter,
+                sink,
+                number % len(sizes) if settings.sparse and number < self._tables else -1,
+            )
+            for number, (parameter, sink) in enumerate(zip(parameters, self._sinks, strict=True))
+            if sink
         ]
-        self._needs = [tensor is not None and tensor.requires_grad for tensor, _ in candidates]
-        trained = [(t, mode) for t, mode in candidates if t is not None and t.requires_grad]
-        self._adam = Adam(
-            [t for t, _ in trained], [mode for _, mode in trained], score, settings, run_steps
-        )
+        self._adam = Adam(trained, score, settings, self._stage.decays)
         self._smoothed = [
-            (slot, self._values.new_tensor([weight]))
-            for factor, weight in zip(score.factors, settings.smoothness, strict=False)
-            for slot in self._adam.slots
-            if weight and slot.parameter is factor
+            (sink.cells, factor, first.new_tensor([weight]))
+            for sink, factor, weight in zip(
+                self._sinks, score.factors, settings.smoothness, strict=False
+            )
+            if sink and weight
         ]
-        self._generator = torch.Generator(device)
-        self._replayer = replayer_for(first)
+        head = Head(
+            sigmoid=int(score.sigmoid and not LOSSES[settings.loss].takes_logits),
+            loss=tl.constexpr(settings.loss),
+            scale=first.new_tensor([settings.loss_scale]),
+            sums=first.new_zeros(self._stage.batch_size, dtype=torch.float64),
+        )
+        owners = tuple(self._stage.indices.new_zeros(size) for size in sizes if settings.sparse)
+        self._job = Job(parameters, sizes, head, self._sinks, owners)
+        self._encoders: list[GraphEncoder] = []
+        if score.graphs:
+            self._encoders = list(map(GraphEncoder, score.factors, score.shared))
+            self._job = self._job._replace(
+                parameters=tuple(encoder.output for encoder in self._encoders),
+                gradients=tuple(encoder.output_sink for encoder in self._encoders),
+            )
+
+    def _sinks_for(self, parameters: tuple[Any, ...]) -> tuple[Any, ...]:
+        first = parameters[0]
+        shapes = [p.shape if p is not None and p.requires_grad else None for p in parameters]
+        if not self._score.graphs:
+            return passes.sinks_for(
+                self._design, first, shapes, self._tables, self._stage.batch_size
+            )
+        copies = [gcn.writers(len(f)) if self._deterministic else 1 for f in self._score.factors]
+        return zeroed_sinks(first, shapes, [1] * self._tables + copies)
+
+    def moments(self, param: Tensor) -> list[Tensor]:
+        """Adam's two for a trained parameter."""
+        (slot,) = (slot for slot in self._adam.slots if slot.parameter is param)
+        return [slot.mean, slot.variance]
 
     def state(self) -> dict[str, Tensor]:
         slots = list(enumerate(self._adam.slots))
@@ -78,51 +109,37 @@ class FusedTrainer:
 
     @torch.no_grad()
     def run_epoch(self, epoch: int) -> float:
-        total, run_length = len(self._indices), len(self._staged_indices)
-        order = self._order(epoch)
-        earlier_steps = epoch * tile_count(total, self._batch_size)
-        self._objective.losses.zero_()
-        for start in range(0, total, run_length):
-            chosen = order[start : start + run_length]
-            count = len(chosen)
-            torch.index_select(self._indices, 0, chosen, out=self._staged_indices[:count])
-            for plane, staged in zip(self._values, self._staged_values, strict=True):
-                torch.index_select(plane, 0, chosen, out=staged[:count])
-            self._adam.start_run(earlier_steps + start // self._batch_size)
-            # Deterministic steps allocate and sort through torch, which a capture may not do.
-            if self._replayer is None or torch.are_deterministic_algorithms_enabled():
-                self._run_steps(count)
+        stage = self._stage
+        schedule = self._score.graphs
+        steps = tile_count(stage.total, stage.batch_size)
+        period = (schedule and schedule.every) or steps
+        order = stage.order(epoch, self._keys)
+        self._job.head.sums.zero_()
+        graphs: Hashable = None
+        step = 0
+        while step < steps:
+            if schedule and step % period == 0:
+                graphs = tuple(map(GraphEncoder.use_graph, self._encoders, schedule.rebuild()))
+            taken = min(stage.run_steps, period - step % period)
+            chosen = order[step * stage.batch_size : (step + taken) * stage.batch_size]
+            stage.fill(chosen, epoch * steps + step)
+            if self._deterministic:  # Torch sums the gradients then, which cannot be recorded.
+                self._run_steps(len(chosen))
             else:
-                self._replayer.run(count, partial(self._run_steps, count))
-        return self._objective.losses.sum().item() / total
-
-    def _order(self, epoch: int) -> Tensor:
-        total, device = len(self._indices), self._values.device
-        dtype = torch.int32 if total < 2**31 else torch.int64
-        if not self._settings.shuffle:
-            return torch.arange(total, dtype=dtype, device=device)
-        seeds = np.random.SeedSequence([self._settings.seed, epoch])
-        self._generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
-        return torch.randperm(total, generator=self._generator, dtype=dtype, device=device)
+                self._replayer.run((len(chosen), graphs), partial(self._run_steps, len(chosen)))
+            step += taken
+        return self._job.head.sums.sum().item() / stage.total
 
     def _run_steps(self, count: int) -> None:
         """Train on the first `count` staged entries."""
-        score = self._score
-        gradients = [slot.gradient for slot in self._adam.slots]
-        batches = zip(
-            self._staged_indices[:count].split(self._batch_size),
-            self._staged_values[:, :count].split(self._batch_size, dim=1),
-            strict=True,
-        )
-        for step, (indices, (targets, *weights)) in enumerate(batches):
-            objective = self._objective._replace(weights=weights[0] if weights else None)
-            batch = Batch(
-                indices, score.factors, self._core, self._bias, score.row_tables, score.nonnegative
-            )
-            roles = batch.roles(self._needs)
-            add_loss_gradients(
-                gradients, roles, batch, targets, objective, self._settings.loss, self._slopes
-            )
-            for slot, weight in self._smoothed:
-                add_smoothness_gradient(slot.gradient, slot.parameter, weight, score.nonnegative)
-            self._adam.step(step, indices, objective.owners)
+        for step, (indices, targets, *weights) in enumerate(self._stage.batches(count)):
+            for encoder in self._encoders:
+                encoder.forward()
+            head = self._job.head._replace(targets=targets, weights=weights[0] if weights else None)
+            batch = passes.Batch(self._job._replace(head=head), indices, self._scratch)
+            passes.add_gradients(self._design, batch, self._tables, self._deterministic)
+            for mode, encoder in enumerate(self._encoders):
+                encoder.backward(self._sinks[mode], self._sinks[self._tables + mode])
+            for gradient, factor, weight in self._smoothed:
+                add_smoothness_gradient(gradient, factor, weight, self._score.nonnegative)
+            self._adam.step(step, indices, self._job.owners)

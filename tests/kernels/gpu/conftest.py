@@ -3,6 +3,8 @@ import importlib.util
 import pytest
 import torch
 
+from bench.gpu.designs import DESIGN_FOR, forced
+
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*.py"]
 
 
@@ -14,17 +16,25 @@ def backend(backend):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernels launched from Python so far."""
-    from triton.runtime.jit import KernelInterface
+    """The names of the kernels launched or recorded from Python so far."""
+    from fasttucker.kernels.gpu import launch
 
-    names, original = [], KernelInterface.__getitem__
+    names = []
+    original = launch._runner
 
-    def noting(kernel, grid):
-        names.append(kernel.fn.__name__)
-        return original(kernel, grid)
+    def noting(kernel, *arguments):
+        names.append(kernel.fn.__name__.strip("_").removesuffix("_kernel"))
+        return original(kernel, *arguments)
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", noting)
+    monkeypatch.setattr(launch, "_runner", noting)
     return names
+
+
+@pytest.fixture(params=["unrolled", "scalar", "grouped", "dense"])
+def design(request, monkeypatch):
+    """Has one of the Tucker designs serve whatever sizes come."""
+    monkeypatch.setattr(DESIGN_FOR, forced(request.param))
+    return request.param
 
 
 @pytest.fixture

@@ -13,6 +13,9 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
+from triton.runtime.jit import mangle_type
+
+from fasttucker.kernels.gpu import launch
 
 USER_STREAM = 0x7700000000
 _REPORT = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -23,18 +26,23 @@ def _leaves(value, kind, path):
     if not isinstance(kind, tuple):
         yield value, kind, path
         return
+    assert len({isinstance(part, tuple) for part in kind}) < 2, "see `launch`"
     for place, pair in enumerate(zip(value, kind, strict=True)):
         yield from _leaves(*pair, (*path, place))
 
 
 def _expected_parameters(kernel, arguments):
-    """As bytes. An argument that the launcher leaves out must have been compiled in."""
-    for place, (name, kinds) in enumerate(kernel.src.signature.items()):
-        for value, kind, path in _leaves(arguments[name], kinds, (place,)):
+    """As bytes. What the kernel has compiled in, such as an alignment, must hold for these too."""
+    pairs = zip(kernel.src.signature.items(), arguments, strict=True)
+    for place, ((name, kinds), argument) in enumerate(pairs):
+        for value, kind, path in _leaves(argument, kinds, (place,)):
+            number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+            assert not kernel.src.attrs.get(path) or number % 16 == 0, (kernel.name, name)
             if kind == "constexpr":
-                assert kernel.src.constants[path] == value, (kernel.name, name)
+                compiled_in = launch.as_constant(kernel.src.constants[path])
+                assert repr(compiled_in) == repr(launch.as_constant(value)), (kernel.name, name)
             elif isinstance(value, torch.Tensor):
-                assert kind.startswith("*"), (kernel.name, name)
+                assert kind == mangle_type(value), (kernel.name, name)
                 yield struct.pack("P", value.data_ptr())
             else:
                 yield struct.pack(_FORMATS[kind], value)
@@ -64,8 +72,8 @@ class StandIn:
         triton.runtime.driver.set_active(driver)
         torch.cuda.ExternalStream, torch.cuda.stream = int, self._on_stream
         torch.cuda.current_stream = lambda: SimpleNamespace(cuda_stream=self._streams[-1])
-        self._run = triton.JITFunction.run
-        triton.JITFunction.run = lambda *args, **options: self._checked_run(*args, **options)
+        self._loaded = launch._loaded
+        launch._loaded = self._checked_runner
 
     @contextlib.contextmanager
     def _on_stream(self, stream):
@@ -85,16 +93,20 @@ class StandIn:
             first, second = shape[5], 0
         self.calls.append((call.decode(), first or 0, second or 0))
 
-    def _checked_run(self, function, *args, grid, warmup, **options):
-        kernel = self._run(function, *args, grid=grid, warmup=True, **options)
-        declared = re.search(r"(?s)\.entry \w+\((.*?)\)", kernel.asm["ptx"])[1]
-        self._sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
-        self._received = None
-        self._run(function, *args, grid=grid, warmup=False, **options)
-        arguments = dict(zip(function.arg_names, args, strict=False)) | options
-        scratch = [bytes(8)] * 2  # Triton's own two buffers, which our kernels do not use.
-        shape = [*(*grid, 1, 1)[:3], 32 * kernel.metadata.num_warps, kernel.metadata.shared]
-        expected = shape, [*_expected_parameters(kernel, arguments), *scratch]
-        assert self._received == expected, (kernel.name, self._received, expected)
-        assert self.calls[-1] == ("launch", self._streams[-1], 0)
-        self.kernels.append(kernel)
+    def _checked_runner(self, kernel, device):
+        run = self._loaded(kernel, device)
+
+        def checked(grid, arguments):
+            declared = re.search(r"(?s)\.entry \w+\((.*?)\)", kernel.asm["ptx"])[1]
+            bits = re.findall(r"\.param \.[a-z](\d+)", declared)
+            self._sizes = [int(each) // 8 for each in bits]
+            self._received = None
+            run(grid, arguments)
+            scratch = [bytes(8)] * 2  # Triton's own two buffers, which our kernels do not use.
+            shape = [*(*grid, 1, 1)[:3], 32 * kernel.metadata.num_warps, kernel.metadata.shared]
+            expected = shape, [*_expected_parameters(kernel, arguments), *scratch]
+            assert self._received == expected, (kernel.name, self._received, expected)
+            assert self.calls[-1] == ("launch", self._streams[-1], 0)
+            self.kernels.append(kernel)
+
+        return checked

@@ -54,7 +54,9 @@ class Audit:
             raise UnsafeLaunch("a launch reads what it adds to")
         if _is_shared(stores[0], np.concatenate([loads, stores, adds], axis=1)):
             raise UnsafeLaunch("a program stores where another reads or writes")
-        if torch.are_deterministic_algorithms_enabled() and len(set(adds[0])) < adds.shape[1]:
+        # A program's loop adds in order, since each pass gives an address to the same thread.
+        repeats = any(len(set(each[0])) < each.shape[1] for each in self.accesses["add"])
+        if torch.are_deterministic_algorithms_enabled() and (repeats or _is_shared(adds[0], adds)):
             raise UnsafeLaunch("the order of atomic additions decides the result")
 
 

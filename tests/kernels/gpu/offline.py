@@ -6,6 +6,7 @@ prints a line of JSON for each kernel. Without cases it takes every rank from 5 
 process in which the interpreter is off.
 """
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -17,83 +18,103 @@ import numpy as np
 import torch
 import triton
 
-from fasttucker.kernels.gpu import cp, gcn, knn, replay, training, tucker
-from fasttucker.kernels.spec import LOSSES, Score, StepSettings
+import fasttucker as ft
+from fasttucker.kernels.gpu import cp, gcn, knn, network, replay, training, tucker
+from fasttucker.kernels.spec import LOSSES, GraphSchedule, StepSettings
 from tests.kernels.gpu.driver import StandIn
 
 SIZES = (30, 30, 1464, 7, 200, 64)
-EVERY_RANK = [f"tucker-{rank}{job}" for rank in range(5, 33) for job in ("", "-fit")]
+EVERY_RANK = [
+    f"tucker-{rank}{job}"
+    for rank in range(5, 33)
+    for job in ("", "-big", "-big-large", "-fit", "-fit-big")
+]
 DTYPES = {"f64": torch.float64, "bf16": torch.bfloat16, "f16": torch.float16}
+MODELS = {"tucker": "KaBiN", "cp": "CP", "tgl": "TGL"}
+MODELS |= {name.lower(): name for name in ("NCF", "NeuMF", "CoSTCo")}
 
 
-def run_op(family, ranks, flags, dtype):
-    sizes = [1024 if flags & {"large", "direct"} else size for size in SIZES]
-    factors = [
-        torch.zeros(size, rank, dtype=dtype) for size, rank in zip(sizes, ranks, strict=False)
-    ]
-    indices = None if "direct" in flags else torch.zeros(1024, len(ranks), dtype=torch.int64)
-    grad = torch.zeros(1024, dtype=dtype)
-    if family == "cp":
+def model_for(name, ranks, flags, count, dtype):
+    sizes = [count if flags & {"large", "direct"} else size for size in SIZES[: len(ranks)]]
+    options = {"biases": True, "nonnegative": True} if "biases" in flags else {}
+    return getattr(ft, MODELS[name])(sizes, ranks, seed=0, **options).to(dtype)
+
+
+def run_op(score, flags, count):
+    factors = [factor.detach() for factor in score.factors]
+    indices = None if "direct" in flags else torch.zeros(count, len(factors), dtype=torch.int64)
+    grad = factors[0].new_zeros(count)
+    needs = [True] * len(score.parameters)
+    if score.family == "cp":
         cp.forward(factors, indices)
-        cp.backward(grad, factors, indices, [True] * len(ranks))
+        cp.backward(grad, factors, indices, needs)
+    elif score.family == "network":
+        network.forward(score.structure, score.parameters, indices)
+        network.backward(grad, score.structure, score.parameters, indices, needs)
     else:
-        core = torch.zeros(ranks, dtype=dtype)
-        tucker.forward(factors, core, indices, grad[:1])
-        tucker.backward(grad, factors, core, indices, [True] * (len(ranks) + 2))
+        core, bias = score.shared
+        squashed = tucker.forward(factors, core, indices, bias, True)
+        tucker.backward(grad, factors, core, indices, needs, squashed)
 
 
-def run_fit(family, ranks, flags, dtype):
-    def parameter(*shape):
-        return torch.zeros(shape, dtype=dtype, requires_grad=True)
-
-    factors = tuple(map(parameter, SIZES, ranks))
-    if family == "cp":
-        row_biases = tuple(parameter(len(factor)) for factor in factors if "biases" in flags)
-        score = Score("cp", factors, row_biases, nonnegative="biases" in flags)
-    else:
-        score = Score("tucker", factors, shared=(parameter(*ranks), parameter(1)))
-    batch_size = 65536 if "big" in flags else 1024
+def run_fit(score, flags, count):
+    order = len(score.factors)
     settings = StepSettings(
-        batch_size,
+        count,
         lr=1e-3,
         l2=0.0,
         loss=next(iter(flags & set(LOSSES)), "mse"),
         loss_scale=1.0,
-        smoothness=(float("smooth" in flags), *[0.0] * (len(ranks) - 1)),
+        smoothness=(float("smooth" in flags), *[0.0] * (order - 1)),
         sparse="sparse" in flags,
         shuffle=False,
         seed=0,
     )
-    indices = np.zeros((batch_size, len(ranks)), np.int32)
-    values = np.ones((batch_size, 2) if "weights" in flags else batch_size)
-    training.replayer_for = replay.Replayer
+    if score.graphs:
+        graphs = [graph_of(len(factor), flags, factor.dtype) for factor in score.factors]
+        score = dataclasses.replace(score, graphs=GraphSchedule(lambda: graphs, None))
+    indices = np.zeros((count, order), np.int32)
+    values = np.ones((count, 2) if "weights" in flags else count)
+    replay._has_graphs = lambda place: True
     trainer = training.FusedTrainer(score, indices, values, settings)
-    for epoch in range(3 if "replay" in flags else 1):
+    for epoch in range(2 if "replay" in flags else 1):
         trainer.run_epoch(epoch)
 
 
-def run_gcn(width, out_width, dtype):
-    graph = torch.arange(257), torch.zeros(256, dtype=torch.int32), torch.ones(256, dtype=dtype)
-    h, weight = torch.zeros(256, width, dtype=dtype), torch.zeros(width, out_width, dtype=dtype)
+def graph_of(rows, flags, dtype):
+    starts = torch.arange(rows + 1) * (200 if "hubs" in flags else 1)
+    edges = int(starts[-1])
+    return starts, torch.zeros(edges, dtype=torch.int32), torch.ones(edges, dtype=dtype)
+
+
+def run_gcn(width, out_width, flags, dtype):
+    graph = graph_of(256, flags, torch.promote_types(dtype, torch.float32))
+    h = torch.zeros(256, width, dtype=dtype)
+    weight = torch.zeros(width, out_width, dtype=dtype)
     output = gcn.propagate(*graph, h, weight, True)
     gcn.backward(output, *graph, h, weight, output, (True, True))
 
 
 def run_case(case):
-    """A name, then sizes and flags: "tucker-4-9-33-f64", "cp-10-fit-huber", "gcn-16-16"."""
+    """A name, then sizes and flags: "tucker-4-9-33-f64", "cp-10-fit-huber", "gcn-16-16".
+
+    A "big" batch has 2¹⁸ entries and not 1,024. With "large", no mode has fewer rows.
+    """
     name, *words = case.split("-")
     numbers = [int(word) for word in words if word.isdigit()]
     flags = set(words)
     dtype = next((DTYPES[word] for word in words if word in DTYPES), torch.float32)
+    count = 2**18 if "big" in flags else 1024
     torch.use_deterministic_algorithms("deterministic" in flags)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
     if name == "knn":
-        knn.nearest_neighbors(torch.zeros(256, numbers[0], dtype=dtype), numbers[1])
+        knn.nearest_neighbors(torch.zeros(count, numbers[0], dtype=dtype), numbers[1])
     elif name == "gcn":
-        run_gcn(*numbers, dtype)
+        run_gcn(*numbers, flags, dtype)
     else:
         ranks = numbers * 3 if len(numbers) == 1 else numbers
-        (run_fit if "fit" in flags else run_op)(name, ranks, flags, dtype)
+        score = model_for(name, ranks, flags, count, dtype).fused_score()
+        (run_fit if "fit" in flags else run_op)(score, flags, count)
 
 
 def describe(kernel):
@@ -104,10 +125,12 @@ def describe(kernel):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {
-        "kernel": kernel.name,
+        "kernel": kernel.name.strip("_").removesuffix("_kernel"),
         "registers": int(registers),
         "spilled_bytes": int(stack),
         "shared_bytes": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
+        "vector_atomics": bool(re.search(r"(atom|red)\.\S*v4\.f32", kernel.asm["ptx"])),
         "asserts": "__assertfail" in kernel.asm["ptx"],
         "tensor_cores": sorted(
             set(re.findall(r"(w?g?mma)\.\S*?(m\d+n\d+k\d+)", kernel.asm["ptx"]))

@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction
 
 import fasttucker as ft
-from fasttucker.kernels.gpu import replay, step, training
+from fasttucker.kernels.gpu import launch, passes, replay, staging, training
 from fasttucker.kernels.spec import StepSettings
 from tests.cases import unit_data
 from tests.training.test_steps import check
 
 SHAPE = (7, 11, 90)
 BIASED = {"biases": True, "nonnegative": True}
-both_models = pytest.mark.parametrize(("name", "build"), [("KaBiN", {}), ("CP", BIASED)])
 
 
 def trainer_for(model, data, batch_size=32, lr=0.05, shuffle=True, seed=0):
@@ -22,26 +20,112 @@ def trainer_for(model, data, batch_size=32, lr=0.05, shuffle=True, seed=0):
     return training.FusedTrainer(model.fused_score(), data.indices, data.values, settings)
 
 
-@both_models
+def started(model):
+    model.started.fill_(True)
+    for factor in model.factors:
+        factor.detach().sub_(0.4)  # So that the ReLU matters.
+
+
+def check_briefly(name, device, build=(), count=70, **options):
+    options = {"epochs": 1, "batch_size": 40, "l2": 1e-3} | options
+    if name == "CoSTCo":
+        options["prepare"] = lambda model: model.start_at(0.5)
+    return check(name, device, unit_data(SHAPE, count), build, **options)
+
+
+STEPS = {
+    "unrolled": ["unrolled"],
+    "scalar": ["scalar_backward"],
+    "grouped": ["slices", "grouped", "slices"],
+    "dense": ["pack", "dense_rows", "dense_finish", "dense_rows", "dense_rows", "dense_core"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("KaBiN", {"sparse": True, "weights": np.arange(70) % 4, "dtype": torch.float32}),
+        ("Tucker", {"smoothness": {0: 0.01}, "loss": "huber"}),
+    ],
+)
+def test_each_design_follows_adam(device, design, launches, name, options):
+    check_briefly(name, device, **options)
+    step = [*STEPS[design], *["smoothness"] * ("smoothness" in options), "adam"]
+    assert launches == ["stage", *step, *step]
+
+
+@pytest.mark.parametrize("frozen", ["factors.0", "core"])
+def test_each_design_leaves_frozen_parameters(device, design, frozen):
+    check_briefly("KaBiN", device, prepare=lambda m: m.get_parameter(frozen).requires_grad_(False))
+
+
+@pytest.mark.parametrize("design", ["grouped"], indirect=True)
+def test_grouped_batches_are_sorted_and_keep_their_entries(device, design):
+    data = unit_data(SHAPE, 100)
+    trainer = trainer_for(ft.KaBiN(SHAPE, 3, seed=0).to(device), data)
+    orders = [trainer._stage.order(3, keys).cpu().split(32) for keys in (trainer._keys, None)]
+    for found, shuffled in zip(*orders, strict=True):
+        assert (np.diff(data.indices[found, 0]) >= 0).all()
+        assert sorted(found) == sorted(shuffled)
+
+
 @pytest.mark.parametrize("sparse", [False, True])
-def test_batches_too_large_for_one_launch(device, monkeypatch, launches, name, build, sparse):
-    monkeypatch.setattr(step, "ONE_WAVE", 0)
-    check(name, device, unit_data(SHAPE, 150), build, epochs=1, batch_size=100, sparse=sparse)
-    assert launches == ["_slopes_kernel", "_backward_kernel", "_adam_kernel"] * 2
+@pytest.mark.parametrize("name", ["CP", "NCF", "NeuMF", "CoSTCo"])
+def test_a_step_is_two_launches(device, launches, name, sparse):
+    check_briefly(name, device, BIASED if name == "CP" else {}, sparse=sparse)
+    step = ["cp" if name == "CP" else "network", "adam"]
+    assert launches == ["stage", *step, *step]
 
 
-@both_models
-def test_a_step_is_two_launches(device, launches, name, build):
-    check(name, device, unit_data(SHAPE, 150), build, epochs=1, batch_size=100)
-    assert launches == ["_step_kernel", "_adam_kernel"] * 2
+@pytest.mark.parametrize("name", ["CP", "NeuMF"])
+def test_adam_sums_and_clears_the_copies(device, monkeypatch, name):
+    for limit in ("CROWDED_BATCH", "CROWDED_ROW", "CROWDED_WRITERS"):
+        monkeypatch.setattr(passes, limit, 2)
+    monkeypatch.setattr(passes.Design, "copies", 2)
+    check_briefly(name, device, smoothness={0: 0.01})
 
 
-@both_models
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("name", "build", "options"),
+    [
+        ("KaBiN", {}, {"sparse": True, "batch_size": 70}),
+        ("CP", BIASED, {"sparse": True}),
+        ("NeuMF", {}, {}),
+        ("CoSTCo", {}, {}),
+        ("TGL", {"neighbors": 2}, {"prepare": started}),
+    ],
+)
 @pytest.mark.usefixtures("deterministic")
-def test_deterministic_steps(device, name, build, sparse):
-    """The audited interpreter fails any launch that adds twice to one address."""
-    check(name, device, unit_data(SHAPE, 150), build, epochs=1, batch_size=100, sparse=sparse)
+def test_deterministic_steps(device, name, build, options):
+    """The audited interpreter fails any launch whose programs add to one address."""
+    check_briefly(name, device, build, **options)
+
+
+@pytest.mark.parametrize(("layers", "every"), [(1, None), (3, 2)])
+def test_recorded_steps_follow_the_rebuilt_graphs(device, launches, layers, every):
+    build = {"neighbors": 2, "layers": layers, "rebuild_every": every}
+    check_briefly(
+        "TGL", device, build, 64, prepare=started, batch_size=16, epochs=2 // (every or 1)
+    )
+    assert launches.count("stage") == 2
+    assert launches.count("adam") == (every or 4)  # The second run replays the first.
+
+
+@pytest.mark.parametrize("frozen", ["factors.1", "weights.1"])
+def test_tgl_with_hubs_and_frozen_parameters(device, launches, frozen):
+    def prepare(model):
+        started(model)
+        model.factors[0].detach()[1:] = 0  # All ties go to the first row.
+        model.get_parameter(frozen).requires_grad_(False)
+
+    check("TGL", device, unit_data((140, 5), 30), {"neighbors": 1}, prepare, epochs=1)
+    assert "spans" in launches
+
+
+@pytest.mark.parametrize(("name", "widest"), [("NCF", 85), ("CoSTCo", 64), ("TGL", 64)])
+def test_layers_too_wide_for_the_kernels_train_on_autograd(device, name, widest):
+    models = [getattr(ft, name)((2, 2, 2), rank).to(device) for rank in (widest, widest + 1)]
+    assert [training.can_train(model.fused_score()) for model in models] == [True, False]
 
 
 def test_each_epoch_is_a_new_order_fixed_by_the_seed(device):
@@ -53,7 +137,7 @@ def test_each_epoch_is_a_new_order_fixed_by_the_seed(device):
         loss = trainer.run_epoch(epoch)
         errors = model(data.indices).detach().cpu().numpy() - data.values
         assert loss == pytest.approx(np.mean(errors**2), rel=1e-5)
-        return trainer._staged_indices.tolist()
+        return torch.cat([indices for indices, _ in trainer._stage.batches(60)]).tolist()
 
     first, again, next_epoch, other_seed = map(visited, (0, 0, 0, 1), (0, 0, 1, 0))
     assert first == again
@@ -76,32 +160,28 @@ def test_resuming_needs_only_the_model_and_the_state(device):
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-class OnlyViews(TorchDispatchMode):
+class OnlyViewsAndScratch(TorchDispatchMode):
+    """Any other op would run once, while the steps are recorded, and never in a replay."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.is_view, f"{func} ran during a capture"
+        assert func.is_view or func.__name__.startswith("new_"), f"{func} ran in a recording"
         return func(*args, **(kwargs or {}))
 
 
-class RecordedGraph:
-    """Like a CUDA graph, runs nothing while it captures, and replays with frozen arguments."""
+@pytest.mark.parametrize("name", ["KaBiN", "CoSTCo"])
+def test_replayed_steps_follow_adam(device, monkeypatch, launches, name):
+    def record(job):
+        with OnlyViewsAndScratch():
+            return launch.record(job)
 
-    def __init__(self, job):
-        self.launches = []
-        with OnlyViews(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(InterpretedFunction, "run", lambda *a, **k: self.launches.append((a, k)))
-            job()
-
-    def replay(self):
-        for args, options in self.launches:
-            InterpretedFunction.run(*args, **options)
-
-
-@pytest.mark.parametrize("options", [{"smoothness": {1: 0.01}}, {"sparse": True}])
-def test_replayed_steps_follow_adam(backend, device, monkeypatch, launches, options):
-    if backend == "interpreter":
-        monkeypatch.setattr(replay, "CapturedGraph", RecordedGraph)
-        monkeypatch.setattr(training, "replayer_for", replay.Replayer)
-    monkeypatch.setattr(training, "GRAPH_STEPS", 2)
+    monkeypatch.setattr(replay, "record", record)
+    monkeypatch.setattr(staging, "RUN_STEPS", 2)
     # An epoch is two runs of two steps, then one short step.
-    check("CP", device, unit_data(SHAPE, 75), epochs=3, batch_size=16, l2=1e-3, **options)
-    assert launches.count("_adam_kernel") == 2 * (2 + 1)  # Each run once directly, once captured.
+    check_briefly(name, device, count=36, epochs=2, batch_size=8, smoothness={1: 0.01})
+    assert launches.count("adam") == 2 + 1  # Each kind of run goes through Python once.
+
+
+@pytest.mark.parametrize("design", ["grouped", "dense"], indirect=True)
+def test_a_replay_sees_the_new_core(device, monkeypatch, design):
+    monkeypatch.setattr(staging, "RUN_STEPS", 1)
+    check_briefly("KaBiN", device, count=24, batch_size=8)
