@@ -7,35 +7,83 @@ from torch.nn import functional
 
 import fasttucker as ft
 
-TUCKER_PEERS = ("naive", "naive compiled", "contracted", "contracted compiled")
 CP_PEERS = ("naive", "naive compiled")
+# A form that contracts whole tables is never the fastest once its result dwarfs the batch's.
+WASTEFUL = 4
 
 
-def tucker_peers(batch, ranks):
+def tucker_forms(shape, ranks, batch):
+    """The ways to write the score without the outer product that could win at these sizes."""
+    forms = ["contracted"]
+    *small, _ = sorted(shape)
+    if small[0] <= WASTEFUL * batch:
+        forms.append("sliced")
+    if len(small) > 1 and math.prod(small) <= WASTEFUL * batch * max(ranks):
+        forms.append("table")
+    return forms
+
+
+def tucker_peers(forms, ranks, batch):
     """Once its outer product leaves the cache, the naive model is never the fastest."""
     size = batch * math.prod(ranks)
-    if size > 2**26:
-        return TUCKER_PEERS[2:]
-    return TUCKER_PEERS if size <= 2**20 else ("naive", *TUCKER_PEERS[2:])
+    naive = CP_PEERS[: (size <= 2**26) + (size <= 2**20)]
+    return (*naive, *(f"{form}{how}" for form in forms for how in ("", " compiled")))
+
+
+def _gather(factors, indices, modes):
+    return [functional.embedding(indices[:, mode], factors[mode]) for mode in modes]
+
+
+def _reduce(partial, rows, bias):
+    for row in reversed(rows):
+        partial = (partial.view(len(row), -1, row.shape[1]) * row[:, None]).sum(2)
+    return partial[:, 0] if bias is None else partial[:, 0] + bias
 
 
 def contracted_tucker_dot(factors, core, indices=None, bias=None):
     """The core times its widest factor as a matrix product, then a reduction per other mode."""
-    rows = list(factors)
-    if indices is not None:
-        rows = [functional.embedding(indices[:, mode], table) for mode, table in enumerate(factors)]
+    rows = list(factors) if indices is None else _gather(factors, indices, range(len(factors)))
     widest = list(core.shape).index(max(core.shape))  # torch.compile cannot trace max with a key.
     first = rows.pop(widest)
-    partial = first @ core.movedim(widest, 0).flatten(1)
-    for row in reversed(rows):
-        partial = (partial.view(len(first), -1, row.shape[1]) * row[:, None]).sum(2)
-    return partial[:, 0] if bias is None else partial[:, 0] + bias
+    return _reduce(first @ core.movedim(widest, 0).flatten(1), rows, bias)
+
+
+def sliced_tucker_dot(factors, core, indices, bias=None):
+    """The smallest mode's whole table times the core. Each entry gathers its slice."""
+    sizes = [len(factor) for factor in factors]
+    smallest = sizes.index(min(sizes))
+    slices = factors[smallest] @ core.movedim(smallest, 0).flatten(1)
+    rows = _gather(factors, indices, [mode for mode in range(len(sizes)) if mode != smallest])
+    return _reduce(functional.embedding(indices[:, smallest], slices), rows, bias)
+
+
+def table_tucker_dot(factors, core, indices, bias=None):
+    """All whole tables but the largest times the core. Each entry is then one dot product."""
+    sizes = [len(factor) for factor in factors]
+    largest = sizes.index(max(sizes))
+    table = core.movedim(largest, -1).reshape(1, -1)
+    keys = 0
+    for mode, factor in enumerate(factors):
+        if mode != largest:
+            table = (factor @ table.view(len(table), factor.shape[1], -1)).flatten(0, 1)
+            keys = keys * len(factor) + indices[:, mode]
+    return _reduce(functional.embedding(keys, table), _gather(factors, indices, [largest]), bias)
 
 
 class ContractedKaBiN(ft.KaBiN):
     def predict(self, indices):
         rows = self._rows(self.factors, indices)
         return contracted_tucker_dot(rows, self.core, None, self.bias).sigmoid()
+
+
+class SlicedKaBiN(ft.KaBiN):
+    def predict(self, indices):
+        return sliced_tucker_dot(tuple(self.factors), self.core, indices, self.bias).sigmoid()
+
+
+class TableKaBiN(ft.KaBiN):
+    def predict(self, indices):
+        return table_tucker_dot(tuple(self.factors), self.core, indices, self.bias).sigmoid()
 
 
 def blocked_neighbors(x, k, block=512):
@@ -101,7 +149,13 @@ class SparseTGL(ft.TGL):
 
 
 MODELS = {
-    "kabin": {"ours": ft.KaBiN, "naive": ft.reference.KaBiN, "contracted": ContractedKaBiN},
+    "kabin": {
+        "ours": ft.KaBiN,
+        "naive": ft.reference.KaBiN,
+        "contracted": ContractedKaBiN,
+        "sliced": SlicedKaBiN,
+        "table": TableKaBiN,
+    },
     "cp": {"ours": ft.CP, "naive": ft.reference.CP},
     "tgl": {"ours": ft.TGL, "sparse": SparseTGL},
     **{
@@ -114,6 +168,8 @@ OPS = {
         "ours": ft.ops.tucker_dot,
         "naive": ft.reference.tucker_dot,
         "contracted": contracted_tucker_dot,
+        "sliced": sliced_tucker_dot,
+        "table": table_tucker_dot,
     },
     "cp": {"ours": ft.ops.cp_dot, "naive": ft.reference.cp_dot},
 }

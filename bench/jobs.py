@@ -70,7 +70,10 @@ class Job:
         notes += ["sparse"] * self.sparse
         peers = baselines.CP_PEERS
         if self.model == "kabin":
-            peers = baselines.tucker_peers(self.batch, self.ranks)
+            forms = baselines.tucker_forms(self.shape, self.ranks, self.batch)
+            # The other forms need whole tables, and give them dense gradients.
+            forms = forms[:1] if self.sparse or interface == "per-sample op" else forms
+            peers = baselines.tucker_peers(forms, self.ranks, self.batch)
         if self.sparse:  # torch.compile has no sparse gradients.
             peers = tuple(peer for peer in peers if "compiled" not in peer)
         return Case(", ".join(notes), build, peers, target)

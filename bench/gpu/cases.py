@@ -1,7 +1,8 @@
 """The GPU benchmark's cases. A contender's name says how it runs: "contracted compiled graphed"."""
 
+import dataclasses
 import functools
-import itertools
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -9,6 +10,7 @@ from torch.nn import functional
 import fasttucker as ft
 from bench import baselines
 from bench.contest import OURS, Case, Entry
+from bench.gpu.designs import DESIGN_FOR, forced
 from bench.graph_jobs import features
 from bench.jobs import maybe_compiled, short, training_step
 from bench.workloads import TAXI, generated
@@ -16,6 +18,7 @@ from fasttucker.ops.knn import nearest_neighbors
 
 WIDE = (100_000, 100_000, 1000)
 NETFLIX = (480_189, 17_770, 2182)
+YELP = (70_817, 15_579, 108)
 BATCH = 1024
 GRAPHED_STEPS = 16
 # Naive's outer product and its gradients must fit in a 40 GB card.
@@ -42,66 +45,70 @@ def maybe_graphed(run, contender):
     return replay
 
 
-def _peers(model):
-    fastest = "contracted" if model == "kabin" else "naive"
-    return tuple(
-        dict.fromkeys(("naive", fastest, f"{fastest} graphed", f"{fastest} compiled graphed"))
-    )
+def _peers(kind, rank, shape, count):
+    """Each form eager, and compiled and captured. The first is also captured as it is."""
+    forms = ["sparse"] if kind == "tgl" else ["naive"]
+    if kind == "kabin":
+        fits = count * rank ** len(shape) <= NAIVE_ELEMENTS
+        forms = baselines.tucker_forms(shape, (rank,), count) + forms * fits
+    compiled = [f"{form} compiled graphed" for form in forms if kind != "tgl"]
+    return (*forms, f"{forms[0]} graphed", *compiled)
 
 
 def _model(kind, contender, shape, rank, device, sparse=False):
-    return baselines.MODELS[kind][contender.split()[0]](shape, rank, seed=0, sparse=sparse).to(
-        device
-    )
+    options = {"sparse": True} if sparse else {}
+    with torch.device(device):
+        model = baselines.MODELS[kind][contender.split()[0]](shape, rank, seed=0, **options)
+    if hasattr(model, "started"):
+        model.started.fill_(True)
+    return model
 
 
 def _tensors(data, device):
-    return torch.tensor(data.indices, device=device).long(), torch.tensor(
-        data.values, device=device
-    )
+    indices = torch.tensor(data.indices, device=device).long()
+    return indices, torch.tensor(data.values, device=device)
 
 
-def _own_loop(model, data, contender, device, sparse):
+def _own_loop(model, data, batch, contender, device, sparse):
     indices, values = _tensors(data, device)
-    batches = list(
-        itertools.islice(zip(indices.split(BATCH), values.split(BATCH), strict=True), GRAPHED_STEPS)
-    )
+    batches = list(zip(indices.split(batch), values.split(batch), strict=True))[:GRAPHED_STEPS]
     step = training_step(model, contender, sparse)
 
     def steps():
-        for batch in batches:
-            step(*batch)
+        for pair in batches:
+            step(*pair)
 
     return maybe_graphed(steps, contender), sum(len(targets) for _, targets in batches)
 
 
-def training(device, kind, rank, target, shape=TAXI, steps=1024, fused=True, sparse=False):
-    """Whole calls of `fit`, with its copies, shuffles and captures, or steps in a user's loop."""
+def _describe(kind, rank, shape, count):
+    return f"{kind}, rank {rank}, {'×'.join(map(short, shape))}, batch {short(count)}"
+
+
+def training(
+    device, kind, rank, target, shape=TAXI, batch=BATCH, entries=2**20, epochs=40, sparse=False
+):
+    """Whole calls of `fit`, with its copies, shuffles and captures. No epochs: a user's loop."""
 
     def build(contender):
-        data, model = (
-            generated(shape, steps * BATCH),
-            _model(kind, contender, shape, rank, device, sparse),
-        )
+        data = generated(shape, entries)
+        model = _model(kind, contender, shape, rank, device, sparse)
         evidence = model(data.indices[:256]).detach()
-        if contender == OURS and fused:
-            epochs = max(2, steps // 25)
+        if contender == OURS and epochs:
             run = functools.partial(
-                ft.fit, model, data, None, epochs, BATCH, progress=False, sparse=sparse
+                ft.fit, model, data, None, epochs, batch, progress=False, sparse=sparse
             )
             return Entry(run, epochs * len(data), evidence)
-        return Entry(*_own_loop(model, data, contender, device, sparse), evidence)
+        return Entry(*_own_loop(model, data, batch, contender, device, sparse), evidence)
 
-    # Sparse gradients can be neither compiled nor captured.
-    peers = ("naive",) if not fused else ("naive", "contracted") if sparse else _peers(kind)
-    if fused and not sparse and kind == "kabin":
-        peers += ("naive compiled graphed",)
-    name = f"{'fit' if fused else 'own loop'}{', sparse' * sparse}, {_describe(kind, rank, shape)}"
+    peers = _peers(kind, rank, shape, batch)
+    if sparse:  # Sparse gradients can be neither compiled nor captured.
+        peers = ("naive", "contracted")
+    elif not epochs:
+        peers = tuple(peer for peer in peers if "graphed" not in peer)
+    job = "own loop" if not epochs else "fit, one epoch" if epochs == 1 else "fit"
+    name = f"{job}{', sparse' * sparse}, {_describe(kind, rank, shape, batch)}"
     return Case(name, build, peers, target)
-
-
-def _describe(kind, rank, shape):
-    return f"{kind}, rank {rank}, {'×'.join(map(short, shape))}"
 
 
 def op(device, kind, rank, shape, target, count=10**6):
@@ -110,7 +117,8 @@ def op(device, kind, rank, shape, target, count=10**6):
     def build(contender):
         model = _model(kind, OURS, shape, rank, device)
         indices, upstream = _tensors(generated(shape, count), device)
-        factors, shared = list(model.factors), [model.core] if kind == "kabin" else []
+        factors = list(model.factors)
+        shared = [model.core] if kind == "kabin" else []
         score = maybe_compiled(baselines.OPS[kind][contender.split()[0]], contender)
 
         def both_passes():
@@ -119,9 +127,22 @@ def op(device, kind, rank, shape, target, count=10**6):
         run = maybe_graphed(both_passes, contender)
         return Entry(run, count, [grad[:1000] / grad.abs().max() for grad in run()])
 
-    fits = kind == "cp" or count * rank ** len(shape) <= NAIVE_ELEMENTS
-    peers = (*(_peers(kind) if fits else _peers(kind)[1:]), f"{OURS} graphed")
-    return Case(f"forward + backward, {_describe(kind, rank, shape)}", build, peers, target)
+    peers = (f"{OURS} graphed", *_peers(kind, rank, shape, count))
+    return Case(f"forward + backward, {_describe(kind, rank, shape, count)}", build, peers, target)
+
+
+def choice(case, *designs):
+    """Our own choice of Tucker design against each of these, which should not beat it."""
+
+    def build(contender):
+        ours = f"{OURS} graphed" if f"{OURS} graphed" in case.peers else OURS
+        if contender == OURS:
+            return case.build(ours)
+        forcing = mock.patch(DESIGN_FOR, forced(contender))
+        entry = forcing(case.build)(ours)
+        return dataclasses.replace(entry, run=forcing(entry.run))
+
+    return Case(f"design for {case.name}", build, designs, 0.9)
 
 
 def knn(device, rows):
@@ -153,19 +174,45 @@ def gcn(device, rows, hubs=0):
         return Entry(run, rows, layer().detach())
 
     name = f"GCN layer, {rows:,} rows" + f", {hubs} hubs" * bool(hubs)
-    return Case(name, build, ("CSR", f"{OURS} graphed", "CSR graphed"), 2)
+    return Case(name, build, ("CSR", f"{OURS} graphed", "CSR graphed"), 2.5)
+
+
+def _choices(device):
+    """Sizes on both sides of each limit in `tucker.design_for`."""
+    scores = functools.partial(op, device, "kabin", target=None)
+    fit = functools.partial(training, device, "kabin", target=None, epochs=10)
+    for count in (4096, 8192):
+        yield choice(scores(5, TAXI, count=count), "unrolled", "scalar")
+        yield choice(scores(8, WIDE, count=count), "unrolled", "dense")
+        yield choice(fit(5, batch=count), "unrolled", "scalar")
+        yield choice(fit(8, batch=count), "unrolled", "grouped")
+    yield choice(scores(5, WIDE), "scalar", "grouped")
+    yield choice(scores(6, WIDE), "grouped", "dense")
+    for rows in (2**15, 2**14):  # 8 and 16 entries a group.
+        yield choice(scores(16, (rows,) * 3, count=2**18), "grouped", "dense")
+        yield choice(fit(32, shape=(rows // 256,) * 3), "grouped", "dense")
+    for count in (2**15, 2**16):  # Too few to pay for the sort, and enough.
+        yield choice(scores(16, TAXI, count=count), "grouped", "dense")
 
 
 def all_cases(device):
     """The most telling come first, in case time runs out."""
-    shapes_and_ranks = itertools.product((TAXI, WIDE), (5, 16, 32))
+    fit = functools.partial(training, device)
     return [
-        training(device, "kabin", 5, 4),
-        training(device, "kabin", 5, 1.5, fused=False),
-        *(op(device, "kabin", rank, shape, 3) for shape, rank in shapes_and_ranks),
+        fit("kabin", 5, 4),
+        *(op(device, "kabin", rank, WIDE, target) for rank, target in ((5, 2), (16, 8), (32, 15))),
+        op(device, "kabin", 32, (10**6,) * 3, 3),
+        *(fit("kabin", rank, 4, batch=batch) for batch in (BATCH, 65536) for rank in (16, 32)),
+        *(fit(kind, 16, 5) for kind in ("ncf", "neumf", "costco")),
+        fit("tgl", 16, 2, YELP, epochs=1),
+        *(gcn(device, *size) for size in ((70_817, 0), (5000, 0), (70_817, 2))),
+        *(op(device, "cp", 32, shape, 3) for shape in (TAXI, WIDE)),
+        *(op(device, kind, 16, TAXI, 1, BATCH) for kind in ("kabin", "cp")),
+        fit("kabin", 5, 1.5, epochs=0),
+        fit("kabin", 5, 1, entries=2**17, epochs=1),
         *(knn(device, rows) for rows in (5000, 70_817)),
-        *(gcn(device, *size) for size in ((5000, 0), (70_817, 0), (70_817, 2))),
-        training(device, "kabin", 8, 10, NETFLIX, sparse=True),
-        training(device, "cp", 10, 2),
-        *(op(device, "cp", 32, shape, 2) for shape in (TAXI, WIDE)),
+        *_choices(device),
+        fit("kabin", 8, 10, NETFLIX, sparse=True),
+        fit("cp", 10, 2),
+        *(op(device, "kabin", rank, TAXI, 2) for rank in (5, 16, 32)),
     ]

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import re
 import sys
 import time
 
@@ -10,7 +11,7 @@ import torch
 from bench.contest import OURS
 from bench.gpu.cases import all_cases
 
-CASE_SECONDS = 75
+CASE_SECONDS = 150
 
 
 def _seconds(run, repeats, synchronize):
@@ -33,8 +34,12 @@ def measure(case, contender, synchronize):
     return min(_seconds(entry.run, repeats, synchronize) for _ in range(3)) / entry.entries
 
 
-def main(first):
-    for number, case in list(enumerate(all_cases("cuda")))[first:]:
+def chosen_cases(pattern):
+    return [case for case in all_cases("cuda") if re.search(pattern, case.name)]
+
+
+def main(pattern, first):
+    for number, case in list(enumerate(chosen_cases(pattern)))[first:]:
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
         for contender in (OURS, *case.peers):
             record = {"case": number, "contender": contender}
@@ -51,4 +56,4 @@ def main(first):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,6 +1,7 @@
 """Run the GPU benchmarks and tests in child processes, and describe what came of them."""
 
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -18,6 +19,7 @@ from bench.contest import OURS
 from bench.gpu.cases import BATCH
 
 ROOT = Path(__file__).parents[2]
+CAPTURED = f"{OURS} graphed"
 TEST_FOLDERS = ["tests/kernels/gpu", "tests/ops", "tests/training", "tests/models"]
 
 
@@ -45,7 +47,7 @@ def run_child(arguments, deadline):
         return status, output.read()
 
 
-def run_benchmarks(count, deadline, worker=("-m", "bench.gpu.measure")):
+def run_benchmarks(count, deadline, worker):
     """Each case's {contender: record}, and the output of any process that died."""
     results, logs, first = [{} for _ in range(count)], [], 0
     while first < count and time.monotonic() < deadline:
@@ -78,32 +80,35 @@ def describe_machine():
     )
 
 
-def _summary(case, records):
-    times = {name: record["seconds"] for name, record in records.items() if "seconds" in record}
-    peers = {name: seconds for name, seconds in times.items() if not name.startswith(OURS)}
-    if OURS not in times or not peers:
-        return [case.name, "", "", "", "", "failed" if records else "not run"]
-    best = min(peers, key=peers.get)
-    ours = min(seconds for name, seconds in times.items() if name not in peers)
-    ratio = peers[best] / ours
-    verdict = "met" if ratio >= case.target else "missed"
-    if len(times) <= len(case.peers):
-        verdict += ", with a contender missing"
-    to_naive = f"{peers['naive'] / ours:.1f}x" if "naive" in peers else ""
-    microseconds = f"{ours * BATCH * 1e6:.3g}"
+def _rows(case, records):
+    """Where ours is also captured, the eager call has a row of its own, against the eager peers."""
+    if CAPTURED not in case.peers:
+        return [_row(case.name, OURS, case.peers, case.target, records)]
+    peers = [peer for peer in case.peers if peer != CAPTURED]
+    eager_peers = [peer for peer in peers if "graphed" not in peer]
     return [
-        case.name,
-        microseconds,
-        to_naive,
-        f"{ratio:.1f}x",
-        best,
-        f"{case.target:g}x: {verdict}",
+        _row(f"{case.name}, captured", CAPTURED, peers, case.target, records),
+        _row(f"{case.name}, eager", OURS, eager_peers, 1, records),
     ]
 
 
+def _row(name, ours, peers, target, records):
+    times = {name: record["seconds"] for name, record in records.items() if "seconds" in record}
+    timed = [peer for peer in peers if peer in times]
+    if ours not in times or not timed:
+        return [name, "", "", "", "failed" if records else "not run"]
+    best = min(timed, key=times.get)
+    ratio = times[best] / times[ours]
+    verdict = "met" if ratio >= target else "missed"
+    if len(timed) < len(peers):
+        verdict += ", with a contender missing"
+    microseconds = f"{times[ours] * BATCH * 1e6:.3g}"
+    return [name, microseconds, f"{ratio:.2f}x", best, f"{target:g}x: {verdict}"]
+
+
 def describe_benchmarks(cases, results):
-    header = ["Case", f"µs per {BATCH} entries", "To naive", "To best", "Best peer", "Target"]
-    rows = [header, ["---"] * len(header), *map(_summary, cases, results)]
+    header = ["Case", f"µs per {BATCH} entries", "To best", "Best peer", "Target"]
+    rows = [header, ["---"] * len(header), *itertools.chain(*map(_rows, cases, results))]
     lines = [
         *(f"| {' | '.join(row)} |" for row in rows),
         "",
