@@ -48,7 +48,8 @@ def test_no_buffer_grows_with_the_core_and_nothing_synchronises():
         bound("tucker", indices)(*tensors).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before < 16e6
+    # The sort takes about 30 bytes an entry. One slice for each entry would take 1,024.
+    assert torch.cuda.max_memory_allocated() - before < 64e6
 
 
 def test_an_index_out_of_range_asserts():
