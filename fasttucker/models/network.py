@@ -9,7 +9,7 @@ from fasttucker.kernels.spec import Network, Score
 from fasttucker.models.base import TensorModel
 from fasttucker.models.overrides import is_intercepted, overrides
 from fasttucker.ops._entries import check_indices
-from fasttucker.ops.network import has_kernel_for, network_score
+from fasttucker.ops.network import fits_kernel, has_kernel_for, network_score
 
 _AROUND_SCORE = frozenset({"__call__", "forward", "predict"})  # These still run, around the kernel.
 
@@ -33,7 +33,7 @@ class NetworkModel(TensorModel):
     def predict(self, indices: Tensor) -> Tensor:
         is_fused = has_kernel_for(next(iter(self.factors))) and overrides(self) <= _AROUND_SCORE
         score = NetworkModel.fused_score(self) if is_fused else None
-        if score is None:
+        if score is None or not fits_kernel(score):
             return self._through_modules(indices)
         if not self.sparse:
             check_indices(indices, len(self.shape))

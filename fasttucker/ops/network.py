@@ -1,4 +1,4 @@
-"""The score of a perceptron on embedding rows. Only the CPU has a kernel for it."""
+"""The score of a perceptron on embedding rows."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fasttucker.kernels.spec import Score
 from fasttucker.ops import _backend
 from fasttucker.ops._checks import FULL_PRECISION
 from fasttucker.ops._entries import count_and_ranks, gather_rows, indices_in
@@ -18,11 +19,18 @@ def has_kernel_for(table: Tensor) -> bool:
     """If not, a model's own modules serve, as they are what tracing and autocast expect."""
     return (
         is_eager()
-        and not torch.is_autocast_enabled("cpu")
-        and table.is_cpu
+        and (table.is_cpu or table.is_cuda)
+        and not torch.is_autocast_enabled(table.device.type)
         and table.dtype in FULL_PRECISION
-        and _backend.backend_name(table.device) == "cpu"
     )
+
+
+def fits_kernel(score: Score) -> bool:
+    """A GPU's kernel keeps the layers in registers, which limits their widths."""
+    table = score.factors[0]
+    if _backend.backend_name(table.device) == "cpu":
+        return True
+    return _backend.launchers("network", table.device).can_score(score.structure, table)
 
 
 class _NetworkScore(FusedOp):
