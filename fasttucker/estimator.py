@@ -1,10 +1,12 @@
 """`Imputer`: a `Completer` as a scikit-learn transformer."""
 
+from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
 
 from fasttucker.completion.completer import Completer
+from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
 
 try:
@@ -17,7 +19,7 @@ except ImportError:
 
 
 class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
-    """Fills the NaN in a table of rows × columns. Every column is kept.
+    """Fills the NaN, and codes such as -9999, in a table of rows × columns. All columns are kept.
 
     Args:
         time: Whether the rows are consecutive steps of time. If not, each row is filled from its
@@ -36,6 +38,10 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return {"time": self.time, **self._options}
 
     def set_params(self, **params: Any) -> Self:
+        # scikit-learn's own checks set every name in the signature, "options" too.
+        known = {"time", "progress", "options", *(field.name for field in fields(Options))}
+        if unknown := sorted(params.keys() - known):
+            raise ValueError(f"Imputer has no parameter {unknown[0]!r}")
         self.time = params.pop("time", self.time)
         self._options = self._options | params
         return self
@@ -49,12 +55,14 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             if isinstance(options.get(key), dict):
                 options[key] = {numbers.get(name, name): x for name, x in options[key].items()}
         self.completer_ = Completer(**options).fit(_entries(table))
+        self._blank_codes(table)
         self._usual_row = np.ma.median(np.ma.masked_invalid(table), axis=0).filled(np.nan)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         table = self._checked(X, reset=False)
+        self._blank_codes(table)
         if len(cells := np.argwhere(np.isnan(table))):
             # Rows with no value at all are still new rows, so give them some company.
             given = np.vstack([table, self._usual_row]) if len(cells) == table.size else table
@@ -67,6 +75,12 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _blank_codes(self, table: np.ndarray) -> None:
+        """Put NaN in each cell that the model takes for missing."""
+        kept = np.zeros(table.shape, bool)
+        kept[*self.completer_.open(_entries(table)).data.indices.T] = True
+        table[~kept] = np.nan
 
     def _checked(self, table: Any, reset: bool) -> np.ndarray:
         settings = {

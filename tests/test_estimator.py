@@ -54,3 +54,17 @@ def test_rows_are_filled_as_well_alone_as_in_the_fit(name):
         for x in (imputer.transform(given), imputer.completer_.complete(given))
     )
     assert alone < 1.005 * fitted
+
+
+@pytest.mark.parametrize("time", [True, False])
+def test_it_fills_what_it_takes_for_missing(time):
+    given = holed(weather(days=10).round(1)).fillna(-9999)
+    imputer = ft.Imputer(time=time, effort="fast").fit(given)
+    for rows in (given, given[:1] * 0 - 9999):
+        assert imputer.transform(rows).min() > -100
+
+
+def test_an_unknown_parameter_is_refused():
+    assert ft.Imputer().set_params(rank=3).get_params()["rank"] == 3
+    with pytest.raises(ValueError, match="no parameter 'nonsense'"):
+        ft.Imputer().set_params(nonsense=1)

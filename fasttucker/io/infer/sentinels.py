@@ -41,8 +41,11 @@ def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
     sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
     if found := _codes_by_row(rows[sample], values[sample], True):
         # What makes up most of a series, as the price of a dear product does, is no evidence.
-        series = pd.Series(values).groupby(flat_keys(data.indices, data.shape, data.series_modes))
-        usual = (series.transform("median") == values) & (series.transform("size") > 2)
+        usual = np.zeros_like(marked)
+        labelled = [[m] for m, axis in enumerate(data.axes) if axis.kind == "text" or m == mode]
+        for modes in [data.series_modes] if data.time_modes else labelled:
+            series = pd.Series(values).groupby(flat_keys(data.indices, data.shape, modes))
+            usual |= (series.transform("median") == values) & (series.transform("size") > 2)
         found = _codes_by_row(rows, values, ~usual)
     if not found and not known:
         return marked
