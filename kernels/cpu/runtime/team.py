@@ -9,10 +9,8 @@ from Python.
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,7 @@ from fasttucker.kernels.cpu.runtime.jit import kernel, subroutine
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, scratch, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG
-from fasttucker.kernels.cpu.runtime.threads import run_tasks, thread_count
+from fasttucker.kernels.cpu.runtime.threads import openmp_libraries, run_tasks, thread_count
 
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
@@ -42,23 +40,12 @@ def _was_forked() -> bool:
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
-def _openmp_libraries(torch_is_loaded: bool) -> Iterator[str | None]:
-    """In the order in which torch's own calls are bound."""
-    yield None  # The process's global symbols, where a preloaded library comes first.
-    if torch_is_loaded:
-        yield sys.modules["torch._C"].__file__
-    elif (torch := importlib.util.find_spec("torch")) and torch.origin:
-        site = Path(torch.origin).parents[1]
-        for folder in ("torch/lib", "torch.libs"):
-            yield from map(str, (site / folder).glob("libgomp*.so*"))
-
-
 @functools.cache
 def _find_openmp(torch_is_loaded: bool, process: int) -> tuple[int, ...]:
     # An exception cannot cross OpenMP, and bounds checks raise them.
     if numba.config.BOUNDSCHECK or sys.platform != "linux" or process != _PROCESS or _was_forked():
         return ()
-    for path in _openmp_libraries(torch_is_loaded):
+    for path in openmp_libraries(torch_is_loaded):
         with contextlib.suppress(AttributeError, OSError):
             functions = [getattr(ctypes.CDLL(path), name) for name in _ENTRY_POINTS]
             return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)

@@ -4,33 +4,82 @@ Numba's own pool is unsafe after a fork and under concurrent callers, and it res
 count. Waking a thread from Python is slow, so work of under a millisecond belongs in `team`.
 """
 
+import contextlib
+import ctypes
+import importlib.util
 import itertools
+import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 _pool: ThreadPoolExecutor
 
 
+def openmp_libraries(torch_is_loaded: bool) -> Iterator[str | None]:
+    """In the order in which torch's own calls are bound."""
+    yield None  # The process's global symbols, where a preloaded library comes first.
+    if torch_is_loaded:
+        yield sys.modules["torch._C"].__file__
+    elif (torch := importlib.util.find_spec("torch")) and torch.origin:
+        site = Path(torch.origin).parents[1]
+        for folder in ("torch/lib", "torch.libs"):
+            yield from map(str, (site / folder).glob("libgomp*.so*"))
+
+
+def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The processors' worth of time that a container may use, rounded up."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        # No limit is written "max" in version 2 of the interface, and -1 in version 1.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(x) for name in names for x in (cgroup / name).read_text().split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return sys.maxsize
+
+
+def _find_max_threads() -> Callable[[], int] | None:
+    for path in openmp_libraries(False) if sys.platform == "linux" else ():
+        with contextlib.suppress(AttributeError, OSError):
+            return ctypes.CDLL(path).omp_get_max_threads
+    return None
+
+
+def _processors() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
+def _unbind() -> None:
+    """Under `OMP_PROC_BIND`, a new thread starts on the one processor of its parent."""
+    if _IS_BOUND:
+        os.sched_setaffinity(0, _PROCESSORS)
+
+
 def _start_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fasttucker")
+    _pool = ThreadPoolExecutor(os.cpu_count(), "fasttucker", _unbind)
 
 
+# OpenMP is loaded now, since threadpoolctl can only limit a library that is there.
+_PROCESSORS = _processors()
+_max_threads = _find_max_threads()
+_IS_BOUND = _processors() != _PROCESSORS
+_QUOTA = cpu_quota()
 _start_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)
 
 
 def thread_count() -> int:
-    """Torch's if it is loaded, and otherwise `OMP_NUM_THREADS` or this process's processors."""
+    """Torch's if it is loaded, and otherwise OpenMP's, within any quota unless the user set it."""
     if ask_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
         return int(ask_torch())
-    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if chosen.isdecimal() and int(chosen):
-        return int(chosen)
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    chosen = int(first) if first.isdecimal() else 0
+    count = _max_threads() if _max_threads else chosen or len(_PROCESSORS)
+    return count if chosen else min(count, _QUOTA)
 
 
 def run_tasks(task: Callable[[int], object], count: int) -> None:
