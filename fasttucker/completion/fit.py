@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from fasttucker.completion.analysis import suspects
 from fasttucker.completion.analysis.gaps import Queries
-from fasttucker.completion.analysis.kinds import Meanings, find_meanings
+from fasttucker.completion.analysis.kinds import VariableTypes, infer_types
 from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.shifts import Shifts
@@ -66,7 +66,7 @@ def _fit(
 ) -> tuple[Predictor, FitRecord]:
     structure = _best_structure(data, options)
     known = SeriesIndex(data, structure.positions)
-    meanings = find_meanings(known, structure.variables, structure.axis, options)
+    meanings = infer_types(known, structure.variables, structure.axis, options)
     doubts = suspects.find_doubts(data, structure, meanings, options)
     trusted = (
         SeriesIndex(data.take(~doubts.mask), known.positions) if len(doubts.expected) else known
@@ -154,8 +154,8 @@ def _validation(
 
 
 def _search(
-    data: Observations, validation: Validation, meanings: Meanings, channel: int, options: Options,
-    progress: bool | Report | None,
+    data: Observations, validation: Validation, meanings: VariableTypes, channel: int,
+    options: Options, progress: bool | Report | None,
 ) -> _Channel:  # fmt: skip
     """Tune and weigh the model's components on one channel. Later ones get the least effort."""
     wanted = len(validation.folds)

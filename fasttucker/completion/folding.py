@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.metadata import digest_of
 from fasttucker.completion.analysis.series import (
     Series,
@@ -308,7 +308,7 @@ def _shifted(indices: np.ndarray, mode: int, first: int) -> np.ndarray:
     return indices - np.int32(first) * (np.arange(indices.shape[1]) == mode).astype(np.int32)
 
 
-def _meanings(fitted: Meanings, new: NewData) -> Meanings:
+def _meanings(fitted: VariableTypes, new: NewData) -> VariableTypes:
     """A new variable is of the kind that all the others are, and bounds that were only inferred
     give way to new values."""
     mode, variables = fitted.variables.mode, new.variables(fitted.variables)
@@ -332,6 +332,6 @@ def _meanings(fitted: Meanings, new: NewData) -> Meanings:
         for at, row in enumerate(rows.tolist())
         if row in fitted.categories
     }
-    return Meanings(
+    return VariableTypes(
         variables, kinds, low, high, learnt, new.take(mode, fitted.dry, new=0), categories
     )

@@ -11,7 +11,11 @@ from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.text.cells import find_column, listing
 
-_DIRECTION = re.compile(r"(?i)wind.?dir|^w.?dir|^wd(?![a-z])|direction|heading|bearing|azimuth")
+# A bearing is also a machine's part, so that word must stand alone.
+_DIRECTION = re.compile(
+    r"(?i)^(?!.*(temp|speed|power|count|std))"
+    r"(.*(wind.?dir|direction|heading|azimuth)|w.?dir|wd(?![a-z])|(\w+[ _])?bearing\W*_?(deg\S*)?$)"
+)
 _MOST_NAMES = 1000
 
 

@@ -10,19 +10,19 @@ import numpy as np
 
 from fasttucker.checks import check_level
 from fasttucker.completion.analysis.gaps import Gaps, Queries
-from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
 from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.blend import Blend
 from fasttucker.completion.components import component_class
 from fasttucker.completion.components.cold_start import ColdStart
+from fasttucker.completion.constraints import rising
 from fasttucker.completion.forecasting.forecast import Forecast, Lessons
 from fasttucker.completion.forecasting.steady import Standstills
 from fasttucker.completion.forecasting.window import Window
 from fasttucker.completion.intervals import Calibration
 from fasttucker.completion.persistence.codec import State, decode, encode
-from fasttucker.completion.totals import rising
 from fasttucker.completion.validation.dependence import Dependence
 from fasttucker.completion.validation.scores import MIDDLE
 from fasttucker.data.observations import Observations, as_indices, check_range
@@ -45,7 +45,7 @@ class Predictor:
 
     shape: tuple[int, ...]
     blends: tuple[Blend, ...]
-    meanings: Meanings
+    meanings: VariableTypes
     known: SeriesIndex | None
     gaps: Gaps
     metadata: Metadata

@@ -8,8 +8,8 @@ import numpy as np
 import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
+from fasttucker.completion.constraints import sorted_within_gaps
 from fasttucker.completion.predictor import Predictor
-from fasttucker.completion.totals import sorted_within_gaps
 from fasttucker.completion.validation.dependence import gap_widths
 
 # The share of the noise that the posterior's draws give. They are few, so more would make

@@ -3,24 +3,26 @@
 A model sees angles and categories as several channels of plain numbers, each fitted on its own.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.analysis.variables import Variables
 from fasttucker.completion.options import NETWORKS, Options
 from fasttucker.data.observations import Observations
 
 _MAX_CHANNELS = 6
-_MIN_ENTRIES, _MAX_INFERRED = 20, 2000
-# An extreme that this share of the values sits on is the end of a scale.
-_PILE = 0.01
+_MIN_ENTRIES = 20
 
 
 @dataclass(frozen=True)
-class Meanings:
+class VariableTypes:
     """For each variable: its kind, and the bounds of its fills.
 
     An angle runs from `low` to `high`, which is one turn. `categories` lists a category's values.
@@ -38,7 +40,7 @@ class Meanings:
     @cached_property
     def channels(self) -> int:
         counts = [_codes(len(values)).shape[1] for values in self.categories.values()]
-        return max(1 + ("angle" in self._present), *counts, 1)
+        return max([1 + ("angle" in self._present), *counts])
 
     @property
     def is_coded(self) -> bool:
@@ -57,23 +59,27 @@ class Meanings:
         """The values of one channel. Plain variables are the same in all."""
         if not self.is_coded:
             return data.values
-        values, rows = data.values.astype(np.float64), self.variables.of(data.indices)
+        values = data.values.astype(np.float64)
+        rows = self.variables.of(data.indices)
         at = self.of_kind(data.indices, "angle")
-        turn = (self.high - self.low)[rows[at]]
+        turn = self._turn(data.indices[at])
         values[at] = (np.sin if channel == 1 else np.cos)(2 * np.pi * values[at] / turn)
         for variable, seen in self.categories.items():
-            at, codes = np.flatnonzero(rows == variable), _codes(len(seen))
+            at = rows == variable
+            codes = _codes(len(seen))
             values[at] = codes[_nearest(seen, values[at]), min(channel, codes.shape[1] - 1)]
         return values
 
     def decode(self, indices: np.ndarray, channels: list[np.ndarray]) -> np.ndarray:
         """Fills from each channel's predictions. The first is changed in place."""
-        values, rows = channels[0], self.variables.of(indices)
+        values = channels[0]
+        rows = self.variables.of(indices)
         if len(at := self.of_kind(indices, "angle")):
-            turn = (self.high - self.low)[rows[at]]
+            turn = self._turn(indices[at])
             values[at] = np.arctan2(channels[1][at], values[at]) * turn / (2 * np.pi)
         for variable, seen in self.categories.items():
-            at, codes = np.flatnonzero(rows == variable), _codes(len(seen))
+            at = rows == variable
+            codes = _codes(len(seen))
             points = np.column_stack([channel[at] for channel in channels[: codes.shape[1]]])
             values[at] = seen[(points @ codes.T).argmax(axis=1)]
         if self.dry.any():
@@ -85,13 +91,13 @@ class Meanings:
         pass the end of its turn, as the ends of an interval must."""
         low, high = (self.variables.spread(end, indices) for end in (self.low, self.high))
         at = self.of_kind(indices, "angle")
-        angles, rows = values[at], self.variables.of(indices[at])
+        angles = values[at]
         np.clip(values, low, high, out=values)
         if len(at):
-            start, turn = self.low[rows], (self.high - self.low)[rows]
-            values[at] = start + (angles - start) % turn if wrap else angles
+            start = self.variables.spread(self.low, indices[at])
+            values[at] = start + (angles - start) % self._turn(indices[at]) if wrap else angles
         for variable, seen in self.categories.items():
-            at = np.flatnonzero(self.variables.of(indices) == variable)
+            at = self.variables.of(indices) == variable
             values[at] = seen[_nearest(seen, values[at])]
         return values
 
@@ -103,21 +109,41 @@ class Meanings:
 
     def errors(self, truth: Observations, predicted: np.ndarray) -> np.ndarray:
         """Truth less prediction, the short way round for an angle."""
-        errors, at = truth.values - predicted, self.of_kind(truth.indices, "angle")
-        turn = (self.high - self.low)[self.variables.of(truth.indices[at])]
+        errors = truth.values - predicted
+        at = self.of_kind(truth.indices, "angle")
+        turn = self._turn(truth.indices[at])
         errors[at] = (errors[at] + turn / 2) % turn - turn / 2
         return errors
 
-    def with_dry_spells(self, truth: Observations, predicted: np.ndarray) -> "Meanings":
-        """Where most values are zero, fills are zero up to the size at which the held-out values
-        stop being mostly nearer to zero, and no more often than the values are."""
-        dry, rows = np.zeros(len(self.kinds)), self.variables.of(truth.indices)
+    def with_dry_spells(self, truth: Observations, predicted: np.ndarray) -> "VariableTypes":
+        """Where most values are zero, so are the smallest fills: as far as the held-out values are
+        mostly nearer to zero, and as that costs under 5% of the total."""
+        dry = np.zeros(len(self.kinds))
         for variable in np.flatnonzero(self.dry):
-            order = np.flatnonzero(rows == variable)[np.argsort(predicted[rows == variable])]
-            fills, actual = predicted[order], truth.values[order]
-            gains = np.cumsum(np.abs(actual - fills) - actual)[: np.count_nonzero(actual == 0)]
-            dry[variable] = max(fills[gains.argmax()], 0) if len(gains) else 0
+            at = np.flatnonzero(self.variables.of(truth.indices) == variable)
+            at = at[np.argsort(predicted[at])]
+            fills = predicted[at].clip(0)
+            actual = truth.values[at]
+            gains = np.cumsum(np.abs(actual - fills) - actual)
+            # A fill near the mean is no dry spell: all of a flat forecast could fall under it.
+            cheap = (np.cumsum(fills) <= 0.05 * fills.sum()) & (2 * len(at) * fills <= fills.sum())
+            dry[variable] = fills[gains[cheap].argmax()] if cheap.any() else 0
         return replace(self, dry=dry)
+
+    def contradicted(self, known: SeriesIndex, axis: Axis, options: Options) -> bool:
+        """Whether the entries rule out a kind that was inferred. One glitch does not."""
+        kinds = enumerate(self.kinds)
+        inferred = [row for row, kind in kinds if kind != "number" and not options.kind_of(row)]
+        for row, values, pairs in _by_variable(known, self.variables, axis, inferred):
+            wrong = (values < self.low[row]) | (values > self.high[row])
+            if self.kinds[row] == "cumulative":
+                wrong = _falls(*pairs)
+            if wrong.sum() > 1 + len(values) / 1000:
+                return True
+        return False
+
+    def _turn(self, indices: np.ndarray) -> np.ndarray:
+        return self.variables.spread(self.high - self.low, indices)
 
     @cached_property
     def _present(self) -> set[str]:
@@ -135,27 +161,26 @@ def _codes(count: int) -> np.ndarray:
     return codes / np.linalg.norm(codes, axis=1, keepdims=True)
 
 
-def find_meanings(
+def infer_types(
     known: SeriesIndex, variables: Variables, axis: Axis, options: Options
-) -> Meanings:
+) -> VariableTypes:
     """What the user says of each variable, and otherwise what its values show.
 
-    The papers' models take the values as their papers do.
+    The papers' models take the values as their papers do, within the same bounds.
     """
-    data, count = known.data, variables.count
-    kinds, categories = ["number"] * count, {}
-    ends, learnt = np.tile([[-np.inf], [np.inf]], count), np.ones((2, count), bool)
-    dry, rows = np.zeros(count), variables.of(data.indices)
-    ends[0, np.bincount(rows[data.values < 0], minlength=count) == 0] = 0
-    if data.values.min() < 0:
-        ends[0, variables.counts(data.indices) == 0] = -np.inf
-    infer = options.model not in NETWORKS and count <= _MAX_INFERRED
-    named = [row for row in range(count) if options.kind_of(row)] if options.kinds else []
-    for row, values, follows in _by_variable(
-        known, variables, axis, range(count) if infer else named
-    ):
+    count = variables.count
+    kinds = ["number"] * count
+    categories = {}
+    ends = np.tile([[-np.inf], [np.inf]], count)
+    ends[0, extremes(known.data, variables)[0] >= 0] = 0
+    learnt = np.ones((2, count), bool)
+    dry = np.zeros(count)
+    infer = options.model not in NETWORKS
+    # Thousands of rows are one quantity, and too many to look at one by one.
+    rows = [row for row in range(count) if count <= 2000 or options.kind_of(row)]
+    for row, values, pairs in _by_variable(known, variables, axis if infer else (), rows):
         given = options.kind_of(row)
-        kinds[row] = kind = given or _inferred_kind(values, follows)
+        kinds[row] = kind = given or _inferred_kind(values, *pairs)
         if kind == "cumulative" and not axis:
             raise ValueError("a cumulative variable needs an order; name the `time` mode")
         if kind == "angle":
@@ -166,62 +191,70 @@ def find_meanings(
             categories[row] = np.unique(values).astype(np.float64)
         elif kind == "number" and not given and len(values) >= _MIN_ENTRIES:
             ends[:, row] = _scale_ends(values, ends[0, row])
-            is_dry = values.min() == 0 and (values == 0).mean() > 0.5
+            is_dry = infer and values.min() == 0 and (values == 0).mean() > 0.5
             dry[row] = is_dry and len(np.unique(values)) > 2
     for row, pair in options.limits(count):
         if kinds[row] != "angle":
-            ends[:, row], learnt[:, row] = pair, False
-    return Meanings(variables, tuple(kinds), ends[0], ends[1], learnt, dry, categories)
+            ends[:, row] = pair
+            learnt[:, row] = False
+    return VariableTypes(variables, tuple(kinds), ends[0], ends[1], learnt, dry, categories)
 
 
 def _by_variable(
-    known: SeriesIndex, variables: Variables, axis: Axis, wanted: range | list[int]
-) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """Each variable's values in order of time, and whether each follows one of its own series."""
+    known: SeriesIndex, variables: Variables, axis: Axis, wanted: list[int]
+) -> Iterator[tuple[int, Any, Any]]:
+    """Each variable's values in order of time, and as pairs (before, after) within its series."""
     if not wanted:
-        return []
-    order, follows = np.arange(len(known.data)), np.zeros(len(known.data), bool)
-    if axis:
-        order, follows = known.along(axis).order, ~follows
-        follows[known.along(axis).starts[:-1]] = False
-    rows = variables.of(known.data.indices)[order]
-    grouped = np.argsort(rows, kind="stable")
-    parts = np.split(grouped, np.cumsum(np.bincount(rows, minlength=variables.count)))
-    return [
-        (row, known.data.values[order[parts[row]]], follows[parts[row]])
-        for row in wanted
-        if len(parts[row])
-    ]
+        return
+    order = known.along(axis).order if axis else np.arange(len(known.data))
+    follows = np.full(len(order), bool(axis))
+    follows[known.along(axis).starts[:-1] if axis else 0] = False
+    values = known.data.values[order]
+    places: Any = pd.Series(order).groupby(variables.of(known.data.indices)[order]).indices
+    for row in places.keys() & wanted:
+        later = places[row][follows[places[row]]]
+        yield row, values[places[row]], (values[later - 1], values[later])
 
 
-def _inferred_kind(values: np.ndarray, follows: np.ndarray) -> str:
-    before, after = values[:-1][follows[1:]], values[1:][follows[1:]]
+def _falls(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """A meter that is reset or replaced does not fall: it starts again from near zero."""
+    return (after < before) & ((after >= 0.2 * before) | (after < 0))
+
+
+def _inferred_kind(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
     if len(after) < _MIN_ENTRIES:
         return "number"
-    rises, falls = after > before, after < before
-    # A meter may be reset or replaced, after which it starts again from near zero.
-    resets = falls & (after < 0.2 * before) & (after >= 0)
-    if rises.sum() >= max(_MIN_ENTRIES / 2, 5 * resets.sum()) and (falls == resets).all():
+    rises = np.sum(after > before) >= np.maximum(_MIN_ENTRIES / 2, 5 * np.sum(after < before))
+    if rises and not _falls(before, after).any():
         return "cumulative"
     start = -180 if values.min() < 0 else 0
-    if start <= values.min() < start + 30 and start + 330 < values.max() <= start + 360:
-        # Leaving the top of the range, an angle lands just above its bottom, and seldom midway.
-        # A machine that switches off lands on the bottom itself.
-        steps = np.concatenate([after[before > start + 320], before[after > start + 320]]) - start
-        landed = steps[(steps > 0) & (steps < 50)]
-        midway = np.count_nonzero((steps > 130) & (steps < 230)) / 2
-        if len(np.unique(landed)) >= 2 and len(landed) > 2 + 1.5 * midway + 0.03 * len(steps):
-            return "angle"
-    return "number"
+    spans = start <= values.min() < start + 30 and start + 330 < values.max() <= start + 360
+    return "angle" if spans and _wraps(before - start, after - start) else "number"
+
+
+def _wraps(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether steps between 0 and 360 go round. A machine that switches on and off does not."""
+    # Leaving the top of the range, an angle lands just above its bottom, and seldom midway.
+    steps = np.concatenate([after[before > 320], before[after > 320]])
+    landed = steps[(steps > 0) & (steps < 50)]
+    midway = np.sum((steps > 130) & (steps < 230))
+    # Held out, a value is as well predicted from across the seam as from its own side.
+    errors = np.abs(after - before)
+    own = errors[(errors > 0) & (errors <= 180)]
+    if len(landed) <= 2 + 0.75 * midway + 0.03 * len(steps) or not len(own):
+        return False
+    return np.quantile(360 - errors[errors > 180], 0.25) <= 1.5 * np.quantile(own, 0.75)
 
 
 def _scale_ends(values: np.ndarray, low: float) -> tuple[float, float]:
-    """The extremes that values pile up on, as ratings do, or the 1 or 100 that they crowd under."""
-    least, greatest, high = float(values.min()), float(values.max()), np.inf
-    enough = max(3, _PILE * len(values))
+    """The extremes that 1% of the values sit on, as ratings do, or a 1 or 100 they crowd under."""
+    least = values.min()
+    greatest = values.max()
+    high = np.inf
+    enough = max(3, len(values) / 100)
     if least < greatest:
-        low = least if np.count_nonzero(values == least) >= enough else low
-        high = greatest if np.count_nonzero(values == greatest) >= enough else high
+        low = least if np.sum(values == least) >= enough else low
+        high = greatest if np.sum(values == greatest) >= enough else high
     for ceiling in (1.0, 100.0) if least >= 0 and high == np.inf else ():
         near = np.flatnonzero(values > 0.95 * ceiling)
         # A series that has only just come near may well go on rising.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fasttucker.completion.analysis.effects import fit_row_effects
-from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.series import Series, steps_along
 from fasttucker.completion.analysis.structure import Structure
 from fasttucker.completion.analysis.variables import row_quantiles
@@ -28,7 +28,7 @@ class Doubts(NamedTuple):
 
 
 def find_doubts(
-    data: Observations, structure: Structure, meanings: Meanings, options: Options
+    data: Observations, structure: Structure, meanings: VariableTypes, options: Options
 ) -> Doubts:
     is_robust = options.model not in NETWORKS if options.robust is None else options.robust
     if not is_robust or len(data) < _MIN_ENTRIES:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,20 +12,10 @@ from fasttucker.data.observations import Observations
 Scaling = Literal["standard", "range", "magnitude"]
 
 
-class _Function(NamedTuple):
-    """`edge` is the value that the data must exceed or, for the root, reach."""
-
-    apply: np.ufunc
-    invert: np.ufunc
-    edge: float
-
-
-_FUNCTIONS = {
-    "none": _Function(np.positive, np.positive, -np.inf),
-    "sqrt": _Function(np.sqrt, np.square, 0.0),
-    "log": _Function(np.log, np.exp, 0.0),
-    "log1p": _Function(np.log1p, np.expm1, -1.0),
-}
+# Each transform has the name of its NumPy function.
+_INVERSES = {"sqrt": "square", "log": "exp", "log1p": "expm1"}
+# The value that the data must exceed or, for the root, reach.
+_EDGES = {"none": -np.inf, "sqrt": 0.0, "log": 0.0, "log1p": -1.0}
 
 
 @dataclass(frozen=True)
@@ -51,9 +41,10 @@ class Transform:
         low, high, centre, scale = self._spread(
             indices, self.low, self.high, self.centre, self.scale
         )
-        values = np.minimum(np.maximum(values, low, dtype=np.float64), high)
-        if self.name != "none":
-            _FUNCTIONS[self.name].apply(values, out=values, where=self._where_bent(indices))
+        values = np.clip(values, low, high, dtype=float)
+        if self.bent.any():
+            where = bool(self.bent.all()) or self.variables.spread(self.bent, indices)
+            getattr(np, self.name)(values, out=values, where=where)
         values -= centre
         values /= scale
         return values
@@ -69,36 +60,31 @@ class Transform:
         values *= scale
         values += centre
         library.clip(values, low, high, out=values)
-        invert = _FUNCTIONS[self.name].invert
         if self.bent.all():
-            getattr(library, invert.__name__)(values, out=values)
+            getattr(library, _INVERSES[self.name])(values, out=values)
         elif self.bent.any():
-            invert(result, out=result, where=self._where_bent(indices))
+            where = self.variables.spread(self.bent, indices)
+            getattr(np, _INVERSES[self.name])(result, out=result, where=where)
         return result
 
     def lift(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """How far a unit of working variance raises the mean above these mapped-back values."""
         bent, scale = self._spread(indices, self.bent, self.scale)
-        curvature = {"none": 0 * values, "sqrt": np.ones_like(values), "log": values / 2}
-        return curvature.get(self.name, (values + 1) / 2) * np.where(bent, scale, 0) ** 2
+        curvature = (values + (self.name == "log1p")) / 2 if "log" in self.name else values**0
+        return curvature * (bent * scale) ** 2
 
     def covering(self, least: np.ndarray, greatest: np.ndarray, seen: np.ndarray) -> "Transform":
         """With room for the `seen` variables to reach these extremes, and somewhat beyond."""
         room = (self.high - self.low) / 4
-        floor = np.where(
-            self.bent, np.where(_allows(self.name, least), least, self.low), least - room
-        )
-        low = np.where(seen & (least < self.low), floor, self.low)
+        lower = seen & (least < self.low) & (~self.bent | _allows(self.name, least))
+        low = np.where(lower, least - room * ~self.bent, self.low)
         high = np.where(seen & (greatest > self.high - room), greatest + 2 * room, self.high)
         return replace(self, low=low, high=high)
 
     @cached_property
     def _range(self) -> list[np.ndarray]:
-        function = _FUNCTIONS[self.name].apply
+        function = getattr(np, self.name, np.positive)
         return [function(end, out=end.copy(), where=self.bent) for end in (self.low, self.high)]
-
-    def _where_bent(self, indices: np.ndarray) -> Any:
-        return bool(self.bent.all()) or self.variables.spread(self.bent, indices)
 
     def _spread(self, indices: np.ndarray, *tables: np.ndarray) -> list[np.ndarray]:
         return [self.variables.spread(table, indices) for table in tables]
@@ -106,12 +92,10 @@ class Transform:
 
 def extremes(data: Observations, variables: Variables) -> tuple[np.ndarray, np.ndarray]:
     """Each variable's least and greatest value. One with no entry gets those of the whole data."""
-    least, greatest = (
-        np.full(variables.count, float(x)) for x in (data.values.min(), data.values.max())
-    )
+    least, greatest = np.full((variables.count, 2), [data.values.min(), data.values.max()], float).T
     if variables.mode is not None:
-        rows, values = variables.of(data.indices), data.values.astype(np.float64, copy=False)
-        least[rows], greatest[rows] = values, values
+        rows = variables.of(data.indices)
+        least[rows] = greatest[rows] = values = data.values.astype(float)
         np.minimum.at(least, rows, values)
         np.maximum.at(greatest, rows, values)
     return least, greatest
@@ -128,8 +112,7 @@ def check_domain(name: str, data: Observations) -> None:
 
 
 def _allows(name: str, least: Any) -> Any:
-    edge = _FUNCTIONS[name].edge
-    return least >= edge if name == "sqrt" else least > edge
+    return least >= 0 if name == "sqrt" else least > _EDGES[name]
 
 
 def fit_transform(
@@ -141,8 +124,9 @@ def fit_transform(
     """
     least, greatest = extremes(data, variables)
     bent = _allows(name, least) & (name != "none")
-    zeros, span = np.zeros(variables.count), greatest - least
-    edge = _FUNCTIONS[name].edge
+    zeros = np.zeros(variables.count)
+    span = greatest - least
+    edge = _EDGES[name]
     # A logarithm must stay well clear of its edge.
     floor = edge if name in ("none", "sqrt") else edge + (least - edge) / 100
     if name == "log1p":
@@ -163,16 +147,12 @@ def fit_transform(
         centred /= variables.spread(scale, data.indices)
         deviation = np.sqrt(variables.means(data.indices, np.square(centred, out=centred)))
         scale *= np.where(greatest > least, deviation, 1.0)
-    if (empty := variables.counts(data.indices) == 0).any():
-        _copy_typical_variable(empty, centre, scale, bent, *ends)
+    # A variable with no entry is taken to be like the typical one.
+    seen = variables.counts(data.indices) > 0
+    typical = np.flatnonzero(seen)[np.argsort(centre[seen])[seen.sum() // 2]]
+    for table in (centre, scale, bent, *ends):
+        table[~seen] = table[typical]
     return Transform(name, variables, bent, centre, scale, *ends)
-
-
-def _copy_typical_variable(empty: np.ndarray, centre: np.ndarray, *tables: np.ndarray) -> None:
-    seen = np.flatnonzero(~empty)
-    typical = seen[np.argsort(centre[seen])[len(seen) // 2]]
-    for table in (centre, *tables):
-        table[empty] = table[typical]
 
 
 def candidate_transforms(choice: str, data: Observations, variables: Variables) -> list[Transform]:

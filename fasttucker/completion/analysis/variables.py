@@ -28,10 +28,9 @@ class Variables:
 
     def means(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Each variable's mean, or 0 if it has no entry."""
-        if self.mode is None:
-            return np.array([values.mean(dtype=np.float64) if len(values) else 0.0])
-        rows = self.of(indices)
-        return np.bincount(rows, values, self.count) / self.counts(indices).clip(1)
+        if self.mode is None and len(values):
+            return values.mean(dtype=float, keepdims=True)
+        return np.bincount(self.of(indices), values, self.count) / self.counts(indices).clip(1)
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         return np.bincount(self.of(indices), minlength=self.count)
@@ -49,7 +48,7 @@ def row_quantiles(rows: np.ndarray, values: np.ndarray, size: int, *levels: floa
     by_value = np.argsort(values)
     ranked = values[by_value[np.argsort(rows[by_value], kind="stable")]]
     places = np.cumsum(counts) - counts + np.rint(np.outer(levels, counts - 1)).astype(np.int64)
-    return np.append(ranked.astype(np.float64), np.nan)[np.where(counts > 0, places, -1)]
+    return np.append(ranked, np.nan)[np.where(counts > 0, places, -1)]
 
 
 def mixed_unit_modes(data: Observations, candidates: list[int]) -> list[int]:
@@ -58,7 +57,8 @@ def mixed_unit_modes(data: Observations, candidates: list[int]) -> list[int]:
     mixed = [mode for mode in candidates if _largest_jump(data, mode) > _UNIT_JUMP]
 
     def explained(mode: int) -> float:
-        logs, rows = np.log(np.abs(data.values)), Variables(mode, data.shape[mode])
+        logs = np.log(abs(data.values))
+        rows = Variables(mode, data.shape[mode])
         return float(rows.spread(rows.means(data.indices, logs), data.indices).var())
 
     return sorted(mixed, key=explained, reverse=True)
@@ -66,18 +66,18 @@ def mixed_unit_modes(data: Observations, candidates: list[int]) -> list[int]:
 
 def _largest_jump(data: Observations, mode: int) -> float:
     """Between neighbouring rows, the largest ratio of sizes or change of level in deviations."""
-    rows, size = data.indices[:, mode], data.shape[mode]
+    rows = data.indices[:, mode]
+    size = data.shape[mode]
     counts = np.bincount(rows, minlength=size)
     known = counts >= _MIN_ENTRIES
     if known.sum() < max(2, np.count_nonzero(counts) / 2):
         return 0.0
     small, usual, large = np.log(
-        row_quantiles(rows, np.abs(data.values), size, 0.16, 0.5, 0.84)[:, known]
+        row_quantiles(rows, abs(data.values), size, 0.16, 0.5, 0.84)[:, known]
     )
     apart = (small[1:] > large[:-1]) | (small[:-1] > large[1:])
-    size_jump = np.exp(np.abs(np.diff(usual))[apart].max(initial=0))
+    size_jump = np.exp(abs(np.diff(usual))[apart].max(initial=0))
     low, middle, high = row_quantiles(rows, data.values, size, 0.16, 0.5, 0.84)[:, known]
     # A row of repeated values, such as ratings, has no spread to measure a level against.
     spreads = np.maximum(high[1:] - low[1:], high[:-1] - low[:-1]) / 2
-    level_jumps = np.abs(np.diff(middle))[spreads > 0] / spreads[spreads > 0]
-    return float(max(size_jump, level_jumps.max(initial=0)))
+    return max([size_jump, *abs(np.diff(middle))[spreads > 0] / spreads[spreads > 0]])

@@ -6,7 +6,7 @@ It is too rare for held-out entries to teach, and the blend would fill in the us
 import numpy as np
 import pandas as pd
 
-from fasttucker.completion.analysis.kinds import Meanings
+from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex, ranges
 
 _MIN_ENTRIES = 24
@@ -16,7 +16,7 @@ class Standstills:
     """The long runs of one number. Resting on a bound, or at one value again and again, is a habit
     like a dry spell or a set point, which the blend has learnt."""
 
-    def __init__(self, known: SeriesIndex, axis: Axis, meanings: Meanings) -> None:
+    def __init__(self, known: SeriesIndex, axis: Axis, meanings: VariableTypes) -> None:
         series = known.along(axis)
         self._order, values = series.order, known.data.values[series.order]
         is_first = np.append(True, values[1:] != values[:-1])

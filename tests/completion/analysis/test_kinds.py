@@ -28,9 +28,35 @@ def test_angles_are_found_and_average_the_short_way_round(start):
     assert (filled.x_high - filled.x_low).max() < 120
 
 
-def test_a_machine_that_switches_on_and_off_is_no_angle():
-    power = np.where(np.sin(np.arange(720) / 5) > 0, RNG(0).normal(340, 5, 720), 0)
-    assert ft.Completer(**QUICK).fit(with_column(power)[1]).report["kinds"][2] == "number"
+@pytest.mark.parametrize("levels", [[0, 340], [8, 345], [8, 180, 345]])
+@pytest.mark.parametrize("stays", [4, 12])
+def test_a_machine_that_switches_on_and_off_is_no_angle(levels, stays):
+    level = RNG(0).choice(levels, 720 // stays).repeat(stays)
+    power = (level + RNG(1).normal(0, 3, 720) * (level > 0)).clip(0, 359)
+    given = with_column(power)[1]
+    assert ft.Completer(**QUICK).fit(given).report["kinds"][2] == "number"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, "angle") for name in ("WindDir_avg", "wd", "heading", "Bearing (deg)")),
+        *((name, "number") for name in ("bearing_temp_K", "bearing 2", "direction_count")),
+    ],
+)
+def test_a_name_makes_an_angle_only_if_it_is_a_compass_direction_s(name, kind):
+    given = with_column(RNG(0).normal(330, 5, 720), name)[1]
+    assert ft.Completer(**QUICK).fit(given).report["kinds"][2] == kind
+
+
+def test_rare_counts_keep_their_total():
+    rates = RNG(0).uniform(0.1, 0.35, 8)
+    frame = pd.DataFrame(RNG(1).poisson(rates, (500, 8)), pd.date_range("2022", periods=500))
+    ahead = ft.Completer(effort="fast").fit(frame).forecast(28)
+    assert ahead.to_numpy().sum() == pytest.approx(28 * rates.sum(), rel=0.2)
+    given = holed(frame.astype(float), 0.2)
+    fills = ft.complete(given, effort="fast")[given.isna()]
+    assert fills.sum().sum() == pytest.approx(given.isna().sum() @ rates, rel=0.15)
 
 
 def test_running_totals_do_not_fall_except_where_they_were_reset():
