@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.accuracy.defaults import tensors, wild
 from bench.accuracy.gaps import effort, gaps
+from bench.accuracy.life import life
 from bench.accuracy.new_data import forecasts, new_data, plain_tables
 from bench.accuracy.paper import paper, ranks
 from bench.accuracy.published import published
@@ -18,6 +19,7 @@ REPORTS = {
         gaps,
         effort,
         new_data,
+        life,
         forecasts,
         plain_tables,
         paper,

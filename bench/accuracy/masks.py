@@ -36,15 +36,16 @@ def ett(name: str) -> pd.DataFrame:
 
 
 @cache
-def matrix(name: str) -> np.ndarray:
+def matrix(name: str, steps: int | None = None) -> np.ndarray:
+    """`steps` is how many to take of ETT and ImputeBench, if not the usual number."""
     if name == "beijing_pm25":
         return dense("beijing_air")[:, 365:730, :, 0].reshape(12, -1).T
     if name == "guangzhou":
         speeds = dense("guangzhou_small").transpose(2, 0, 1).reshape(-1, 50)
         return speeds[:, ~np.isnan(speeds).all(axis=0)][:, :30]
     if name.startswith("ETT"):
-        return ett(name).to_numpy()[:8000]
-    return np.loadtxt(data_folder() / f"{name}.txt")[: IMPUTEBENCH[name]]
+        return ett(name).to_numpy()[: steps or 8000]
+    return np.loadtxt(data_folder() / f"{name}.txt", max_rows=steps or IMPUTEBENCH[name])
 
 
 def runs_of(steps: int, share: float, longest: int, rng: np.random.Generator) -> np.ndarray:

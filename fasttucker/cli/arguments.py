@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-_MODELS = "auto, bayes, interpolate, kabin, neutucf, cp, tgl, costco, ncf or neumf"
+_MODELS = "auto, bayes, interpolate, kabin, neutucf, tucker, cp, tgl, costco, ncf or neumf"
 
 
 def option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -34,7 +34,7 @@ Modes = Annotated[Text, option("The columns of labels, such as site,date.", meta
 Value = Annotated[Text, option("The columns or arrays to fill.", metavar="A,B")]
 Time = Annotated[Text, option("The mode that is time: a name or number.", metavar="MODE")]
 Missing = Annotated[Texts, option("A value that marks a gap, such as 0; repeatable.", metavar="X")]
-Sentinels = Annotated[bool, option("Take codes such as -9999 for gaps (default).")]
+Sentinels = Annotated[bool, option("Take conventional codes such as -9999 for gaps (default).")]
 Decimal = Annotated[Text, option("The decimal mark, if it is unclear.", metavar=".|,")]
 DayFirst = Annotated[bool | None, option("How to read 01/02/2024.", "--day-first/--month-first")]
 CaseSensitive = Annotated[bool, option("Never take Co and CO for one label.", "--case-sensitive")]
@@ -58,6 +58,11 @@ Interval = Annotated[
 Marks = Annotated[bool, option("Mark the filled cells (default).")]
 Samples = Annotated[
     int | None, option("Write this many random completions, as OUT-1 and so on.", metavar="N")
+]
+Refit = Annotated[bool, option("Fit again when the record has grown by half (default).")]
+Given = Annotated[Path | None, option("Columns that are known for those steps.", metavar="FILE")]
+Unknown = Annotated[
+    str, option("What a new label gets: error (default) or average.", metavar="NAME")
 ]
 ModelFile = Annotated[Path | None, option("Fill with a saved model; fit none.", metavar="FILE")]
 

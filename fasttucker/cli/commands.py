@@ -115,6 +115,7 @@ def update(
     sentinels: a.Sentinels = True, decimal: a.Decimal = None, day_first: a.DayFirst = None,
     case_sensitive: a.CaseSensitive = False, encoding: a.Encoding = "utf-8", sheet: a.Sheet = None,
     features: a.Features = None, device: a.Device = None,
+    refit: a.Refit = True,
 ) -> None:  # fmt: skip
     """Take new data into a saved model.
 
@@ -130,7 +131,7 @@ def predict(
     queries: Annotated[Path, typer.Argument(help="A table of labels, or a list of coordinates.")],
     output: a.Output, overwrite: a.Overwrite = False, json: a.Json = False,
     interval: a.Interval = None, day_first: a.DayFirst = None, encoding: a.Encoding = "utf-8",
-    sheet: a.Sheet = None, device: a.Device = None,
+    sheet: a.Sheet = None, unknown: a.Unknown = "error", device: a.Device = None,
 ) -> None:  # fmt: skip
     """Predict the entries that a file names, with a saved model.
 
@@ -145,7 +146,7 @@ def forecast(
     model: a.Saved, output: a.Output,
     steps: Annotated[int, a.option("How many time steps.", metavar="N")],
     overwrite: a.Overwrite = False, json: a.Json = False, interval: a.Interval = None,
-    device: a.Device = None,
+    given: a.Given = None, device: a.Device = None,
 ) -> None:  # fmt: skip
     """Write the next steps of every series, with a saved model.
 

@@ -1,9 +1,14 @@
 """The commands that write a file. Each checks its arguments and outputs before it fits anything."""
 
+import hashlib
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from fasttucker.checks import check_level, check_whole
+from filelock import FileLock
+
+from fasttucker.checks import check_choice, check_level, check_whole
 from fasttucker.cli import summary
 from fasttucker.cli.settings import check_outputs, draw, new_completer, open_for, saved_completer
 from fasttucker.completion.completer import Completer
@@ -29,7 +34,7 @@ def impute(
     check_outputs([data, model_file], outputs, plot, overwrite, features)
     completer = saved_completer(model_file, **settings) if model_file else new_completer(**settings)
     source = open_for([completer], data, layout, features)
-    source.check_output(output, interval is not None)
+    source.check_output(output, interval is not None, marks, extent)
     if samples is None:
         fills = [completer.impute(source, extent, interval, marks)]
     else:
@@ -61,43 +66,55 @@ def fit(
 
 def update(
     model: Path, data: Path, output: Path | None, overwrite: bool, json: bool,
-    features: list[str] | None, device: str | None, **layout: Any,
+    features: list[str] | None, device: str | None, refit: bool, **layout: Any,
 ) -> None:  # fmt: skip
     check_outputs([data], [output or model], None, overwrite, features)
-    completer = Completer.load(model, device)
-    source = open_for([completer], data, ReadOptions(**layout), features)
-    with summary.status("updating"):
-        completer.update(source).save(output or model)
+    target = (output or model).expanduser().resolve()
+    # Another update of this file waits, and then reads what this one has written.
+    name = hashlib.sha256(os.fsencode(target)).hexdigest()[:32]
+    with FileLock(Path(tempfile.gettempdir(), f"fasttucker-{name}.lock")):
+        version = _version(target)
+        completer = Completer.load(model, device)
+        source = open_for([completer], data, ReadOptions(**layout), features)
+        with summary.status("updating"):
+            completer.update(source, refit)
+        if _version(target) != version:  # The lock does not reach another machine.
+            raise OSError(f"{target} was changed meanwhile; run this update again")
+        completer.save(target)
+    found = {key: completer.report[key] for key in ("suspect_count", "suspects", "level_shifts")}
     taken = {"taken in": len(source.data), "output": str(output or model)}
-    summary.show({"data": source.data.summary()} | taken, json)
+    summary.show({"data": source.data.summary()} | found | taken, json)
+
+
+def _version(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def predict(
     model: Path, queries: Path, output: Path, overwrite: bool, json: bool,
-    interval: float | None, device: str | None, **layout: Any,
+    interval: float | None, unknown: str, device: str | None, **layout: Any,
 ) -> None:  # fmt: skip
     check_level("--interval", interval)
+    check_choice("--unknown", unknown, ("error", "average"))
     check_outputs([model, queries], [output], None, overwrite)
     with summary.status("predicting"):
         completer = Completer.load(model, device)
-        asked = Questions(queries, completer.axes, completer.schema, ReadOptions(**layout))
+        asked = Questions(
+            queries, completer.axes, completer.schema, ReadOptions(**layout), unknown == "average"
+        )
         asked.check_output(output, interval is not None)
-        if interval is None:
-            asked.write(output, completer.predictor.predict(asked.indices, ahead=True))
-        else:
-            answers = completer.predictor.with_interval(asked.indices, interval, ahead=True)
-            asked.write(output, *answers)
+        asked.write(output, *completer.answer(asked.indices, True, interval))
     summary.show({"predicted": len(asked.indices), "output": str(output)}, json)
 
 
 def forecast(
     model: Path, output: Path, steps: int, overwrite: bool, json: bool,
-    interval: float | None, device: str | None,
+    interval: float | None, given: Path | None, device: str | None,
 ) -> None:  # fmt: skip
     check_level("--interval", interval)
-    check_outputs([model], [output], None, overwrite)
+    check_outputs([model, given], [output], None, overwrite)
     with summary.status("forecasting"):
-        source, fill = Completer.load(model, device).forecast_fill(steps, interval)
+        source, fill = Completer.load(model, device).forecast_fill(steps, interval, given)
         source.check_output(output, interval is not None)
         source.write(output, fill)
     summary.show({"forecast": len(fill.values), "output": str(output)}, json)

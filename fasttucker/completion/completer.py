@@ -1,19 +1,23 @@
 """The whole task, in the user's own labels and units."""
 
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fasttucker import metrics
-from fasttucker.checks import check_level, check_whole
+from fasttucker.checks import check_choice, check_level, check_whole
 from fasttucker.completion import sampling
+from fasttucker.completion.batch import Batch
 from fasttucker.completion.labelled_model import LabelledModel
 from fasttucker.completion.options import Options
 from fasttucker.completion.predictor import Predictor
+from fasttucker.completion.reindex import reindex
 from fasttucker.data.observations import Observations
 from fasttucker.io.future import blank_future
 from fasttucker.io.gaps import check_size
@@ -28,13 +32,16 @@ from fasttucker.io.source import Fill, Source
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
 
+# A lock can be neither copied nor pickled, so it is kept beside its Completer.
+_LOCKS: "WeakKeyDictionary[Completer, threading.Lock]" = WeakKeyDictionary()
+
 
 class Completer:
     """Fits a model to a table, array or file, and predicts its missing entries.
 
     Args:
         model: "auto", "bayes", "interpolate", or one of the papers' models: "kabin", "neutucf",
-            "cp", "tgl", "costco", "ncf", "neumf".
+            "tucker", "cp", "tgl", "costco", "ncf", "neumf".
         rank: One number, or one per mode for the Tucker models. None leaves it to the model.
         transform: "auto", "none", "sqrt", "log" or "log1p".
         device: Where the papers' models train and predict.
@@ -76,17 +83,20 @@ class Completer:
             raise KeyboardInterrupt
         return self
 
-    def predict(self, coordinates: Any) -> np.ndarray:
+    def predict(self, coordinates: Any, unknown: str = "error") -> np.ndarray:
         """(n,) values for a DataFrame of labels, Observations, or (n, order) zero-based indices.
 
-        Labels may name later times than were fitted.
+        Labels may name later times than were fitted. Any other label that the model lacks is an
+        error or, with `unknown="average"`, gets its mode's average row.
         """
-        return self.predictor.predict(*self._located(coordinates))
+        return self.answer(*self._located(coordinates, unknown))[0]
 
-    def interval(self, coordinates: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def interval(
+        self, coordinates: Any, level: float = 0.9, unknown: str = "error"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """(low, high), between which a share `level` of the true values is expected to lie."""
-        indices, ahead = self._located(coordinates)
-        return self.predictor.with_interval(indices, level, ahead)[1:]
+        _, low, high = self.answer(*self._located(coordinates, unknown), level)
+        return low, high
 
     def score(self, test: Any, **layout: Any) -> dict[str, float]:
         """MAE, RMSE, MRE and NRE on known entries. A table has the fitted one's columns."""
@@ -104,16 +114,25 @@ class Completer:
         source = self.open(data, **settings)
         return source.filled(self.impute(source, extent, interval, marks))
 
-    def update(self, data: Any, **layout: Any) -> Self:
-        """Take new entries into the model. One at a fitted coordinate replaces the old value."""
-        source = self.open(data, **layout)
-        warn_of(source.data)
-        self._result = self._fitted.updated(source, self.options)
+    def update(self, data: Any, refit: bool = True, **layout: Any) -> Self:
+        """Take new entries into the model. One at a fitted coordinate replaces the old value.
+
+        It warns of new labels, outliers and level shifts. With `refit`, it fits again whenever the
+        record has grown by half, unless the model is one of the papers'.
+        """
+        with _LOCKS.setdefault(self, threading.Lock()):
+            source = self.open(data, **layout)
+            updated = self._fitted.updated(source, self.options, refit)
+            warn_of(source.data)
+            self._result = updated
         return self
 
-    def forecast(self, steps: int, interval: float | None = None) -> Any:
-        """The next `steps` of every series, in the form of the fitted data."""
-        source, fill = self.forecast_fill(steps, interval)
+    def forecast(self, steps: int, interval: float | None = None, given: Any = None) -> Any:
+        """The next `steps` of every series, in the form of the fitted data.
+
+        `given` has the values of some columns at those steps, such as a weather forecast.
+        """
+        source, fill = self.forecast_fill(steps, interval, given)
         return source.filled(fill)
 
     def sample(
@@ -161,10 +180,8 @@ class Completer:
         if not len(cells):
             return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
         predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)
-        if level is None:
-            return Fill(cells, predictor.predict(at, ahead=True), None, marks)
-        values, low, high = predictor.with_interval(at, level, ahead=True)
-        return Fill(cells, values, (low, high), marks)
+        values, *ends = predictor.answer(at, True, level)
+        return Fill(cells, values, (ends[0], ends[1]) if ends else None, marks)
 
     def sample_fills(
         self, source: Source, extent: Extent, n: int, seed: int, marks: bool
@@ -178,12 +195,35 @@ class Completer:
         draws = sampling.draw(*self._fitted.given(source.data, cells, self.options), n, seed)
         return [Fill(cells, values, None, marks) for values in draws]
 
-    def forecast_fill(self, steps: int, level: float | None) -> tuple[Source, Fill]:
+    def forecast_fill(
+        self, steps: int, level: float | None, given: Any = None
+    ) -> tuple[Source, Fill]:
         check_whole("`steps`", steps, 1)
         check_level("`interval`", level)
         mode = (*time_modes(self.axes), *self.predictor.gaps.axis, None)[0]
         source = blank_future(self.schema, self.axes, steps, mode)
-        return source, self.impute(source, Extent("none"), level, False)
+        if given is None:
+            return source, self.impute(source, Extent("none"), level, False)
+        cells = source.gaps(Extent("none"))
+        warn_of(data := self.open(given).data)
+        predictor, at, known = self._fitted.known_ahead(data, source.data, cells, self.options)
+        values, *ends = np.where(np.isnan(known), predictor.answer(at, True, level), known)
+        return source, Fill(cells, values, tuple(ends) or None, False)
+
+    def answer(
+        self, indices: np.ndarray, ahead: bool, level: float | None = None
+    ) -> Sequence[np.ndarray]:
+        """The predictions and any interval's ends, where labels give −1 for the average row."""
+        fitted = self.predictor
+        if not (ahead and (is_new := indices < 0).any()):
+            return fitted.answer(indices, ahead, level)
+        # The average row is a new one that has no entries.
+        shape = tuple(np.add(fitted.shape, is_new.any(axis=0)).tolist())
+        grown = reindex(Batch.empty(fitted, shape), range(shape[fitted.metadata.records]))
+        found = np.array(fitted.answer(indices.clip(0), True, level))
+        at = is_new.any(axis=1)
+        found[:, at] = grown.answer(np.where(is_new, fitted.shape, indices)[at], True, level)
+        return list(found)
 
     @property
     def is_fitted(self) -> bool:
@@ -227,9 +267,10 @@ class Completer:
             raise ValueError("this Completer is not fitted; call fit first")
         return self._result
 
-    def _located(self, coordinates: Any) -> tuple[np.ndarray, bool]:
+    def _located(self, coordinates: Any, unknown: str) -> tuple[np.ndarray, bool]:
         """Positions, and whether they may lie ahead, as only those that came as labels may."""
-        indices = queries.resolve(self.axes, coordinates, ahead=True)
+        check_choice("`unknown`", unknown, ("error", "average"))
+        indices = queries.resolve(self.axes, coordinates, ahead=True, unknown=unknown == "average")
         return indices, queries.are_labels(coordinates)
 
     def _gaps(self, source: Source, extent: Extent) -> np.ndarray:

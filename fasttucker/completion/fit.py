@@ -1,17 +1,21 @@
 """The recipe of a fit: analyse, screen, validate, weigh, refit and calibrate."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fasttucker.completion.analysis import suspects
 from fasttucker.completion.analysis.gaps import Queries
+from fasttucker.completion.analysis.interventions import (
+    Interventions,
+    confirmed_outliers,
+    outlier_candidates,
+)
 from fasttucker.completion.analysis.kinds import VariableTypes, infer_types
 from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex
-from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.analysis.structure import Structure, survey
 from fasttucker.completion.analysis.transforms import check_domain, extremes, fit_transform
 from fasttucker.completion.blend import Blend
@@ -67,10 +71,9 @@ def _fit(
     structure = _best_structure(data, options)
     known = SeriesIndex(data, structure.positions)
     meanings = infer_types(known, structure.variables, structure.axis, options)
-    doubts = suspects.find_doubts(data, structure, meanings, options)
-    trusted = (
-        SeriesIndex(data.take(~doubts.mask), known.positions) if len(doubts.expected) else known
-    )
+    expected = outlier_candidates(data, meanings) if options.is_robust else np.full(1, np.nan)
+    is_plain = np.isnan(expected)
+    trusted = known if is_plain.all() else SeriesIndex(data.take(is_plain), known.positions)
     first = _validation(trusted, structure, options, wanted)
     structure = first.structure
     channels = [_search(data, first, meanings, 0, options, progress)]
@@ -79,12 +82,15 @@ def _fit(
     )
     for channel in range(1, meanings.channels):
         channels.append(_search(data, validation, meanings, channel, options, progress))
-    looks_around = any(x.search.candidates[name].looks_around for x in channels for name in x.names)
-    keeps = looks_around or validation.holdouts.has_long_gaps or "cumulative" in meanings.kinds
+    # A paper's model only keeps its entries if its predictions look at them.
+    keeps = options.model not in NETWORKS or options.corrects or validation.holdouts.has_long_gaps
+    keeps |= "cumulative" in meanings.kinds
 
-    wild, expected = suspects.confirmed(data, doubts, structure, lambda at: _trial(channels[0], at))
-    if wild.any():
-        known = SeriesIndex(data.take(~wild), known.positions)
+    expected = confirmed_outliers(known, structure.axis, expected, partial(_trial, channels[0]))
+    at = np.flatnonzero(~np.isnan(expected))
+    outliers = Interventions(data.indices[at], data.values[at], data.values[at] - expected[at])
+    if len(at):
+        known = SeriesIndex(data.take(np.isnan(expected)), known.positions)
     blends = []
     for channel, (search, mixture, names) in enumerate(channels):
         own = meanings.channel(known, channel)
@@ -107,12 +113,10 @@ def _fit(
     predictor = Predictor(
         data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,
         Metadata.of(data, structure, dict(options.features or {}), lag), calibration,
-        Dependence.of(validation, ratios), options.metric == "mae", Shifts.none(data.order),
+        Dependence.of(validation, ratios), options.metric == "mae", Interventions.none(data.order),
+        outliers,
     )  # fmt: skip
-    flagged = data.take(wild) if wild.any() else data.take(slice(0))
-    return predictor, describe(
-        predictor, channels[0].search, validation, predicted, flagged, expected
-    )
+    return predictor, describe(predictor, channels[0].search, validation, predicted)
 
 
 def _best_structure(data: Observations, options: Options) -> Structure:
@@ -145,7 +149,7 @@ def _validation(
     folds: int | None = None,
 ) -> Validation:
     if options.model not in NETWORKS:
-        holdouts = replace(Holdouts.like(known, structure, options.gaps), wanted=wanted)
+        holdouts = Holdouts.like(known, structure, options.gaps, wanted)
         structure = holdouts.for_unseen_phases(structure)
         return Validation.of(holdouts, structure, options, folds or options.budget.tuning_folds)
     on_paper = options.gaps == "auto" and not options.correction
@@ -173,19 +177,12 @@ def _search(
     if not channel and options.model not in NETWORKS and len(search.validation.folds) == wanted:
         search.widen(min(validation.folds_wanted, options.budget.most_folds))
     mixture = search.mixture()
-    needed = {
-        *mixture.weights,
-        *(x for name in mixture.weights for x in search.candidates[name].needs),
-    }
-    if any(
-        np.isnan(search.answers[name]).any() or search.candidates[name].incumbent for name in needed
-    ):
-        needed.add(mixture.stand_in)
-    names = [name for name in search.candidates if name in needed]
+    needed = {mixture.stand_in, *mixture.weights}
+    needed.update(*(search.candidates[name].needs for name in mixture.weights))
     return _Channel(
         search,
-        mixture if mixture.stand_in in needed else replace(mixture, stand_in=names[0]),
-        names,
+        mixture,
+        [name for name, x in search.candidates.items() if name in needed],
     )
 
 

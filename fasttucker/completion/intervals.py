@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from fasttucker.completion.analysis.effects import RowEffects, backfit
+from fasttucker.completion.analysis.effects import RowEffects, cross_fit_sizes
 from fasttucker.completion.analysis.gaps import (
     ALONE,
     FAMILIES,
@@ -33,6 +33,10 @@ _BANDS = (0.1, 0.3, 0.7, 0.9)
 _MIN_BAND, _MIN_FAMILY = 150, 4
 _CROSS_FITS, _MAX_ENTRIES = 4, 120_000
 _DEPTHS, _FINITE = 12, np.finfo(float).max
+
+
+# A row's entries are counted up to this many, which one byte holds.
+MOST_COUNTED = 255
 
 
 def _around(queries: Queries, measure: Callable[..., np.ndarray]) -> np.ndarray:
@@ -97,6 +101,7 @@ class Calibration:
 
     def __post_init__(self) -> None:
         fits = self.groups.shape == (KINDS, self.bands.shape[1] + 1)
+        fits &= self.unit.shape == (self.variables.count,)
         if not fits or not 0 <= self.groups.min() <= self.groups.max() < len(self.scores):
             raise ValueError("the intervals' groups do not match their errors")
 
@@ -131,9 +136,9 @@ class Calibration:
 
 
 def count_rows(data: Observations) -> tuple[np.ndarray, ...]:
-    """The entries of each row of each mode, up to 255."""
+    """The entries of each row of each mode."""
     counts = (np.bincount(x, minlength=n) for x, n in zip(data.indices.T, data.shape, strict=True))
-    return tuple(x.clip(max=255).astype(np.uint8) for x in counts)
+    return tuple(x.clip(max=MOST_COUNTED).astype(np.uint8) for x in counts)
 
 
 def calibrate(
@@ -158,7 +163,7 @@ def calibrate(
     names = ["long", "level", "thinnest", *["disagreement"] * (len(asked[0].answers) > 1)]
     names += ["depth", "swing", "roughness"] * asked[0].in_time
     # A held-out entry is itself one of its rows' entries. Whether a time has any is in its kind.
-    fewer = tuple(x - ((x > 0) & (x < 255)) for x in row_counts)
+    fewer = tuple(x - ((x > 0) & (x < MOST_COUNTED)) for x in row_counts)
     folds = list(zip(asked, validation.split(predicted), strict=True))
     clues = {name: np.concatenate([_clue(name, *fold, fewer) for fold in folds]) for name in names}
     if asked[0].in_time:
@@ -175,27 +180,17 @@ def calibrate(
     relative, runs = (errors / units[rows])[kept], runs[kept]
     logs = np.log(np.abs(relative) + 0.1)
     sizes = [*data.shape, *(x.shape[1] + 1 for x in edges.values())]
-
-    def size_model(part: np.ndarray) -> RowEffects:
-        without = asked[0].gaps.axis if asked[0].in_time else ()
-        model = backfit(columns[part].T, logs[part], sizes, without=without, passes=3)
-        if "depth" in edges:
-            at = data.order + list(edges).index("depth")
-            _make_rising(model.effects[at], np.bincount(columns[part, at], minlength=sizes[at]))
-        return model
-
     # Each error is scored by a size model that saw neither it nor the rest of its run.
-    turn, fitted = (
-        np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS,
-        logs.copy(),
-    )
-    for part in np.unique(turn) if np.ptp(turn) else ():
-        fitted[turn == part] = size_model(turn != part).predict(columns[turn == part])
+    turns = np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS
+    without = asked[0].gaps.axis if asked[0].in_time else ()
+    log_size, fitted = cross_fit_sizes(columns, logs, sizes, turns, without)
+    if "depth" in edges:
+        at = data.order + list(edges).index("depth")
+        _make_rising(log_size.effects[at], np.bincount(columns[:, at], minlength=sizes[at]))
     ratios, band = relative / np.exp(fitted), _bins(bands, rows, predicted)[kept]
     groups, scores = _scores(
         ratios, runs, validation.kinds[kept], band, validation.importance[kept]
     )
-    log_size = size_model(np.ones(len(logs), bool))
     ratios = errors / units[rows] / np.exp(log_size.predict(every))
     return Calibration(variables, units, row_counts, edges, log_size, bands, groups, scores), ratios
 

@@ -1,35 +1,35 @@
-"""A fitted predictor together with its labels, its record and the form of its data."""
+"""A fitted predictor together with its labels, its record and the schema of its data."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numba import NumbaError
 
-from fasttucker.completion import folding
-from fasttucker.completion.analysis.series import axis_length
 from fasttucker.completion.analysis.structure import in_steps
-from fasttucker.completion.arrival import Arrival, holds_other_records
-from fasttucker.completion.drift import MIN_AFTER, followed
+from fasttucker.completion.batch import Batch, matches, values_at
 from fasttucker.completion.fit import fit_predictor
-from fasttucker.completion.labelling import labelled_report, with_hints
-from fasttucker.completion.options import Options, check_device
+from fasttucker.completion.labelling import labelled_report, labels_at, with_hints
+from fasttucker.completion.options import NETWORKS, Options, check_device
 from fasttucker.completion.persistence.codec import decode, encode
 from fasttucker.completion.persistence.model_file import read_model, write_model
 from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.report import FitRecord
+from fasttucker.completion.update import append, apply
 from fasttucker.data.observations import Observations
 from fasttucker.io.features import mode_features
 from fasttucker.io.labels.alignment import Alignment, align
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
-from fasttucker.io.notes import naming
-from fasttucker.io.options import Extent
+from fasttucker.io.notes import Assumption, naming
 from fasttucker.io.schema import Schema
 from fasttucker.io.source import Source
+from fasttucker.io.text.cells import listing
 from fasttucker.training.progress import Report
 
+_GROWTH = 1.5
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
 
 
@@ -50,7 +50,7 @@ class LabelledModel:
         data = source.data
         entries = Observations(data.indices, data.values, data.shape, assume_unique=True)
         predictor, record = fit_predictor(
-            entries, with_hints(options, data), progress, _wanted(source)
+            entries, with_hints(options, data), progress, source.wanted()
         )
         return cls(predictor, record, data.axes, source.schema(), data.summary())
 
@@ -62,50 +62,64 @@ class LabelledModel:
         self, data: Labelled, cells: np.ndarray, options: Options, unrelated: bool = False
     ) -> tuple[Predictor, np.ndarray]:
         """A predictor that knows `data`, and the coordinates in it of those cells of the data."""
-        alignment, arrival = self._aligned(data, options)
-        local, at, later = folding.conditioned(
-            self.predictor, arrival, alignment.coordinates(cells), unrelated
-        )
-        steps = len(later) * axis_length(local.shape, local.gaps.axis[1:])
-        return followed(local, later) if steps >= MIN_AFTER else local, at
+        alignment, batch = self._aligned(data, options)
+        by_position = alignment.by_position[self.predictor.metadata.records]
+        batch = replace(batch, is_unrelated=unrelated)
+        return apply(batch, alignment.coordinates(cells), options, by_position, False)
 
-    def updated(self, source: Source, options: Options) -> "LabelledModel":
-        alignment, arrival = self._aligned(source.data, options)
-        mode = self.predictor.metadata.records
+    def known_ahead(
+        self, given: Labelled, blank: Labelled, cells: np.ndarray, options: Options
+    ) -> tuple[Predictor, np.ndarray, np.ndarray]:
+        """The same for cells of the `blank` next steps, and their `given` values or NaN."""
+        records = self.predictor.metadata.records
+        batch = self._aligned(given, options, (records,))[1]
+        cells = align(self.axes, blank).coordinates(cells)
+        values = values_at(batch.data, cells)
+        if batch.data.shape != (
+            *self.predictor.shape[:records],
+            batch.data.shape[records],
+            *self.predictor.shape[records + 1 :],
+        ):
+            raise ValueError("`given` has a label that the model lacks")
+        if not batch.is_in_place or np.isnan(values).all():
+            raise ValueError("`given` must hold values for the steps that are forecast")
+        return *apply(batch, cells, options, False, True), values
+
+    def updated(self, source: Source, options: Options, refit: bool) -> "LabelledModel":
+        """It tells what it did in the notes of the source's data."""
+        data = source.data
+        fitted = self.predictor
+        alignment, batch = self._aligned(data, options, lasting=True)
         # Unlabelled rows that are not the fitted rows over again are the next ones.
-        shorter = [
-            m for m, rows in enumerate(alignment.rows) if len(rows) < self.predictor.shape[m]
-        ]
-        along = shorter[0] if len(shorter) == 1 else mode
-        is_placed = alignment.by_position[along] and source.data.is_laid_out
-        if is_placed and holds_other_records(self.predictor, arrival, along in shorter):
-            alignment, arrival = self._aligned(source.data, options, following=(along,))
-        predictor, record = followed(*folding.updated(self.predictor, arrival)), self.record
-        if any(moved is not None for moved in arrival.moved):
-            record = record.with_rows_moved(arrival.moved)
-        modes = [
-            old | {"size": size}
-            for old, size in zip(self.summary["modes"], predictor.shape, strict=True)
-        ]
-        entries = (
-            len(predictor.known.data)
-            if predictor.known
-            else self.summary["entries"] + len(source.data)
-        )
-        changes = {
+        shorter = [m for m, rows in enumerate(alignment.rows) if len(rows) < fitted.shape[m]]
+        along = shorter[0] if len(shorter) == 1 else fitted.metadata.records
+        is_open = alignment.by_position[along] and data.is_laid_out
+        if is_open and ((along in shorter and not fitted.known) or batch.is_other_record()):
+            alignment, batch = self._aligned(data, options, (along,))
+        axes = alignment.axes
+        predictor = append(batch, options)
+        record = self.record.updated(predictor, batch.moved)
+        notes = _notes(batch, predictor, self.axes, axes)
+        schema = self.schema.updated(source.schema())
+        entries = self.summary["entries"] + len(data)
+        if predictor.known:
+            entries = len(predictor.known.data) + len(predictor.outliers)
+            # The record grows by a share between fits, so their mean cost follows the new entries.
+            is_due = entries >= _GROWTH * predictor.metadata.fitted_entries
+            if refit and is_due and options.model not in NETWORKS:
+                predictor, record = _refitted(predictor, axes, schema, options)
+                notes.append(f"fitted again, on all {entries:,} values")
+        data.notes += notes
+        summary = self.summary | {
             "shape": list(predictor.shape),
-            "modes": modes,
+            "modes": [
+                old | {"size": len(x)} for old, x in zip(self.summary["modes"], axes, strict=True)
+            ],
             "entries": entries,
-            "notes": source.data.notes,
+            "density": entries / math.prod(predictor.shape),
+            "notes": list(map(str, data.notes)),
         }
-        summary = (
-            self.summary
-            | changes
-            | {"density": entries / float(np.prod(predictor.shape, dtype=float))}
-        )
-        return LabelledModel(
-            predictor, record, alignment.axes, self.schema.updated(source.schema()), summary
-        )
+        return LabelledModel(predictor, record, axes, schema, summary)
 
     def save(self, path: Path, options: Options) -> None:
         state = {
@@ -145,42 +159,53 @@ class LabelledModel:
                 raise ValueError(f"the saved model is damaged: {error!r}") from error
 
     def _aligned(
-        self, data: Labelled, options: Options, following: tuple[int, ...] = ()
-    ) -> tuple[Alignment, Arrival]:
-        metadata, known = self.predictor.metadata, self.predictor.known
-        alignment = align(self.axes, data, following, metadata.ordered)
-        axes, positions = alignment.axes, {}
-        for mode in metadata.ordered:
-            if not axes[mode].even:
-                positions[mode] = in_steps(axes[mode].positions)
-            elif known and (given := known.positions.get(mode)) is not None:
-                positions[mode] = np.append(
-                    given, given[-1] + np.arange(1, len(axes[mode]) - len(given) + 1)
-                )
-        features = {}
-        if metadata.features and (alignment.shape != self.predictor.shape or data.features):
-            features = mode_features(data, options.features, axes)
-        for mode, old in metadata.features.items():
-            if (table := features.get(mode)) is None or table.shape[1] != old.shape[1]:
-                table = features[mode] = np.full((len(axes[mode]), old.shape[1]), np.nan)
-            moved = alignment.moved[mode]
-            rows = np.arange(len(old)) if moved is None else moved
-            table[rows] = np.where(np.isnan(old), table[rows], old)
-        entries = Observations(
-            alignment.coordinates(data.indices), data.values, alignment.shape, True
-        )
-        by_position = alignment.by_position[metadata.records]
-        return alignment, Arrival(entries, alignment.moved, positions, features, by_position)
+        self,
+        data: Labelled,
+        options: Options,
+        following: tuple[int, ...] = (),
+        lasting: bool = False,
+    ) -> tuple[Alignment, Batch]:
+        metadata = self.predictor.metadata
+        alignment = align(self.axes, data, following, metadata.ordered, lasting=lasting)
+        axes = alignment.axes
+        positions = {m: in_steps(axes[m].positions) for m in metadata.ordered if not axes[m].even}
+        features = mode_features(data, options.features, axes) if metadata.features else {}
+        indices = alignment.coordinates(data.indices)
+        entries = Observations(indices, data.values, alignment.shape, assume_unique=True)
+        batch = Batch.of(self.predictor, entries, alignment.moved)
+        return alignment, replace(batch, positions=positions, features=features)
 
 
-def _wanted(source: Source) -> np.ndarray | None:
-    """The cells of a table that are gaps, as a shop's closed hours are not."""
-    if source.data.schema.others is None:
-        return None
-    notes = list(source.data.notes)
-    try:
-        return source.gaps(Extent())
-    except ValueError:  # Too many to fill at once.
-        return None
-    finally:
-        source.data.notes[:] = notes
+def _refitted(
+    predictor: Predictor, axes: tuple[Axis, ...], schema: Schema, options: Options
+) -> tuple[Predictor, FitRecord]:
+    """A fit to all the readings, with the same roles for the modes."""
+    assert predictor.known is not None
+    readings = Batch.empty(predictor, predictor.shape).readings(0, max(predictor.shape))
+    mode = predictor.meanings.variables.mode
+    data = Labelled(readings.indices, readings.values, axes, schema, mode, assume_unique=True)
+    hints = with_hints(
+        replace(options, features=None, time=options.time or predictor.gaps.axis), data
+    )
+    layout = {"features": predictor.metadata.features, "positions": predictor.known.positions}
+    return fit_predictor(readings, replace(hints, **layout), False)  # type: ignore[arg-type]
+
+
+def _notes(
+    batch: Batch, after: Predictor, old: tuple[Axis, ...], axes: tuple[Axis, ...]
+) -> list[str]:
+    """Warnings of an update's new labels, outliers and level shifts."""
+    found = {
+        f"new labels of {axis.name!r}": axis.labels.difference(was.labels, sort=False).tolist()
+        for mode, (was, axis) in enumerate(zip(old, axes, strict=True))
+        if len(axis) > len(was)
+        and axis.kind != "index"
+        and not (axis.time or mode in after.gaps.axis)
+    }
+    for text, before, now in (
+        ("readings kept aside as outliers", batch.outliers, after.outliers),
+        ("level shifts", batch.shifts, after.shifts),
+    ):
+        cells = now.cells[matches(before.cells, now.cells) < 0]
+        found[text] = [" ".join(labels_at(axes, cell)) for cell in cells]
+    return [Assumption(f"{text}: {listing(names, 5)}") for text, names in found.items() if names]

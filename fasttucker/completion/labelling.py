@@ -105,12 +105,14 @@ def labelled_report(
         {"name": str(axes[report["variable_mode"]].labels[errors["row"]]), **errors}
         for errors in validation["variables"]
     ]
-    suspects = [
-        {"labels": [str(a.labels[row]) for a, row in zip(axes, at["index"], strict=True)], **at}
-        for at in report["suspects"]
-    ]
-    named = {"validation": validation | {"variables": variables}, "suspects": suspects}
+    named: dict[str, Any] = {"validation": validation | {"variables": variables}}
+    for key in report.keys() & {"suspects", "level_shifts"}:
+        named[key] = [{"labels": labels_at(axes, x["index"]), **x} for x in report[key]]
     return {"data": summary, **report, **named}
+
+
+def labels_at(axes: Sequence[Axis], cell: Sequence[int]) -> list[str]:
+    return [str(axis.labels[row]) for axis, row in zip(axes, cell, strict=True)]
 
 
 def _are_numbered(axis: Axis) -> bool:

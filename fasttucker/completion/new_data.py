@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.transforms import Transform, extremes
 from fasttucker.completion.analysis.variables import Variables
@@ -13,25 +14,10 @@ from fasttucker.data.observations import Observations
 
 
 @dataclass(frozen=True)
-class NewData:
-    """Entries on rows that need not be the fitted ones.
+class RowMap:
+    """For each mode, the fitted row that each new row was, or −1."""
 
-    Attributes:
-        known: All the entries to predict from, in the new rows.
-        recent: Those among them that the free rows are estimated from.
-        rows: For each mode, the fitted row that each new row was, or −1.
-        free: For each mode, a mask of the rows to estimate: those that were not fitted, and those
-            whose entries have changed.
-        ordered: The modes in which a row resembles its neighbours.
-        origin: The step of the fitted time axis at which the new one starts.
-    """
-
-    known: SeriesIndex
-    recent: Observations
     rows: tuple[np.ndarray, ...]
-    free: tuple[np.ndarray, ...]
-    ordered: tuple[int, ...]
-    origin: int = 0
 
     def take(
         self, mode: int | None, table: np.ndarray, axis: int = 0, new: Any = None
@@ -55,6 +41,41 @@ class NewData:
         mode = fitted.variables.mode
         weights = {name: self.take(mode, shares, 1) for name, shares in fitted.weights.items()}
         return Mixture(weights, self.variables(fitted.variables), fitted.stand_in)
+
+    def meanings(self, fitted: VariableTypes) -> VariableTypes:
+        """A new variable is of the kind that all the others are."""
+        mode = fitted.variables.mode
+        rows = [0] if mode is None else self.rows[mode].tolist()
+        alike = len(set(fitted.kinds)) == 1 and not fitted.categories
+        return VariableTypes(
+            self.variables(fitted.variables),
+            tuple(fitted.kinds[row] if row >= 0 or alike else "number" for row in rows),
+            self.take(mode, fitted.low, new=fitted.low.min()),
+            self.take(mode, fitted.high, new=fitted.high.max()),
+            self.take(mode, fitted.learnt, 1, new=fitted.learnt.any(axis=1)),
+            self.take(mode, fitted.dry, new=0),
+            {at: fitted.categories[x] for at, x in enumerate(rows) if x in fitted.categories},
+        )
+
+
+@dataclass(frozen=True)
+class NewData(RowMap):
+    """Entries on rows that need not be the fitted ones.
+
+    Attributes:
+        known: All the entries to predict from, in the new rows.
+        recent: Those among them that the free rows are estimated from.
+        free: For each mode, a mask of the rows to estimate: those that were not fitted, and those
+            whose entries have changed.
+        ordered: The modes in which a row resembles its neighbours.
+        origin: The step of the fitted time axis at which the new one starts.
+    """
+
+    known: SeriesIndex
+    recent: Observations
+    free: tuple[np.ndarray, ...]
+    ordered: tuple[int, ...]
+    origin: int = 0
 
     def transform(self, fitted: Transform) -> Transform:
         """The same transform, with room for the new values and a scale for each new variable."""

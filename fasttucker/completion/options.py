@@ -13,7 +13,7 @@ import pandas as pd
 from fasttucker.checks import check_choice, check_whole
 from fasttucker.completion.persistence.codec import State
 
-NETWORKS = ("kabin", "neutucf", "cp", "tgl", "costco", "ncf", "neumf")
+NETWORKS = ("kabin", "neutucf", "tucker", "cp", "tgl", "costco", "ncf", "neumf")
 MODELS = ("auto", *NETWORKS, "bayes", "interpolate")
 TRANSFORMS = ("auto", "none", "sqrt", "log", "log1p")
 GAPS = ("auto", "random", "fibres", "blocks")
@@ -65,7 +65,7 @@ class Options:
 
     Attributes:
         model: one of `MODELS`.
-        rank: one number, or one per mode for "kabin" and "neutucf".
+        rank: one number, or one per mode for "kabin", "neutucf" and "tucker".
         transform: one of `TRANSFORMS`, applied to the values before fitting.
         device: where the papers' models train. "auto", "bayes" and "interpolate" use the CPU.
         metric: the error to minimise. "rmse" aims at the mean and "mae" at the median.
@@ -83,7 +83,7 @@ class Options:
         lags: {mode: lags of its autoregressive prior}, for "auto" and "bayes".
         sweeps: the Gibbs sweeps that the final prediction averages.
         correction: whether to smooth the residuals locally. On for "auto" and "interpolate".
-        robust: whether to leave out wild readings. Off for the papers' models.
+        robust: whether to set outliers aside and follow level shifts. Off for the papers' models.
         gaps: the kind of gap to validate on.
         tune: whether a paper's model searches the settings that are not given.
         model_options: further arguments of the model's class, such as {"bias": False}.
@@ -165,6 +165,10 @@ class Options:
     @property
     def corrects(self) -> bool:
         return self.model in ("auto", "interpolate") if self.correction is None else self.correction
+
+    @property
+    def is_robust(self) -> bool:
+        return self.model not in NETWORKS if self.robust is None else self.robust
 
     def state(self) -> State:
         """Under the keywords' names. Neither a device nor a private path is part of a model,

@@ -1,7 +1,7 @@
 """A fitted model on integer coordinates, in the user's units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,16 +10,15 @@ import numpy as np
 
 from fasttucker.checks import check_level
 from fasttucker.completion.analysis.gaps import Gaps, Queries
+from fasttucker.completion.analysis.interventions import ConstantRuns, Interventions
 from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.metadata import Metadata
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, axis_length, steps_along
-from fasttucker.completion.analysis.shifts import Shifts
 from fasttucker.completion.blend import Blend
 from fasttucker.completion.components import component_class
 from fasttucker.completion.components.cold_start import ColdStart
 from fasttucker.completion.constraints import rising
-from fasttucker.completion.forecasting.forecast import Forecast, Lessons
-from fasttucker.completion.forecasting.steady import Standstills
+from fasttucker.completion.forecasting.forecast import Forecast, Forecasters
 from fasttucker.completion.forecasting.window import Window
 from fasttucker.completion.intervals import Calibration
 from fasttucker.completion.persistence.codec import State, decode, encode
@@ -29,7 +28,6 @@ from fasttucker.data.observations import Observations, as_indices, check_range
 
 # Queries are taken in chunks, so that temporaries stay small and Ctrl-C gets through.
 _CHUNK = 1 << 16
-_CODED = ("angle", "category")
 _CURVE_CELLS = 1_500_000
 
 
@@ -38,9 +36,9 @@ class Predictor:
     """There is a blend for each channel of the `meanings`. `known` is None when no prediction
     looks at the observed entries. With `median`, fills aim at it and not at the mean.
 
-    The `shifts` have been taken out of the entries in `known`. The forecasts' `lessons` pass on to
-    the models that new data makes of this one. One that holds a stretch of a longer record may
-    have that record's `early` entries, which show what is usual.
+    The level `shifts` have been taken out of the entries in `known`, and the `outliers` are not
+    among them. Series that end at the step `origin` are forecast from those that go on. The
+    `forecasters` pass on to the models that new data makes of this one.
     """
 
     shape: tuple[int, ...]
@@ -52,12 +50,11 @@ class Predictor:
     calibration: Calibration
     dependence: Dependence | None
     median: bool
-    shifts: Shifts
-    lessons: dict[tuple[int, bool], Lessons] = field(default_factory=dict, compare=False)
-    early: SeriesIndex | None = field(default=None, compare=False)
-    _forecasts: dict[tuple[int, bool], Forecast | None] = field(
-        default_factory=dict, init=False, compare=False
-    )
+    shifts: Interventions
+    outliers: Interventions
+    origin: int | None = field(default=None, compare=False)
+    forecasters: dict[tuple[int, str], Forecasters] = field(default_factory=dict, compare=False)
+    _forecasts: dict[tuple[int, str], Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def model(self) -> Any:
@@ -68,17 +65,19 @@ class Predictor:
         """float64 (n,) predictions for (n, order) coordinates. With `ahead`, time may pass the
         fitted rows."""
         indices = as_indices(indices, len(self.shape))
-        if self._bare and not ahead and indices.dtype in (np.int32, np.int64):
-            return self._bare.predict_alone(indices)
+        if self._is_bare and not ahead and indices.dtype in (np.int32, np.int64):
+            (component,) = self.blends[0].components.values()
+            return self.meanings.allowed(indices, component.predict_alone(indices))  # type: ignore[attr-defined]
         return self.estimate(indices, np.zeros((0, 1)), ahead)[0]
 
-    def interval(self, indices: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self, indices: Any, level: float = 0.9) -> Sequence[np.ndarray]:
         """(low, high), between which a share `level` of the true values is expected to lie."""
-        return self.with_interval(indices, level)[1:]
+        return self.answer(indices, False, level)[1:]
 
-    def with_interval(
-        self, indices: Any, level: float, ahead: bool = False
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def answer(self, indices: Any, ahead: bool, level: float | None) -> Sequence[np.ndarray]:
+        """The predictions and, with a `level`, the two ends of their intervals."""
+        if level is None:
+            return [self.predict(indices, ahead)]
         check_level("level", level)
         predicted, (low, high) = self.estimate(indices, np.array([[-level], [level]]), ahead)
         return predicted, np.minimum(low, predicted), np.maximum(high, predicted)
@@ -96,7 +95,7 @@ class Predictor:
         for start in range(0, len(indices), _CHUNK):
             part = slice(start, start + _CHUNK)
             asked = indices[part].astype(np.int32, copy=False)
-            predicted[part], ends[:, part] = self._estimate(asked, levels[:, part], ahead)
+            predicted[part], ends[:, part] = self._estimate(asked, levels[:, part])
         return predicted, ends
 
     @classmethod
@@ -144,131 +143,136 @@ class Predictor:
             if not np.isfinite(self.calibration.offsets(queries, predicted, np.eye(2) - 0.5)).all():
                 raise ValueError("its predictions are not finite")
 
-    def _estimate(
-        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        (predicted, ends), at = (
-            self._cell_by_cell(indices, levels, ahead),
-            self.meanings.of_kind(indices, "cumulative"),
-        )
-        if self.known and len(at):
-            at = at[self.known.along(self.gaps.axis).find(indices[at]) >= 0]
+    def _estimate(self, indices: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        predicted, ends = self._cell_by_cell(indices, levels)
+        axis = self.gaps.axis
+        if self.known and len(at := self.meanings.of_kind(indices, "cumulative")):
+            at = at[self.known.along(axis).find(indices[at]) >= 0]
 
-            def plain(cells: np.ndarray) -> np.ndarray:
-                return self._cell_by_cell(cells, np.zeros((0, len(cells))), True)[0]
+            def levelled(cells: np.ndarray) -> np.ndarray:
+                fills = self._cell_by_cell(cells, np.zeros((0, len(cells))))[0]
+                return fills - self.shifts.total(cells, self.shape, axis)
 
-            fills, least, greatest = rising(self.known, self.gaps.axis, indices[at], plain)
+            shifts = self.shifts.total(indices[at], self.shape, axis)
+            fills, least, greatest = np.add(rising(self.known, axis, indices[at], levelled), shifts)
             ends[:, at] = np.clip(ends[:, at] + fills - predicted[at], least, greatest)
-            predicted[at] = fills
-        if self.shifts:
-            shifts = self.shifts.at(indices, self.shape, self.gaps.axis)
-            predicted, ends = self.meanings.allowed(indices, predicted + shifts), ends + shifts
+            predicted[at] = self.meanings.allowed(indices[at], fills)
         for row in ends:
             self.meanings.allowed(indices, row, wrap=False)
         return predicted, ends
 
     def _cell_by_cell(
-        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
+        self, indices: np.ndarray, levels: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         if self.median:
             levels = np.vstack([levels, np.broadcast_to(MIDDLE, (2, len(indices)))])
-        predicted, offsets = self._forecast_alone(indices, levels) or self._blended(
-            indices, levels, ahead
-        )
+        queries = Queries(self.within(indices), self.known, self.gaps)
+        # The first channel comes last, as the intervals read its components' answers.
+        channels: list[np.ndarray] = []
+        for channel in reversed(range(len(self.blends))):
+            values, offsets = self._channel(
+                channel, queries, indices, levels, self._cold_starts[channel]
+            )
+            channels.insert(0, values)
+        shifts = self.shifts.total(indices, self.shape, self.gaps.axis)
+        if self._constant_runs:
+            ahead = (indices - queries.indices).max(axis=1) * axis_length(
+                self.shape, self.gaps.axis[1:]
+            )
+            values[:] = self._constant_runs.held(queries.indices, ahead, values)
+        values += shifts
+        predicted = self.meanings.decode(indices, channels)
+        if len(levels) and queries.answers:
+            own = offsets
+            offsets = self.calibration.offsets(queries, predicted - shifts, levels)
+            own[:, self.meanings.of_kind(indices, "angle", "category")] = np.nan
+            if self.known is None:  # A forecast only knows how well it extends the model's curves.
+                own = np.copysign(np.hypot(own, offsets), levels)
+            offsets = np.where(np.isnan(own), offsets, own)
         ends = predicted + offsets
         if self.median:
             return self.meanings.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
         return predicted, ends
 
-    def _forecast_alone(
-        self, indices: np.ndarray, levels: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """If all the cells are plain forecasts. The blend would first smooth the whole record."""
-        if not (self.known and self.gaps.axis and len(indices)) or self.meanings.is_coded:
-            return None
-        if steps_along(indices, self.shape, self.gaps.axis).min() <= self.metadata.span[1]:
-            return None
-        forecast, lent = self._forecast(0, False), self._cold_starts[0]
-        if not (forecast and forecast.claims(indices).all()) or any(
-            x.claims(indices).any() for x in lent
-        ):
-            return None
-        predicted, offsets = forecast.estimate(indices, levels)
-        return self.meanings.decode(indices, [predicted]), offsets
-
-    def _blended(
-        self, indices: np.ndarray, levels: np.ndarray, ahead: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        queries = Queries(self.within(indices) if ahead else indices, self.known, self.gaps)
-        # The first channel comes last, as the intervals read its components' answers.
-        found = [
-            self._channel(x, queries, indices, levels) for x in reversed(range(len(self.blends)))
+    def _channel(
+        self, channel: int, queries: Queries, indices: np.ndarray, levels: np.ndarray,
+        cold_starts: Sequence[ColdStart] = (),
+    ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+        """A channel's predictions, and its offsets for the cells that the blend does not answer."""
+        predicted = np.full(len(indices), np.nan)
+        offsets = np.full(levels.shape, np.nan)
+        specialists: list[ColdStart | Forecast] = [
+            *cold_starts[::-1],
+            *self._forecasts_for(channel, indices),
         ]
-        predicted = self.meanings.decode(indices, [values for values, _ in reversed(found)])
-        if self._standstills:
-            axis, (first, last) = self.gaps.axis, self.metadata.span
-            steps = steps_along(indices, self.shape, axis)
-            held = self._standstills.held(queries.neighbours(axis), predicted)
-            predicted = np.where((first <= steps) & (steps <= last), held, predicted)
-        if not len(levels):
-            return predicted, np.zeros(levels.shape)
-        offsets, own = self.calibration.offsets(queries, predicted, levels), found[-1][1]
-        own[:, self.meanings.of_kind(indices, *_CODED)] = np.nan
-        if self.known is None:  # A forecast only knows how well it extends the model's curves.
-            own = np.copysign(np.hypot(own, offsets), levels)
-        return predicted, np.where(np.isnan(own), offsets, own)
+        for specialist in specialists:
+            if len(at := np.flatnonzero(np.isnan(predicted) & specialist.claims(indices))):
+                predicted[at], offsets[:, at] = specialist.estimate(indices[at], levels[:, at])
+        # The blend would first smooth the whole record, which a plain forecast has no use for.
+        if np.isnan(predicted).any() or self.meanings.is_coded or not self.known:
+            predicted = np.where(
+                np.isnan(predicted), self.blends[channel].predict(queries), predicted
+            )
+        return predicted, offsets
+
+    def _forecasts_for(self, channel: int, indices: np.ndarray) -> Iterator[Forecast]:
+        if not (axis := self.gaps.axis):
+            return
+        steps = steps_along(indices, self.shape, axis)
+        first, last = self.metadata.span
+        needs = {
+            "given": self.origin,
+            "forward": (steps > last).any(),
+            "backward": (steps < first).any(),
+        }
+        for kind in filter(needs.get, needs):
+            if (key := (channel, kind)) not in self._forecasts:
+                known = self.blends[channel].known
+                known, span = (
+                    (known, (first, last)) if known else self._curves(channel, kind == "backward")
+                )
+                origin = self.origin if kind == "given" else None
+                window = known and Window.of(known, axis, span, kind == "backward", origin)
+                self._forecasts[key] = window and Forecast(
+                    window, self.meanings.variables, self.median, self.forecasters.get(key)
+                )
+            if forecast := self._forecasts[key]:
+                self.forecasters[key] = forecast.forecasters
+                yield forecast
+
+    @cached_property
+    def _constant_runs(self) -> ConstantRuns | None:
+        if self.known and self.follows_series:
+            return ConstantRuns(self.known, self.gaps.axis, self.meanings)
+        return None
+
+    @cached_property
+    def _is_bare(self) -> bool:
+        """Whether it is a paper's model whose output only needs mapping back, which is faster."""
+        is_full = self.metadata.span == (0, axis_length(self.shape, self.gaps.axis) - 1)
+        is_plain = not (self.known or self.meanings.is_coded or self.median)
+        return is_full and is_plain and self.model is not None
+
+    @cached_property
+    def _cold_starts(self) -> list[list[ColdStart]]:
+        def fill(channel: int, cells: np.ndarray) -> np.ndarray:
+            queries = Queries(self.within(cells), self.known, self.gaps)
+            return self._channel(channel, queries, cells, np.zeros((0, len(cells))))[0]
+
+        found = list(self.metadata.sparse_rows(self.calibration.row_counts))
+        return [
+            [
+                ColdStart(x.known, *rows, self.meanings.variables, partial(fill, at))
+                for rows in found
+                if x.known
+            ]
+            for at, x in enumerate(self.blends)
+        ]
 
     @property
     def follows_series(self) -> bool:
-        """Whether it watches single series for jumps and standstills, as no paper's model does."""
+        """Whether it watches for level shifts and constant runs, as no paper's model does."""
         return bool(self.known and self.gaps.axis) and self.model is None
-
-    @cached_property
-    def _standstills(self) -> Standstills | None:
-        if self.known and self.follows_series:
-            return Standstills(self.known, self.gaps.axis, self.meanings)
-        return None
-
-    def _channel(
-        self,
-        channel: int,
-        queries: Queries,
-        indices: np.ndarray,
-        levels: np.ndarray,
-        borrow: bool = True,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A channel's predictions, and its offsets for the cells beyond the blend's reach."""
-        predicted, offsets = self.blends[channel].predict(queries), np.full(levels.shape, np.nan)
-        for at, specialist in self._specialists(channel, indices, borrow):
-            if len(at := at[specialist.claims(indices[at])]):
-                predicted[at], offsets[:, at] = specialist.estimate(indices[at], levels[:, at])
-        return predicted, offsets
-
-    def _specialists(
-        self, channel: int, indices: np.ndarray, borrow: bool
-    ) -> Iterator[tuple[np.ndarray, Forecast | ColdStart]]:
-        if self.gaps.axis:
-            steps, (first, last) = (
-                steps_along(indices, self.shape, self.gaps.axis),
-                self.metadata.span,
-            )
-            for backward, outside in ((False, steps > last), (True, steps < first)):
-                if outside.any() and (forecast := self._forecast(channel, backward)):
-                    yield np.flatnonzero(outside), forecast
-        for cold_start in self._cold_starts[channel] if borrow else ():
-            yield np.arange(len(indices)), cold_start
-
-    def _forecast(self, channel: int, backward: bool) -> Forecast | None:
-        key, axis, known = (channel, backward), self.gaps.axis, self.blends[channel].known
-        if key not in self._forecasts:
-            known, span = (known, self.metadata.span) if known else self._curves(*key)
-            is_even = known is not None and axis[0] not in known.positions
-            window = Window.of(known, axis, span, backward) if known and is_even else None
-            settings = self.meanings.variables, self.median, backward, self.lessons.get(key)
-            forecast = self._forecasts[key] = Forecast(window, *settings) if window else None
-            if forecast:
-                self.lessons[key] = forecast.lessons
-        return self._forecasts[key]
 
     def _curves(self, channel: int, backward: bool) -> tuple[SeriesIndex | None, tuple[int, int]]:
         """The model's own values near one end of the record, for want of the entries."""
@@ -283,39 +287,6 @@ class Predictor:
         values = self.blends[channel].predict(Queries(cells, None, self.gaps))
         curves = Observations(cells, values, self.shape, assume_unique=True)
         return SeriesIndex(curves, {}), (first, first + length - 1)
-
-    @cached_property
-    def _bare(self) -> Any:
-        """A paper's model whose own output needs no more than mapping back, which saves passes."""
-        (component, *others), meanings = self.blends[0].components.values(), self.meanings
-        steps = axis_length(self.shape, self.gaps.axis)
-        is_plain = not (
-            others or self.known or meanings.is_coded or self.median
-        ) and self.metadata.span == (
-            0,
-            steps - 1,
-        )
-        is_bounded = getattr(component, "keeps_within", lambda *_: False)
-        return component if is_plain and is_bounded(meanings.low, meanings.high) else None
-
-    @cached_property
-    def _cold_starts(self) -> list[list[ColdStart]]:
-        def fill(channel: int, cells: np.ndarray) -> np.ndarray:
-            queries = Queries(self.within(cells), self.known, self.gaps)
-            return self._channel(channel, queries, cells, np.zeros((0, len(cells))), False)[0]
-
-        found, variables = (
-            list(self.metadata.sparse_rows(self.calibration.row_counts)),
-            self.meanings.variables,
-        )
-        return [
-            [
-                ColdStart(blend.known, *rows, variables, partial(fill, channel))
-                for rows in found
-                if blend.known
-            ]
-            for channel, blend in enumerate(self.blends)
-        ]
 
     def within(self, indices: np.ndarray) -> np.ndarray:
         """The nearest fitted coordinates."""

@@ -1,18 +1,17 @@
 """What a fit chose and how well it did. docs/auto.md lists the report's keys."""
 
-import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import FAMILIES, FAMILY_OF_KIND
-from fasttucker.completion.analysis.series import at_steps, axis_length
+from fasttucker.completion.analysis.series import steps_along
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.validation.folds import Validation
-from fasttucker.data.observations import Observations
 from fasttucker.training.history import History
 
 _MAX_LISTED, _KEPT_HELD_OUT = 1000, 5000
@@ -29,22 +28,35 @@ class FitRecord:
     history: History
     held_out: tuple[np.ndarray, np.ndarray]
 
-    def with_rows_moved(self, moved: tuple[np.ndarray | None, ...]) -> "FitRecord":
-        def place(mode: int, row: int) -> int:
-            return row if (rows := moved[mode]) is None else int(rows[row])
+    def updated(self, predictor: Predictor, moved: tuple[np.ndarray | None, ...]) -> "FitRecord":
+        report = self.report | interventions(predictor)
+        report["kinds"] = list(predictor.meanings.kinds[:_MAX_LISTED])
+        if (mode := report["variable_mode"]) is not None and (rows := moved[mode]) is not None:
+            variables = [
+                x | {"row": int(rows[x["row"]])} for x in report["validation"]["variables"]
+            ]
+            report["validation"] = report["validation"] | {"variables": variables}
+        return replace(self, report=report)
 
-        report, mode = copy.deepcopy(self.report), self.report["variable_mode"]
-        for suspect in report["suspects"]:
-            suspect["index"] = [place(*at) for at in enumerate(suspect["index"])]
-        for errors in report["validation"]["variables"]:
-            errors["row"] = place(mode, errors["row"])
-        return FitRecord(report, self.history, self.held_out)
+
+def interventions(predictor: Predictor) -> dict[str, Any]:
+    """The report's keys for the largest outliers and the latest level shifts."""
+    outliers = predictor.outliers
+    worst = outliers.take(np.argsort(-np.abs(outliers.sizes), kind="stable")[:_MAX_LISTED])
+    suspects, shifts = (
+        zip(*(x.tolist() for x in vars(own).values()), strict=True)
+        for own in (worst, predictor.shifts)
+    )
+    return {
+        "suspect_count": len(outliers),
+        "suspects": [{"index": at, "value": x, "expected": x - size} for at, x, size in suspects],
+        "level_shifts": [{"index": at, "size": size} for at, _, size in shifts][-_MAX_LISTED:],
+    }
 
 
 def describe(
-    predictor: Predictor, search: Search, validation: Validation, predicted: np.ndarray,
-    wild: Observations, expected: np.ndarray,
-) -> FitRecord:  # fmt: skip
+    predictor: Predictor, search: Search, validation: Validation, predicted: np.ndarray
+) -> FitRecord:
     structure, truth, mixture = validation.structure, validation.truth, predictor.blends[0].mixture
     at = validation.kinds, mixture.variables.of(truth.indices)
     shares = {
@@ -52,7 +64,6 @@ def describe(
     }
     leaders = sorted(predictor.blends[0].components, key=lambda name: shares.get(name, 0))
     kind, mode = validation.holdouts.pattern
-    worst = np.argsort(-np.abs(wild.values - expected), kind="stable")[:_MAX_LISTED]
     report = {
         "model": search.options.model,
         **search.choices,
@@ -70,15 +81,7 @@ def describe(
         "gaps": kind,
         "gap_mode": mode,
         "validation": _errors(predictor, validation, predicted),
-        "suspect_count": len(wild),
-        "suspects": [
-            {
-                "index": wild.indices[at].tolist(),
-                "value": float(wild.values[at]),
-                "expected": float(expected[at]),
-            }
-            for at in worst
-        ],
+        **interventions(predictor),
     }
     step = -(-len(truth) // _KEPT_HELD_OUT)
     return FitRecord(report, search.history, (truth.values[::step], predicted[::step]))
@@ -153,16 +156,21 @@ def _interpolation_errors(predictor: Predictor, validation: Validation) -> np.nd
 
 def _beyond_reach(
     predictor: Predictor, validation: Validation
-) -> list[tuple[int, np.ndarray, float]]:
+) -> Iterator[tuple[int, np.ndarray, float]]:
     """Real gaps that no fold imitates: their family, a sample of their cells, and their number."""
-    shape, axis, rng, found = predictor.shape, predictor.gaps.axis, np.random.default_rng(0), []
-    heads, (first, last) = validation.holdouts.known.along(axis).heads, predictor.metadata.span
-    if outside := axis_length(shape, axis) - (last - first + 1):
-        steps = (last + 1 + rng.integers(outside, size=_SAMPLED_CELLS)) % axis_length(shape, axis)
-        cells = at_steps(heads[rng.integers(len(heads), size=len(steps))], shape, axis, steps)
-        found.append((len(FAMILIES), cells, float(outside * len(heads))))
+    shape = predictor.shape
+    axis = predictor.gaps.axis
+    rng = np.random.default_rng(0)
+    wanted = validation.holdouts.wanted
+    cells = rng.integers(shape, size=(50 * _SAMPLED_CELLS, len(shape)))
+    if wanted is not None:
+        cells = rng.choice(wanted, min(len(cells), 50 * len(wanted)))
+    each = (math.prod(shape) if wanted is None else len(wanted)) / max(len(cells), 1)
+    steps = steps_along(cells, shape, axis)
+    exists = validation.holdouts.known.along(axis).find(cells) >= 0
+    groups = [(len(FAMILIES), exists & (steps != steps.clip(*predictor.metadata.span)))]
     for mode, sparse, *_ in predictor.metadata.sparse_rows(predictor.calibration.row_counts):
-        cells = rng.integers(shape, size=(_SAMPLED_CELLS, len(shape)))
-        cells[:, mode] = rng.choice(np.flatnonzero(sparse)[:20], len(cells))
-        found.append((len(FAMILIES) - 1, cells, float(sparse.mean() * math.prod(shape))))
-    return found
+        groups.append((len(FAMILIES) - 1, sparse[cells[:, mode]]))
+    for family, members in groups:
+        if members.any():
+            yield family, cells[members][:_SAMPLED_CELLS], each * members.sum()

@@ -14,6 +14,7 @@ from fasttucker.kernels.cpu.runtime.memory import address, directory
 # The Wishart prior's inverse scale. More lets sparse rows overfit, and less slows the burn-in.
 PRIOR_SCATTER = 0.4
 _EARLY_ROWS = 2048
+_MOST_PERSISTENT = 0.995
 
 
 def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.Generator) -> Prior:
@@ -47,6 +48,21 @@ def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.
     return Prior(
         steps, mean[0], filters.reshape(size, size, width), precisions.reshape(size, width, width)
     )
+
+
+def stationary(lags: np.ndarray, filters: np.ndarray) -> np.ndarray:
+    """A prior's filters, each damped just enough that its autoregression cannot run away.
+
+    By Nyquist's criterion, 1 + B(z) has no root in the unit disc if B stays above −1 wherever the
+    unit circle's image crosses the real axis.
+    """
+    taps = np.zeros((16 * lags[-1] + 256, filters.shape[2]))
+    taps[lags[1:]] = filters[-1, 1:]
+    curve = np.fft.rfft(taps, axis=0)
+    crosses = np.diff(np.sign(curve.imag), axis=0, prepend=2) != 0
+    damped = filters.copy()
+    damped[-1, 1:] /= np.maximum(-(curve.real * crosses).min(axis=0) / _MOST_PERSISTENT, 1)
+    return damped
 
 
 def padded_prior(prior: Prior, rank: int) -> Prior:

@@ -101,3 +101,38 @@ def test_a_station_without_values_follows_its_neighbour_in_the_features(run):
     places[::-1].rename_axis("name").to_csv("places.csv")
     run(f"impute a.csv -o out.csv --features places.csv --effort fast --metric mae {QUICK}")
     assert (table("out.csv")["s6"] - frame["s6"]).abs().mean() < 4
+
+
+def test_two_update_commands_lose_nothing(run, model):
+    new = table("new.csv")
+    new[:12].to_csv("a.csv")
+    new[12:].to_csv("b.csv")
+    command = [sys.executable, "-m", "fasttucker", "update", "model"]
+    updates = [subprocess.Popen([*command, name]) for name in ("a.csv", "b.csv")]
+    assert [update.wait(120) for update in updates] == [0, 0]
+    before, after = (x.report["data"]["entries"] for x in (model, ft.Completer.load("model")))
+    assert after - before == new.count().sum()
+
+
+def test_update_says_what_it_did(run, model):
+    new = FRAME[-24:].assign(s1=FRAME.s1 + 90, extra=FRAME.s2)
+    new.iloc[5, 0] = 777.5
+    new.to_csv("new.csv")
+    out = run("update model new.csv").out
+    assert all(
+        text in out for text in ("'extra'", "outliers: '2023-05-10 05:00:00 s0'", "level shifts")
+    )
+
+
+def test_known_columns_and_unknown_labels(run, model):
+    FRAME[-24:][["s1"]].to_csv("ahead.csv")
+    run("forecast model --steps 24 --given ahead.csv -o next.csv")
+    np.testing.assert_allclose(
+        table("next.csv"), model.forecast(24, given=table("ahead.csv"))[list(FRAME)], atol=0.051
+    )
+    Path("asked.csv").write_text("time,variable\n2023-05-02,s0\n2023-05-02,other\n")
+    assert "'other' is not a label" in run("predict model asked.csv -o out.csv", fails=True).err
+    run("predict model asked.csv -o out.csv --unknown average")
+    assert pd.read_csv("out.csv").iloc[1, -1] == pytest.approx(
+        FRAME.loc["2023-05-02 00:00"].mean(), abs=1
+    )

@@ -81,6 +81,21 @@ def backfit(
     return RowEffects(mean, tuple(effects), tuple(shrinkage))
 
 
+def cross_fit_sizes(
+    columns: np.ndarray, logs: np.ndarray, shape: Sequence[int], turns: np.ndarray,
+    without: Collection[int] = (),
+) -> tuple[RowEffects, np.ndarray]:  # fmt: skip
+    """An additive model of errors' log sizes, and each one's by a model that left its turn out."""
+
+    def fit(part: np.ndarray) -> RowEffects:
+        return backfit(columns[part].T, logs[part], shape, without=without, passes=3)
+
+    fitted = logs.copy()
+    for turn in np.unique(turns) if np.ptp(turns) else ():
+        fitted[turns == turn] = fit(turns != turn).predict(columns[turns == turn])
+    return fit(turns >= 0), fitted
+
+
 def _shrinkage(sums: np.ndarray, counts: np.ndarray, within: float) -> float:
     """Empirical Bayes, with the variances of a one-way analysis of variance."""
     total, groups = counts.sum(), len(counts)

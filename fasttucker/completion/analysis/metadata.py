@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fasttucker.completion.analysis.runs import SPARSE_RATIO
-from fasttucker.completion.analysis.series import other_modes, steps_along
+from fasttucker.completion.analysis.series import is_dense, other_modes, steps_along
 from fasttucker.completion.analysis.structure import Structure
 from fasttucker.data.observations import Observations
 
-_MAX_DONORS, _MAX_CELLS_PER_ENTRY = 2000, 25
+_MAX_DONORS = 2000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -26,7 +26,7 @@ class Metadata:
     donor_modes: For each mode whose rows can stand in for each other, whether they are in one unit.
     features: Side information, by mode.
     digest: Of the entries, to know them again.
-    wild: The coordinates and value of each reading that the latest updates left out.
+    fitted_entries: How many there were at the last fit, or 0 if new data has outdated it.
     """
 
     span: tuple[int, int]
@@ -37,7 +37,7 @@ class Metadata:
     donor_modes: dict[int, bool]
     features: dict[int, np.ndarray]
     digest: int | None
-    wild: tuple[tuple[float, ...], ...] = ()
+    fitted_entries: int
 
     @classmethod
     def of(
@@ -45,17 +45,16 @@ class Metadata:
     ) -> "Metadata":
         axis = structure.axis
         steps = steps_along(data.indices, data.shape, axis) if axis else np.zeros(1, int)
-        is_dense = math.prod(data.shape) <= _MAX_CELLS_PER_ENTRY * len(data)
         donor_modes = {
             mode: mode in structure.alike
             for mode in other_modes(data.order, axis)
-            if is_dense
+            if is_dense(math.prod(data.shape), len(data))
             and (mode in features or mode not in (*structure.ordered, structure.records))
         }
         span = int(steps.min()), int(steps.max())
         reach = 8 + max(lag, 24, *structure.periods, *(2 * x for x in structure.periods[:1]))
         layout = span, structure.records, reach, structure.ordered, structure.periods
-        return cls(*layout, donor_modes, features, digest_of(data))
+        return cls(*layout, donor_modes, features, digest_of(data), len(data))
 
     def sparse_rows(
         self, row_counts: tuple[np.ndarray, ...]

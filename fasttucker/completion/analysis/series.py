@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fasttucker.completion.persistence.codec import State
 from fasttucker.data.groups import flat_keys
@@ -24,6 +25,34 @@ def steps_along(indices: np.ndarray, shape: Sequence[int], axis: Axis) -> np.nda
     """Each coordinate's place along the axis, from 0."""
     steps = indices[:, axis[0]].astype(np.int64)
     return steps if len(axis) == 1 else steps * shape[axis[1]] + indices[:, axis[1]]
+
+
+def places(indices: np.ndarray, shape: Sequence[int], axis: Axis) -> tuple[np.ndarray, np.ndarray]:
+    """Each coordinate's step, and a key for its series."""
+    return steps_along(indices, shape, axis), flat_keys(
+        indices, shape, other_modes(len(shape), axis)
+    )
+
+
+def as_table(data: Observations, axis: Axis, steps: range) -> tuple[np.ndarray, np.ndarray] | None:
+    """The values at these steps as a (steps, series) table with NaN in the gaps, and a coordinate
+    in each series. None if the entries are too sparse for one."""
+    own = steps_along(data.indices, data.shape, axis)
+    data = data.take((own >= steps.start) & (own < steps.stop))
+    own, series = places(data.indices, data.shape, axis)
+    columns, keys = pd.factorize(series, sort=True)
+    if not (len(data) and is_dense(len(keys) * len(steps), len(data))):
+        return None
+    table = np.full((len(steps), len(keys)), np.nan)
+    table[own - steps.start, columns] = data.values
+    heads = np.empty((len(keys), data.order), np.int32)
+    heads[columns] = data.indices
+    return table, heads
+
+
+def is_dense(cells: int, entries: int) -> bool:
+    """Whether a table of so many cells stays in proportion to the entries."""
+    return cells <= 25 * entries
 
 
 def at_steps(

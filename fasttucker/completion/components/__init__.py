@@ -14,6 +14,7 @@ REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
     "levels": ("levels.Levels", ("auto",)),
     **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},
     "linear": ("linear.Linear", ("auto", "interpolate")),
+    "fallback": ("linear.Linear", ()),  # For new data that the fitted components fail on.
     "similar": ("similar.Similar", ("auto",)),
     "learned": ("learned.Learned", ("auto",)),
 }

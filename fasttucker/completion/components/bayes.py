@@ -18,6 +18,7 @@ from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, sum_of_products
 from fasttucker.training.gibbs import Sampler
+from fasttucker.training.gibbs_priors import stationary
 from fasttucker.training.history import History
 
 _RANKS = (4, 16, 32, 64)
@@ -270,7 +271,10 @@ class _Chains:
                 total += self._sweep(sampler)
             priors = {
                 mode: Prior(
-                    lags, mean[:rank].copy(), taps[..., :rank].copy(), x[:, :rank, :rank].copy()
+                    lags,
+                    mean[:rank].copy(),
+                    stationary(lags, taps[..., :rank]),
+                    x[:, :rank, :rank].copy(),
                 )
                 for mode, (lags, mean, taps, x) in sampler.priors.items()
             }

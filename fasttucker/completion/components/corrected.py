@@ -4,7 +4,7 @@ correction of its residuals."""
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -110,7 +110,7 @@ class Corrected:
             "correction": [list(x.smoother.axis) for x in stages],
         }
         predicted = first._map_back(truth.indices, validation.long, working)
-        return Candidate(predicted, in_fold, final, transform, choices, looks_around=bool(stages))
+        return Candidate(predicted, in_fold, final, transform, choices)
 
     def _settled(self) -> Self:
         """With the covariances that the whole data gave, which a few new rows could not."""
@@ -128,8 +128,10 @@ class Corrected:
         residuals = _residuals(self.base, self.transform, self.known.data)
         return condition_stages(self.stages, self.known, residuals)
 
-    def _map_back(self, indices: np.ndarray, long: np.ndarray, working: np.ndarray) -> np.ndarray:
-        values = self.transform.inverse(indices, working)
+    def _map_back(
+        self, indices: np.ndarray, long: Any, working: np.ndarray, library: Any = np
+    ) -> np.ndarray:
+        values = self.transform.inverse(indices, working, library)
         if self.variance.any():
             variance = self.variance[long, self.variables.of(indices)]
             values += variance * self.transform.lift(indices, values)

@@ -124,7 +124,6 @@ class Learned:
             lambda _, fold: on(model, fold.known),
             lambda known: on(model, known),
             needs=model.inputs,
-            looks_around=is_dense,
         )
 
     def predict(self, queries: Queries) -> np.ndarray:

@@ -1,4 +1,5 @@
-"""`linear`: straight lines along the smoothest axis, with no answer beyond the ends of a series."""
+"""`linear`: straight lines along the smoothest axis. Beyond a series' ends it has no answer,
+unless they are flat."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +15,7 @@ from fasttucker.completion.new_data import NewData
 @dataclass(frozen=True)
 class Linear:
     axis: Axis
+    flat_ends: bool = False
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
@@ -26,7 +28,7 @@ class Linear:
     def predict(self, queries: Queries) -> np.ndarray:
         around, known = queries.neighbours(self.axis), queries.known
         assert known is not None
-        return known.along(self.axis).interpolate(known.data.values, around, flat_ends=False)
+        return known.along(self.axis).interpolate(known.data.values, around, self.flat_ends)
 
     def condition(self, new: NewData) -> Self:
         return self

@@ -46,6 +46,7 @@ _RECIPES = {
     "neutucf": _Recipe(models.NeuTucF, 5, "log1p", "range"),
     "ncf": _Recipe(models.NCF, 5, "log1p", "range"),
     "neumf": _Recipe(models.NeuMF, 5, "log1p", "range"),
+    "tucker": _Recipe(models.Tucker, 5, "none", "magnitude"),
     "cp": _Recipe(models.CP, 10, "none", "magnitude"),
     "tgl": _Recipe(models.TGL, 10, "none", "magnitude"),
     "costco": _Recipe(models.CoSTCo, 10, "none", "magnitude"),

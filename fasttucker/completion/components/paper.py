@@ -52,15 +52,10 @@ class PaperModel(Corrected):
         axes = directions_of(structure) if options.corrects else ()
         return cls.tuned(validation, transform, [network], refit, axes, unbias=options.tune)
 
-    def keeps_within(self, low: np.ndarray, high: np.ndarray) -> bool:
-        """Whether `predict_alone` gives all that `predict` would within these bounds."""
-        within = low.max() <= self.transform.low.min() and high.min() >= self.transform.high.max()
-        return bool(within) and not self.variance.any() and next(self.module.parameters()).is_cpu
-
     def predict_alone(self, indices: np.ndarray) -> np.ndarray:
         """On torch's threads, as mapping back takes half as long as the model, which checks the
         indices itself."""
-        return self.transform.inverse(indices, self.base.predict(indices), torch)
+        return self._map_back(indices, 0, self.base.predict(indices), torch)
 
     @property
     def module(self) -> torch.nn.Module:

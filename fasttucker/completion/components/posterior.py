@@ -176,12 +176,10 @@ def _start(samples: np.ndarray, unknown: np.ndarray, priors: Sequence[Prior]) ->
     samples[:, unknown] = mean[:, None]
     if len(lags) > 1:
         filters = np.array([prior.filters for prior in priors])
-        reach = np.abs(samples - mean[:, None]).max(axis=1)  # A fitted filter may be explosive.
         for row in unknown[: 4 * lags[-1] + 16].tolist():
             group = int(np.searchsorted(lags, row, side="right"))
             past = samples[:, row - lags[1:group]] - mean[:, None]
-            pull = (filters[:, group - 1, 1:group] * past).sum(axis=1)
-            samples[:, row] = mean - np.clip(pull, -reach, reach)
+            samples[:, row] = mean - (filters[:, group - 1, 1:group] * past).sum(axis=1)
 
 
 class SampledRows:

@@ -53,7 +53,6 @@ class Candidate:
         transform: The scale that it works on, if any.
         choices: What it chose, for the report.
         needs: The components whose answers it reads.
-        looks_around: Whether it needs the observed entries to predict.
         stands_in: Whether it answers where another component cannot.
         incumbent: Whether it gives up weight only on clear evidence.
     """
@@ -64,7 +63,6 @@ class Candidate:
     transform: Transform | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
-    looks_around: bool = True
     stands_in: bool = False
     incumbent: bool = False
 

@@ -119,7 +119,7 @@ class Tuning:
 
     def _ranks(self, rank: int) -> Any:
         """A Tucker mode has no use for more columns than rows."""
-        if self._options.model not in ("kabin", "neutucf"):
+        if self._options.model not in ("kabin", "neutucf", "tucker"):
             return rank
         return [min(rank, rows) for rows in self._train.shape]
 

@@ -1,5 +1,1 @@
-"""Cells that lie beyond the reach of the blend: outside the record, in a series with no values, or
-where one stands still.
-
-Each is predicted from the kept entries when it is first asked for.
-"""
+"""Steps outside the record, predicted from the kept entries when they are first asked for."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fasttucker.completion.persistence.codec import State
+from fasttucker.training.gibbs_priors import stationary
 
 # Version 1 told only short gaps from long ones, which are the odd ones of the 16 kinds.
 _IS_LONG = np.arange(16) % 2
@@ -145,10 +146,18 @@ def _version_2_to_3(content: State, arrays: dict[str, np.ndarray]) -> State:
     model["known"] = entries
     model["calibration"] = model["intervals"] | {"edges": model["intervals"]["clues"]}
     model["metadata"] = old | {
+        "fitted_entries": content["data"]["entries"],
         "donor_modes": old["lending"],
         "features": [[mode, np.where(absent, np.nan, x)] for mode, x, absent in old["features"]],
     }
-    model["shifts"]["cells"] = model["shifts"]["cells"].reshape(-1, len(model["shape"]))
+    order = len(model["shape"])
+    shifts = model["shifts"]
+    shifts |= {"cells": shifts["cells"].reshape(-1, order), "values": shifts["sizes"]}
+    suspects = content["record"]["report"]["suspects"]
+    rows = [[*x["index"], x["value"], x["value"] - x["expected"]] for x in suspects]
+    table = np.reshape(rows + [[*x, 0] for x in old["wild"]], (-1, order + 2))
+    cells = table[:, :order].astype(np.int32)
+    model["outliers"] = {"cells": cells, "values": table[:, -2], "sizes": table[:, -1]}
     for blend in model["blends"]:
         blend["components"] = {x["name"]: _component(x["state"]) for x in blend["components"]}
     record = content["record"]
@@ -161,9 +170,16 @@ def _version_2_to_3(content: State, arrays: dict[str, np.ndarray]) -> State:
 def _component(part: State) -> State:
     base = part.get("base", {})
     if old := base.setdefault("hyperparameters", base.get("beliefs")):
-        priors = [[list(prior.values()) for prior in by_mode] for by_mode in old["priors"]]
-        old |= old["noise"] | {"priors": [list(enumerate(by_mode)) for by_mode in priors]}
-    return part | {"stages": [x | {"smoother": x} for x in part.get("stages", ())]}
+        old |= old["noise"] | {"priors": [list(enumerate(map(_prior, x))) for x in old["priors"]]}
+    return part | {
+        "stages": [x | {"smoother": x} for x in part.get("stages", ())],
+        "flat_ends": False,
+    }
+
+
+def _prior(old: State) -> list[np.ndarray]:
+    """Version 2 kept explosive filters, which only new rows use."""
+    return [old["lags"], old["mean"], stationary(old["lags"], old["filters"]), old["precisions"]]
 
 
 MIGRATIONS = (_version_1_to_2, _version_2_to_3)

@@ -8,10 +8,9 @@ import numpy as np
 import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
-from fasttucker.completion.analysis.series import Axis, other_modes, steps_along
+from fasttucker.completion.analysis.series import Axis, other_modes, places
 from fasttucker.completion.analysis.variables import ranks_of
 from fasttucker.completion.validation.folds import Validation
-from fasttucker.data.groups import flat_keys
 
 MAX_SERIES = 256
 _MAX_PAIRS, _LAGS = 40_000, (1, 2, 4, 8, 16, 32)
@@ -100,15 +99,6 @@ class Dependence:
             lasting = self.lasting[kind]
             noise[at] = np.sqrt(lasting) * state[own] + np.sqrt(1 - lasting) * fresh[:, count:]
         return noise.T
-
-
-def places(
-    indices: np.ndarray, shape: tuple[int, ...], axis: Axis
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each coordinate's step and series."""
-    return steps_along(indices, shape, axis), flat_keys(
-        indices, shape, other_modes(len(shape), axis)
-    )
 
 
 def gap_widths(queries: Queries) -> np.ndarray:

@@ -218,7 +218,7 @@ class Validation:
         strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += self.holdouts.empty_cells
         if not strata.any():
             strata[0] = 1
-        by_variable = variables.counts(cells) + (record.empty_cells > total or not total)
+        by_variable = variables.counts(cells) + (self.holdouts.empty_cells > total or not total)
         return strata / strata.sum(), by_variable / by_variable.sum()
 
     def _fold(self, turn: int) -> Fold:

@@ -55,7 +55,9 @@ class Holdouts:
         return cls(known, axis, 1, None, None)
 
     @classmethod
-    def like(cls, known: SeriesIndex, structure: Structure, choice: str) -> "Holdouts":
+    def like(
+        cls, known: SeriesIndex, structure: Structure, choice: str, wanted: np.ndarray | None = None
+    ) -> "Holdouts":
         axis, data = structure.axis, known.data
         if choice == "random" or len(data) < 50:
             return cls.single_entries(known, axis)
@@ -67,7 +69,17 @@ class Holdouts:
         # In a matrix, an empty series borrows from the others, unless it has neighbours.
         others = other_modes(data.order, axis)
         whole_series = len(others) > 1 or not {*others}.isdisjoint(structure.ordered)
-        return cls(known, axis, period, record, blocks, whole_series)
+        holdouts = cls(known, axis, period, record, blocks, whole_series, wanted)
+        # Empty series that stay empty, as land does in a map of the sea, are no gaps to imitate.
+        if (
+            blocks
+            and axis == (blocks.mode,)
+            and record
+            and wanted is not None
+            and not holdouts.empty_cells
+        ):
+            holdouts.blocks = None
+        return holdouts
 
     @cached_property
     def real_gaps(self) -> tuple[np.ndarray, float]:
@@ -157,8 +169,8 @@ class Holdouts:
         floors = dict.fromkeys(cells, _RARE) | {"cells": _SINGLE}
         if self.blocks:
             cells, floors["blocks"] = cells | {"blocks": min(self.blocks.cells, len(data))}, 0.5
-        elif record and record.empty_cells and self.whole_series:
-            cells, floors["series"] = cells | {"series": min(record.empty_cells, len(data))}, _RARE
+        elif self.empty_cells:
+            cells, floors["series"] = cells | {"series": min(self.empty_cells, len(data))}, _RARE
         total = sum(cells.values()) + 1e-9
         shares = {name: max(math.sqrt(cells[name] / total), floors[name]) for name in cells}
         return {name: share / sum(shares.values()) for name, share in shares.items()}

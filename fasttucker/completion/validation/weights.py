@@ -13,8 +13,6 @@ _KIND_EVIDENCE, _VARIABLE_EVIDENCE = 6.0, 20.0
 _MIN_WEIGHT = 0.02
 # With more variables than this, they all share their weights.
 _MAX_OWN_WEIGHTS = 256
-# The standard errors by which a blend must beat its incumbent to move away from it at all.
-_DOUBT = 1.0
 _MIN_OWN_TEST = 200
 
 
@@ -83,9 +81,9 @@ def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | 
     if incumbent is not None and (short := np.flatnonzero(kinds == 0)).size:
         errors, rows = errors[short] * np.sqrt(balance[short, None]), rows[short]
         pair = np.column_stack([(errors * weights[0, rows]).sum(axis=1), errors[:, incumbent]])
-        shares = np.full(variables.count, _earned_share(pair))
+        shares = np.full(variables.count, _clearest_share(pair))
         for row in np.flatnonzero(np.bincount(rows) >= _MIN_OWN_TEST)[:_MAX_OWN_WEIGHTS]:
-            shares[row] = _earned_share(pair[rows == row])
+            shares[row] = _clearest_share(pair[rows == row])
         weights[0] *= shares[:, None]
         weights[0, :, incumbent] += 1 - shares
     return weights
@@ -114,11 +112,13 @@ def _least_squares(validation: Validation, errors: np.ndarray) -> np.ndarray:
     return weights
 
 
-def _earned_share(pair: np.ndarray) -> float:
-    """James-Stein shrinkage by the clearest gain, in the errors, their roots or their squares."""
-    share = 0.0
-    for power in (0.5, 1, 2):
-        gains = np.diff(np.abs(pair) ** power, axis=1)
-        if gains.sum() > 0:
-            share = max(share, 1 - _DOUBT**2 * gains.var() / (len(gains) * gains.mean() ** 2))
+def earned_share(gains: np.ndarray) -> float:
+    """James-Stein shrinkage: none of a change whose mean gain is within one standard error."""
+    mean = gains.mean()
+    return float(max(1 - gains.var() / len(gains) / mean**2, 0)) if mean > 1e-150 else 0.0
+
+
+def _clearest_share(pair: np.ndarray) -> float:
+    """By the gain in the errors, their roots or their squares."""
+    share = max(earned_share(np.diff(np.abs(pair) ** power)) for power in (0.5, 1, 2))
     return 1.0 if share > 1 - _MIN_WEIGHT else share

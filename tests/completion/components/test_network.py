@@ -97,7 +97,7 @@ def test_folding_in_gives_a_model_of_the_new_rows(name, times):
     before = {key: array.copy() for key, array in before["weights"].items()}
     working = Observations(cells[is_last], expected[is_last], cells.max(0) + 1)
     new = NewData(
-        SeriesIndex(working, {}), working, rows, tuple(own < 0 for own in rows), ordered=(2,)
+        rows, SeriesIndex(working, {}), working, tuple(own < 0 for own in rows), ordered=(2,)
     )
 
     folded = TorchModel.from_state(network.folded_in(new, working).state())

@@ -99,9 +99,9 @@ def test_a_meter_goes_on_rising_after_its_reset():
     assert rms(model.forecast(24) - truth[-24:]) < 5  # It rises by 20 a step.
 
 
-def test_rules_outlast_a_few_updates_and_depend_on_the_entries_alone(monkeypatch, tmp_path):
-    truth, fitted, fit_rule = cycles(), [], forecast.fit_rule
-    monkeypatch.setattr(forecast, "fit_rule", lambda *x: fitted.append(1) or fit_rule(*x))
+def test_forecasters_outlast_a_few_updates_and_depend_on_the_entries_alone(monkeypatch, tmp_path):
+    truth, fitted, fit_bucket = cycles(), [], forecast.DirectForecaster
+    monkeypatch.setattr(forecast, "DirectForecaster", lambda *x: fitted.append(1) or fit_bucket(*x))
     model = ft.Completer(**QUICK).fit(truth[:580], time=0)
     before, count = model.forecast(3), len(fitted)
     after = model.update(truth[580:586]).forecast(3)
