@@ -78,7 +78,7 @@ class Observations:
         self.values: np.ndarray = values
         self.duplicates = 0
         if not assume_unique:
-            self._average_duplicates()
+            self.average_duplicates()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -116,7 +116,7 @@ class Observations:
         parts = partition(self.indices, self.shape, fractions, seed, gaps, mode, length)
         return tuple(self.take(entries) for entries in parts)
 
-    def _average_duplicates(self) -> None:
+    def average_duplicates(self) -> None:
         keys = flat_keys(self.indices, self.shape)
         if _all_distinct(keys):
             return

@@ -25,7 +25,7 @@ from fasttucker.io.schema import Schema
 from fasttucker.io.source import Source
 from fasttucker.io.sources.arrays import ArraySource
 from fasttucker.io.sources.entries import EntrySource
-from fasttucker.io.sources.tables import TableSource
+from fasttucker.io.sources.tables import FloatFrameSource, TableSource
 from fasttucker.io.sources.xarrays import XarraySource
 from fasttucker.io.tables.template import plain_name
 from fasttucker.io.text.cells import listing
@@ -57,6 +57,8 @@ def open_source(data: Any, layout: ReadOptions) -> Source:
     if isinstance(data, Source):
         return data
     if isinstance(data, pd.DataFrame):
+        if FloatFrameSource.takes(data, layout):
+            return FloatFrameSource(data, layout)
         return TableSource(TableFile(data, indexed=True), layout)
     if isinstance(data, str | os.PathLike):
         with naming(path := Path(data).expanduser()):

@@ -1,5 +1,6 @@
 """What every form of input can do: give observations, find its gaps and take values for them."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from fasttucker.io.fills import Fill as Fill
 from fasttucker.io.gaps import in_short_gap
-from fasttucker.io.infer import unmeasured
+from fasttucker.io.infer.unmeasured import find_unmeasured, still_unmeasured
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.notes import Assumption
 from fasttucker.io.options import Extent
@@ -26,36 +27,30 @@ class Source(ABC):
     names_series = False
     _restorers: tuple[Callable[[Any], Any], ...] = ()
 
-    def gaps(self, extent: Extent) -> np.ndarray:
-        """The coordinates to fill. What is left empty gets a note in `data.notes`."""
-        data = self.data
-        cells = self._missing_cells(extent)
-        if extent.add_rows != "all" and (names := self._unmeasured(cells)):
-            left = unmeasured.in_unmeasured(data, cells, names)
-            cells = cells[~left]
-            if left.any():
+    def gaps(self, extent: Extent, notes: list[str] | None = None) -> np.ndarray:
+        """The coordinates to fill. What is left empty gets a note, by default in `data.notes`."""
+        notes = self.data.notes if notes is None else notes
+        cells = self._missing_cells(extent, notes)
+        if self.names_series and extent.add_rows != "all":
+            left, names = find_unmeasured(self.data, cells, self.fitted)
+            if names:
+                cells = cells[~left]
                 note = f"left {left.sum():,} cells empty in series with no values, or too few to"
                 example = f"validate, such as {', '.join(names[0])}"
-                data.notes.append(Assumption(f"{note} {example}; `add_rows='all'` fills them"))
-        if extent.max_gap is not None:
-            short = in_short_gap(data, cells, extent.max_gap)
-            cells = cells[short]
-            if not short.all():
-                data.notes.append(
-                    f"left {np.sum(~short):,} cells empty in gaps over {extent.max_gap}"
-                )
-        return cells
+                notes.append(Assumption(f"{note} {example}; `add_rows='all'` fills them"))
+        if extent.max_gap is None:
+            return cells
+        short = in_short_gap(self.data, cells, extent.max_gap)
+        if not short.all():
+            notes.append(f"left {np.sum(~short):,} cells empty in gaps over {extent.max_gap}")
+        return cells[short]
 
     def wanted(self) -> np.ndarray | None:
         """The gaps that a fit should validate on, or None if they are all the absent entries."""
-        notes = list(self.data.notes)
-        try:
-            is_table = self.data.schema.others is not None
-            return self.gaps(Extent()) if is_table or self.schema().unmeasured else None
-        except ValueError:  # Too many to fill at once.
-            return None
-        finally:
-            self.data.notes[:] = notes
+        with contextlib.suppress(ValueError):  # There may be too many to fill at once.
+            if self.data.schema.others is not None or self.schema().unmeasured:
+                return self.gaps(Extent(), [])
+        return None
 
     def filled(self, fill: Fill) -> Any:
         """The input with its gaps filled, in the type that it came in."""
@@ -73,12 +68,12 @@ class Source(ABC):
     def schema(self) -> Schema:
         """What a model keeps, to read more data like this and to forecast in its form."""
         schema = self.data.schema
-        if self.fitted:
-            return replace(
-                schema, unmeasured=unmeasured.still_unmeasured(self.data, schema.unmeasured)
-            )
-        cells = self._missing_cells(Extent("none")) if self.names_series else self.data.indices
-        return replace(schema, unmeasured=self._unmeasured(cells))
+        if not self.names_series or (self.fitted and not schema.unmeasured):
+            return schema
+        names = find_unmeasured(self.data, self._missing_cells(Extent("none"), []), self.fitted)[1]
+        return replace(
+            schema, unmeasured=still_unmeasured(self.data, names) if self.fitted else names
+        )
 
     @abstractmethod
     def check_output(
@@ -90,16 +85,7 @@ class Source(ABC):
     def write(self, path: Path, fill: Fill) -> None: ...
 
     @abstractmethod
-    def _missing_cells(self, extent: Extent) -> np.ndarray: ...
+    def _missing_cells(self, extent: Extent, notes: list[str]) -> np.ndarray: ...
 
     @abstractmethod
     def _render(self, fill: Fill) -> Any: ...
-
-    def _unmeasured(self, cells: np.ndarray) -> list[list[str]]:
-        if not self.names_series or not len(cells):
-            return []
-        return (
-            self.data.schema.unmeasured
-            if self.fitted
-            else unmeasured.find_unmeasured(self.data, cells)
-        )

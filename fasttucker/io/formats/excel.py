@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,33 +38,32 @@ class Sheet(NamedTuple):
 
 def read_sheet(path: Path, name: str | None) -> tuple[pd.DataFrame, Sheet]:
     """The table of the named sheet or the fullest, indexed by row number."""
-    openpyxl = require("openpyxl")
     with decoding(".xlsx"):
-        book = openpyxl.load_workbook(path)
-    used = {sheet.title: _used_cells(sheet) for sheet in book.worksheets}
-    name = max(used, key=lambda own: len(used[own])) if name is None else name
-    if name not in used:
-        raise ValueError(f"`sheet` must be one of {listing(used)}, not {name!r}")
-    if not used[name]:
+        sheets = _read_cells(path, results=True)
+    name = max(sheets, key=lambda own: sheets[own][0].size) if name is None else name
+    if name not in sheets:
+        raise ValueError(f"`sheet` must be one of {listing(sheets)}, not {name!r}")
+    cells, source = sheets[name]
+    written = (
+        _read_cells(path, results=False)[name][0] if re.search(rb"<(\w+:)?f\b", source) else cells
+    )
+    formulas = cells != written
+    used = np.argwhere(pd.notna(written))
+    if not len(used):
         raise ValueError(f"sheet {name!r} is empty")
-    places = np.array([(cell.row, cell.column) for cell in used[name]])
-    cells = np.full(places.max(axis=0), None)
-    formulas = np.zeros(cells.shape, bool)
-    cells[*places.T - 1] = [cell.value for cell in used[name]]
-    formulas[*places.T - 1] = [cell.data_type == "f" for cell in used[name]]
-    if formulas.any():
-        results = openpyxl.load_workbook(path, data_only=True)[name]
-        cells[formulas] = [results.cell(*place).value for place in np.argwhere(formulas) + 1]
-    for area in book[name].merged_cells.ranges:
-        # A label that is merged over some rows is the label of each.
-        column = cells[area.min_row - 1 : area.max_row, area.min_col - 1 : area.min_col]
+    cells = cells[: used[:, 0].max() + 1, : used[:, 1].max() + 1]
+    # A label that is merged over some rows is the label of each. openpyxl's quick reader, which is
+    # half again as fast as its full one, does not tell of merges.
+    for area in re.findall(rb'mergeCell ref="(.*?)"', source):
+        left, first, _, last = require("openpyxl").utils.range_boundaries(area.decode())
+        column = cells[first - 1 : last, left - 1 : left]
         column[:] = column[:1]
     rows = [["" if x is None else str(x) for x in row] for row in cells[: header.HEAD_ROWS]]
     top = header.find_header(rows, cells.shape[1])
     header.check_header(rows, top, cells.shape[1])
     frame = pd.DataFrame(cells[top + 1 :], range(top + 2, len(cells) + 1)).convert_dtypes()
     frame.columns = pd.Index(["" if x is None else x for x in cells[top]], dtype=object)
-    others = [own for own in used if own != name and used[own]]
+    others = [own for own in sheets if own != name and sheets[own][0].size]
     return frame, Sheet(path, name, cells, formulas, rows[:top], others)
 
 
@@ -108,9 +108,15 @@ def write_sheet(frame: pd.DataFrame, path: Path, origin: Sheet | None) -> None:
     book.save(path)
 
 
-def _used_cells(sheet: Any) -> list[Any]:
-    """Iterating over rows would make every cell up to the farthest one that has a style."""
-    return [cell for cell in sheet._cells.values() if cell.value is not None]
+def _read_cells(path: Path, results: bool) -> dict[str, tuple[np.ndarray, bytes]]:
+    """Each sheet's cells, with formulas or with their last `results`, and its XML."""
+    sheets = {}
+    with closing(require("openpyxl").load_workbook(path, True, data_only=results)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some writers state them wrongly.
+            cells = pd.DataFrame(list(map(list, sheet.values)), dtype=object).to_numpy(copy=True)
+            sheets[sheet.title] = cells, sheet._get_source().read()
+    return sheets
 
 
 def _set(cell: Any, value: Any) -> None:
@@ -145,7 +151,7 @@ def _insert_rows(sheet: Any, above: np.ndarray) -> None:
         return tokens.render()
 
     for own in sheet.parent.worksheets:
-        for cell in (cell for cell in _used_cells(own) if cell.data_type == "f"):
+        for cell in (cell for cell in own._cells.values() if cell.data_type == "f"):
             if isinstance(cell.value, str):
                 cell.value = moved_formula(cell.value, own.title)
             elif text := getattr(cell.value, "text", None):  # An array formula.

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fasttucker.data.groups import first_rows
 from fasttucker.io.labels import parsing
 from fasttucker.io.labels.axes import Axis, Labels, Rows, is_even
 from fasttucker.io.notes import Assumption
 from fasttucker.io.options import ReadOptions
-from fasttucker.io.text.cells import is_text, listing
+from fasttucker.io.text.cells import TEXT, is_text, listing
 from fasttucker.io.text.names import DRESSED_YEAR, is_identifier, is_year, time_rank
 from fasttucker.io.text.numbers import parse_numbers
 from fasttucker.io.time import calendars, formats
@@ -73,15 +71,11 @@ def build_axis(
         time = bool(time) or (time is None and in_calendar)
         axis = replace(axis, labels=labels, time=time, case_sensitive=not in_calendar)
     else:
-        rows, labels = _sorted(found)
-        axis = replace(axis, labels=labels, even=is_even(labels))
-        if axis.time and series and len(labels) > 1:
-            offsets = np.zeros(len(labels), np.int64)
-            if getattr(labels, "tz", None) and is_text(column):
-                offsets[rows] = formats.utc_offsets(column)
-            axis, steps = _on_grid(axis, fitted, offsets, -(-len(frame) // series))
-            rows = steps[rows]
-    return axis, Rows(rows.astype(np.int32)[codes])
+        offsets = (
+            formats.utc_offsets(column) if getattr(found, "tz", None) and is_text(column) else 0
+        )
+        axis, rows = sorted_axis(axis, found, fitted, series and -(-len(frame) // series), offsets)
+    return axis, rows.astype(np.int32)[codes]
 
 
 def column_axis(names: list[str], axes: list[Axis], layout: ReadOptions) -> tuple[Axis, Rows]:
@@ -106,8 +100,8 @@ def row_axis(index: pd.Index, layout: ReadOptions) -> tuple[Axis, Rows]:
         if counts and (index[0] == 0 or not fitted or fitted.kind == "index"):
             start = index[0]
         elif rising or index.dtype.kind == "f":
-            rows, labels = _sorted(parsing.read_numbers(index.to_series()))
-            return Axis("row", "number", labels, time=True, even=is_even(labels)), Rows(rows)
+            places = Labels(parsing.read_numbers(index.to_series()))
+            return sorted_axis(Axis("row", "number", places, time=True), places)
     axis = replace(Axis.counting(0, len(index), start), name="row", time=True)
     return axis, Rows(np.arange(len(index)))
 
@@ -126,30 +120,35 @@ def axis_notes(axes: Sequence[Axis]) -> list[str]:
     return notes
 
 
-def _sorted(found: pd.Index) -> tuple[np.ndarray, Labels]:
-    if found.is_monotonic_increasing and found.is_unique:
-        return np.arange(len(found)), Labels(found)
-    rows, labels = pd.factorize(found, sort=True)
-    return rows, Labels(labels)
+def sorted_axis(
+    axis: Axis, found: Any, fitted: Axis | None = None, length: int = 0, offsets: Any = 0
+) -> tuple[Axis, Any]:
+    """`axis` with the labels `found` in order, and their rows.
 
-
-def _on_grid(
-    axis: Axis, fitted: Axis | None, offsets: np.ndarray, length: int
-) -> tuple[Axis, np.ndarray]:
-    """The axis with a label for each step, and the new row of each of its labels."""
-    labels = axis.labels
+    Time gets a label for each step, if `length` says how many its longest series has at least.
+    """
+    rows, labels = _sorted(found)
+    if not (axis.time and length and len(labels) > 1):
+        return replace(axis, labels=labels, even=is_even(labels)), rows
     body = without_strays(labels)
-    if fitted and fitted.labels.dtype.kind == labels.dtype.kind and len(fitted) > 1:
+    own = np.zeros(len(labels), np.int64)
+    own[rows] = offsets
+    if fitted and fitted.kind == axis.kind and len(fitted) > 1:
         grid = fitted.grid
     else:
-        grid = find_grid(labels[body], axis.calendar, offsets[body], length)
+        grid = find_grid(labels[body], axis.calendar, own[body], length)
     if grid is None:
-        return replace(axis, even=False), np.arange(len(labels))
-    added, even = grid.absent(labels[body], longest_gap(len(labels)), offsets[body])
-    merged = len(labels)
-    rows, labels = _sorted(grid.snap(labels).append(added) if len(added) else grid.snap(labels))
-    even &= body == slice(0, merged)
-    return replace(axis, labels=labels, even=even, grid=grid), rows[:merged]
+        return replace(axis, labels=labels, even=False), rows
+    added, even = grid.absent(labels[body], longest_gap(len(labels)), own[body])
+    steps, merged = _sorted(grid.snap(labels).append([added] * bool(len(added))))
+    even &= body == slice(0, len(labels))
+    return replace(axis, labels=merged, even=even, grid=grid), steps[rows]
+
+
+def _sorted(found: Any) -> tuple[np.ndarray, Any]:
+    if found.is_monotonic_increasing and found.is_unique:
+        return np.arange(len(found)), found
+    return pd.factorize(found, sort=True)
 
 
 def _are_quantities(cells: pd.Series) -> bool:
@@ -163,17 +162,20 @@ def _are_quantities(cells: pd.Series) -> bool:
 def _sorted_text(cells: pd.Series) -> tuple[np.ndarray, Labels, bool]:
     """Sort the labels, so that the order of the lines does not matter."""
     spellings = parsing.read_text(cells)
-    folded = parsing.text_keys(spellings, False)
+    folded: Any = parsing.text_keys(spellings, False)
     for numbers in NUMBERED.values():
         if folded.nunique() > 2 and folded.isin(list(numbers)).all():
             rows, months = pd.factorize(folded.map(numbers), sort=True)
             return rows, Labels(spellings[first_rows(rows, len(months))]), True
     codes, keys = pd.factorize(spellings)
     # Padding the digits puts "s2" before "s10".
-    padded = pc.replace_substring_regex(
-        pa.array(folded[first_rows(codes, len(keys))]), r"(\d+)", "0" * 12 + r"\1"
+    folded = pd.Series(folded[first_rows(codes, len(keys))], dtype=TEXT)
+    natural = folded.str.replace(r"(\d+)", "0" * 12 + r"\1", regex=True).str.replace(
+        r"0*(\d{13,})", r"\1", regex=True
     )
-    natural = pc.replace_substring_regex(padded, r"0*(\d{13,})", r"\1")
-    keyed = pa.table({"natural": natural, "key": pa.array(keys)})
-    order = pc.sort_indices(keyed, [("natural", "ascending"), ("key", "ascending")]).to_numpy()
+    order = (
+        pd.DataFrame({"natural": natural, "own": keys.astype(TEXT)})
+        .sort_values(["natural", "own"])
+        .index
+    )
     return np.argsort(order)[codes], Labels(keys[order]), False

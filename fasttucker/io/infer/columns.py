@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from fasttucker.data.groups import number_groups
+from fasttucker.data.groups import flat_keys
 from fasttucker.io.text import categories
 from fasttucker.io.text.cells import (
     all_text,
@@ -45,6 +45,8 @@ class Columns:
         self.markers = markers
         self.sample = sample = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1]
         self.codes = cache(lambda name: cell_codes(frame[str(name)]) + 1)
+        self.are_dates = cache(self._are_dates)
+        self._counts = {frozenset[str](): 1}
         # All are matched at once, as there may be thousands.
         cells = tidy(all_text(sample).combine_chunks().fill_null(""))
 
@@ -78,12 +80,12 @@ class Columns:
 
     def count(self, *names: str) -> int:
         """How many rows these columns tell apart."""
-        if not names:
-            return 1
-        codes = np.stack([self.codes(name) for name in names], axis=1)
-        return number_groups(codes, (codes.max(axis=0) + 1).tolist(), range(len(names)))[1]
+        if (key := frozenset(names)) not in self._counts:
+            codes = np.array([self.codes(name) for name in names]).T
+            self._counts[key] = len(pd.unique(flat_keys(codes, (codes.max(axis=0) + 1).tolist())))
+        return self._counts[key]
 
-    def are_dates(self, name: str) -> bool:
+    def _are_dates(self, name: str) -> bool:
         if name in self.numeric:
             return name in self.stamps
         return looks_like_dates(self.sample[name].dropna())

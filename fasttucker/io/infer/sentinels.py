@@ -15,7 +15,7 @@ _NINES = [(10**digits - 1) / 10**places for digits in range(2, 8) for places in 
 _LIMITS = [2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)]
 # The limits of a byte, those of 16 bits in tenths, and Campbell loggers' marks.
 _OTHERS = [127, 128, 255, 3276.7, 3276.8, 6553.5, 6999, 7999]
-_CODES = np.array([code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99], np.float32)
+_CODES = np.array(sorted(code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99), np.float32)
 # netCDF's and other formats' fill values start here.
 _FILL_VALUES = np.float32(1e20)
 _MOST_VARIABLES = 1000
@@ -35,11 +35,14 @@ def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
     known = data.schema.sentinels
     mode = _variable_mode(data, mode)
     # At this precision 999.9 is the same number in every file.
-    values = data.values.clip(-3e38, 3e38).astype(np.float32)
+    with np.errstate(over="ignore"):
+        values = data.values.astype(np.float32, copy=False)
     rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
     # Most data has none, which a sample and the extremes show without sorting it all.
     sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
-    if found := _codes_by_row(rows[sample], values[sample], True):
+    sample = sample[_end_in_codes(rows[sample], values[sample])]
+    found = {}
+    if len(sample) and _codes_by_row(rows[sample], values[sample], True):
         # What makes up most of a series, as the price of a dear product does, is no evidence.
         usual = np.zeros_like(marked)
         labelled = [[m] for m, axis in enumerate(data.axes) if axis.kind == "text" or m == mode]
@@ -74,11 +77,17 @@ def _variable_mode(data: Labelled, mode: int | None) -> int | None:
     return next((own for own in (*fitted, mode, *shortest) if own is not None), None)
 
 
+def _end_in_codes(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Whether each entry's variable has a least or greatest value that could be a code."""
+    least, greatest = np.zeros((2, rows.max() + 1), np.float32)
+    np.minimum.at(least, rows, values)
+    np.maximum.at(greatest, rows, values)
+    negative = (least < 0) & (least == least.round())
+    return (negative | _is_conventional(least) | _is_conventional(greatest))[rows]
+
+
 def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[int, list[float]]:
     """Each variable's codes, with those of the others that it could not hold either."""
-    negative = (values < 0) & (values == values.round())
-    if not (negative | _is_conventional(values)).any():
-        return {}
     table = pd.DataFrame({"row": rows, "value": values, "repeats": evidence})
     row, value, repeats = table.groupby(["row", "value"]).sum().reset_index().to_numpy(float).T
     row = row.astype(int)
@@ -105,7 +114,9 @@ def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[i
 
 
 def _is_conventional(values: np.ndarray) -> np.ndarray:
-    return np.isin(abs(values), _CODES) | (abs(values) >= _FILL_VALUES)
+    return (_CODES[_CODES[:-1].searchsorted(abs(values))] == abs(values)) | (
+        abs(values) >= _FILL_VALUES
+    )
 
 
 def _outside(

@@ -45,8 +45,6 @@ def infer_schema(frame: pd.DataFrame, layout: ReadOptions) -> Schema:
     )
     if layout.fitted and any(axis.columns for axis in layout.fitted.axes):
         schema = _matched(schema, frame, layout.fitted, layout.modes is None)
-    elif _is_plain(frame, layout):
-        schema = replace(schema, modes=[(names[0],)], values=names[1:])
     else:
         schema = _inferred(schema, Columns(frame, layout.markers), layout, named)
     counts = Counter(schema.labels + schema.values)
@@ -55,17 +53,6 @@ def infer_schema(frame: pd.DataFrame, layout: ReadOptions) -> Schema:
     if not set(schema.time) <= set(schema.modes):
         raise ValueError(f"`time` must be among the modes, and {layout.time!r} is not")
     return replace(schema, others=[name for name in names if name not in counts])
-
-
-def _is_plain(frame: pd.DataFrame, layout: ReadOptions) -> bool:
-    """The commonest frame needs no look at its cells: a row for each time, and floats."""
-    kinds = "".join(dtype.kind for dtype in frame.dtypes)
-    unnamed = layout.modes is None and layout.value is None and not layout.categories
-    if not unnamed or not re.fullmatch("Mf+", kinds):
-        return False
-    return frame.iloc[:, 0].is_unique and not any(
-        re.fullmatch(_SITE, x.lower()) for x in frame.columns
-    )
 
 
 def _inferred(schema: Schema, columns: Columns, layout: ReadOptions, named: list[str]) -> Schema:

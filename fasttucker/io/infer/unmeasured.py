@@ -12,36 +12,38 @@ _FEWEST_VALUES = 10
 _LEAST_SHARE = 0.05
 
 
-def find_unmeasured(data: Labelled, cells: np.ndarray) -> list[list[str]]:
-    """The labels of the series that stay empty, among those of some missing cells."""
+def find_unmeasured(
+    data: Labelled, cells: np.ndarray, fitted: bool
+) -> tuple[np.ndarray, list[list[str]]]:
+    """Whether each of some missing cells is in a series that stays empty, and those series' labels.
+
+    In new data, only a series that stayed empty in the `fitted` data can.
+    """
+    before = set(map(tuple, data.schema.unmeasured))
+    if not len(cells) or (fitted and not before):
+        return cells[:, 0] < 0, []
+    heads, series = _heads(data, cells)
     modes = data.series_modes
-    heads = _heads(data, cells)[0]
-    empty = entries_alike(data, heads, modes) == 0
     places = [mode for mode in modes if not data.axes[mode].of_columns]
+    empty = entries_alike(data, heads, modes) == 0 if places else heads[:, 0] < 0
     # A lone station is filled from the others, but land on a map of the sea is not.
-    if sum(data.shape[mode] > 1 for mode in places) < 2 and empty.any():
-        empty &= places != modes and entries_alike(data, heads, places) > 0
+    if empty.any() and not fitted and sum(data.shape[mode] > 1 for mode in places) < 2:
+        empty &= entries_alike(data, heads, places) > 0
     if places != modes:
         counts = np.bincount(data.indices[:, -1], minlength=data.shape[-1])
-        sparse = counts < min(_FEWEST_VALUES, _LEAST_SHARE * counts.max())
+        sparse = counts <= min(_FEWEST_VALUES - 1, _LEAST_SHARE * counts.max())
         if sparse.any():
-            column = heads[:, -1]
-            empty = np.where(sparse[column], ~_like_the_others(data, counts, sparse)[column], empty)
-    return _names(data, heads[empty])
+            left = sparse if fitted or sparse.all() else ~_like_the_others(data, counts, sparse)
+            empty = np.where(sparse[heads[:, -1]], left[heads[:, -1]], empty)
+    if fitted:
+        empty[empty] = [tuple(name) in before for name in _names(data, heads[empty])]
+    return empty[series], _names(data, heads[empty])
 
 
-def in_unmeasured(data: Labelled, cells: np.ndarray, names: list[list[str]]) -> np.ndarray:
-    """Whether each cell is in one of the named series, and `data` has too few values of it."""
-    heads, series = _heads(data, cells)
-    known = set(map(tuple, names))
-    named = np.array([tuple(name) in known for name in _names(data, heads)], bool)
-    return (named & (entries_alike(data, heads, data.series_modes) < _FEWEST_VALUES))[series]
-
-
-def still_unmeasured(data: Labelled, names: list[list[str]]) -> list[list[str]]:
-    """The named series that `data` has no value of."""
-    measured = set(map(tuple, _names(data, _heads(data, data.indices)[0]))) if names else ()
-    return [name for name in names if tuple(name) not in measured]
+def still_unmeasured(data: Labelled, sparse: list[list[str]]) -> list[list[str]]:
+    """The series that stayed empty before, less those that `data` has and that are not `sparse`."""
+    measured = {*map(tuple, _names(data, _heads(data, data.indices)[0]))} - {*map(tuple, sparse)}
+    return [name for name in data.schema.unmeasured if tuple(name) not in measured]
 
 
 def _heads(data: Labelled, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -95,12 +95,11 @@ class ArraySource(Source):
             self._missing[known] = marked
             self.data = self.data.without(marked)
 
-    def _missing_cells(self, extent: Extent) -> np.ndarray:
+    def _missing_cells(self, extent: Extent, notes: list[str]) -> np.ndarray:
         count = np.count_nonzero(self._missing)
         check_size(int(count))
-        note = "nothing is missing; if 0 marks a gap, give `missing=0`"
-        if not count and not self.data.values.all() and note not in self.data.notes:
-            self.data.notes.append(note)
+        if not count and not self.data.values.all():
+            notes.append("nothing is missing; if 0 marks a gap, give `missing=0`")
         return self._coordinates(self._missing)
 
     def _render(self, fill: Fill) -> Any:

@@ -82,7 +82,7 @@ class EntrySource(Source):
             extra[name] = np.pad(end, (known, 0), constant_values=np.nan)
         write_entries(path, result.indices, result.values, result.shape, self._dialect, extra)
 
-    def _missing_cells(self, extent: Extent) -> np.ndarray:
+    def _missing_cells(self, extent: Extent, notes: list[str]) -> np.ndarray:
         data = self.data
         if extent.add_rows == "none":
             unknown = gaps.entries_alike(data, self._listed, range(data.order)) == 0

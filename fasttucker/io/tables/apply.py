@@ -1,14 +1,16 @@
 """From a table and its schema to labelled observations."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from fasttucker.checks import MAX_MODES
-from fasttucker.data.groups import first_rows
+from fasttucker.data.groups import first_rows, flat_keys
 from fasttucker.io.infer import modes
 from fasttucker.io.infer.axes import axis_notes, build_axis, column_axis, row_axis
 from fasttucker.io.infer.margins import Encoded, rows_without_data
@@ -31,7 +33,7 @@ class Table:
     """A long or wide table, as it was read.
 
     Attributes:
-        frame: All the rows, under distinct names in text.
+        flatten: Gives the `frame`: all the rows, under distinct names in text.
         rows: The positions in `frame` of the rows that hold data, as totals do not.
         codes: Each such row's coordinates in the modes that columns spell.
         values: Its numbers.
@@ -39,13 +41,17 @@ class Table:
         carried: For some columns, the positions of the cells that were copied from their subject.
     """
 
-    frame: pd.DataFrame
+    flatten: Callable[[], pd.DataFrame]
     rows: np.ndarray
     codes: np.ndarray
     values: np.ndarray
     column_rows: Rows | None
-    carried: dict[str, np.ndarray]
     data: Labelled
+    carried: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return self.flatten()
 
     @property
     def time_modes(self) -> list[int]:
@@ -78,33 +84,57 @@ def apply_schema(
     codes = np.stack([own for _, own in built], axis=1, dtype=np.int32)
     if not layout.case_sensitive:
         axes = merge_spellings(axes, codes, notes)
-    others = body[schema.others] if schema.others else body.iloc[:, :0]
-    features = modes.label_features(others, axes, codes, layout) if schema.modes else {}
+    is_long = len(schema.values) == 1 < len(axes)
+    mode = modes.variable_mode(axes, codes, body) if is_long else None
+    data, column_rows = observations(schema, axes, codes, values, layout, mode)
+    data.notes[:0] = notes
+    others = body[schema.others or []]
+    if schema.modes:
+        data.features = modes.label_features(others, axes, codes, layout)
+    if layout.modes is None and not layout.fitted:
+        modes.check_key(data, others)
+    return Table(lambda: frame, rows, codes, values, column_rows, data, carried)
+
+
+def observations(
+    schema: Schema,
+    axes: list[Axis],
+    codes: np.ndarray,
+    values: np.ndarray,
+    layout: ReadOptions,
+    mode: int | None = None,
+) -> tuple[Labelled, Rows | None]:
+    """The entries of some rows, and any rows of their columns. Sentinels in `values` become NaN."""
     known = ~np.isnan(values)
+    variables = mode
     column_rows = None
-    if len(schema.values) == 1 and len(axes) > 1:
+    if len(schema.values) == 1 < len(axes):
         indices = codes if known.all() else codes[known[:, 0]]
-        mode = variables = modes.variable_mode(axes, codes, body)
+    elif len(axes) >= MAX_MODES:
+        raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")
     else:
-        if len(axes) >= MAX_MODES:
-            raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")
         axis, column_rows = column_axis(schema.values, axes, layout)
         lines, places = np.nonzero(known)
         indices = np.column_stack([codes[lines], column_rows[places]])
         variables = None if axis.time else len(axes)
-        few = len(axis) <= _FEW_VARIABLES or schema.categories
-        mode = variables if len(axis) > 1 and few else None
+        mode = (
+            variables
+            if 1 < len(axis) <= (math.inf if schema.categories else _FEW_VARIABLES)
+            else None
+        )
         axes = [axes[0].given_as(Rows(codes[:, 0])), axis] if len(axes) == 1 else [*axes, axis]
-    # Repeated coordinates are averaged only once the sentinels are out.
-    listed = Labelled(indices, values[known], axes, schema, assume_unique=True)
-    if (marked := find_sentinels(listed, variables, layout)).any():
-        values.flat[np.flatnonzero(known)[marked]] = listed.values[marked] = np.nan
-    data = Labelled(indices, listed.values, axes, listed.schema, mode)
-    data.notes = notes + listed.notes + axis_notes(axes)
-    data.features = features
-    if layout.modes is None and not layout.fitted:
-        modes.check_key(data, others)
-    return Table(frame, rows, codes, values, column_rows, carried, data)
+    value = schema.values[0] if len(schema.values) == 1 else "value"
+    data = Labelled(
+        indices, values.ravel()[known.ravel()], axes, replace(schema, value=value), mode, True
+    )
+    data.notes = axis_notes(axes)
+    if (marked := find_sentinels(data, variables, layout)).any():
+        values[known] = np.where(marked, np.nan, data.values)
+        data = data.without(marked)
+    # Repeated coordinates are averaged only now that the sentinels are out.
+    if column_rows is None or not pd.Index(flat_keys(codes, data.shape[:-1])).is_unique:
+        data.average_duplicates()
+    return data, column_rows
 
 
 def _encode(frame: pd.DataFrame, names: list[str]) -> Encoded:
@@ -146,8 +176,7 @@ def _read_values(
                 frame[name], layout.markers, schema.categories[name]
             )
             values = np.insert(values, place, codes, axis=1)
-    value = schema.values[0] if len(schema.values) == 1 else "value"
-    return replace(schema, value=value, decimal=decimal, categories=found), values
+    return replace(schema, decimal=decimal, categories=found), values
 
 
 def _read_labels(

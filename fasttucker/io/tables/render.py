@@ -9,6 +9,7 @@ from pandas.api.types import infer_dtype
 
 from fasttucker.data.groups import first_rows, number_groups
 from fasttucker.io.fills import Fill, round_into
+from fasttucker.io.schema import Schema
 from fasttucker.io.tables.apply import Table
 from fasttucker.io.tables.rows import other_columns, row_order
 from fasttucker.io.text import categories
@@ -47,42 +48,38 @@ def render(table: Table, fill: Fill, as_numbers: bool = False) -> pd.DataFrame:
         return np.where(np.isnan(known), by_group[row_groups], np.nan)
 
     numbers = np.stack([spread(x) for x in (fill.values, *fill.ends.values())])
-    is_new = ~np.isnan(numbers[0])
+    positions = np.r_[: len(table.frame), np.full(len(added), -1)]
     cells = other_columns(table, added)
     extra: dict[str, Any] = {}
-    plain = set(table.frame.dtypes[names])
-    if plain in ({np.dtype("f8")}, {np.dtype("f4")}) and not (
-        fill.marks or fill.interval or data.schema.categories
-    ):
-        # One block for all, as there may be thousands.
-        old: Any = table.frame[names].reset_index(drop=True).reindex(range(len(known)))
-        block = old.mask(is_new, round_into(numbers[0], *plain))
-    else:
-        block = None
-        for place, name in enumerate(names):
-            column = table.frame[name]
-            if as_numbers and name in places:
-                column = _numbers(column, known[: len(column), place])
-            own, *ends = _spelled(
-                table, column, numbers[:, :, place], places.get(name), is_new[:, place]
-            )
-            rows = np.r_[: len(column), np.full(len(added), -1)]
-            rows[is_new[:, place]] = len(column) + np.arange(len(own))
-            cells[name] = taken(extended(column, own), rows)
-            if (
-                column.dtype == object
-                and name not in data.schema.categories
-                and infer_dtype(column) != "string"
-            ):
-                cells[name] = cells[name].infer_objects()
-            if fill.marks:
-                extra[f"{name}_filled"] = is_new[:, place]
-            extra.update(zip((f"{name}_low", f"{name}_high"), ends, strict=False))
+    for place, name in enumerate(names):
+        column = table.frame[name]
+        if as_numbers and name in places:
+            column = _numbers(column, known[: len(column), place])
+        is_new = ~np.isnan(numbers[0, :, place])
+        own, *ends = _spelled(
+            data.schema,
+            column,
+            [numbers[0, is_new, place], *numbers[1:, :, place]],
+            places.get(name),
+        )
+        rows = positions.copy()
+        rows[is_new] = len(column) + np.arange(len(own))
+        cells[name] = taken(extended(column, own), rows)
+        if (
+            column.dtype == object
+            and _spelling(column) != "string"
+            and name not in data.schema.categories
+        ):
+            cells[name] = cells[name].infer_objects()
+        if fill.marks:
+            extra[f"{name}_filled"] = is_new
+        extra.update(zip((f"{name}_low", f"{name}_high"), ends, strict=False))
     for name, rows in table.carried.items() if fill.marks else ():
         extra.setdefault(f"{name}_filled", np.zeros(len(known), bool))[rows] = True
     extra = {fresh_name(name, table.frame.columns): x for name, x in extra.items()}
-    frame = pd.concat([pd.DataFrame(cells | extra), block], axis=1)[[*table.frame.columns, *extra]]
-    frame.index = pd.Index(np.r_[: len(table.frame), np.full(len(added), -1)])
+    frame = pd.DataFrame({name: cells[name] for name in table.frame.columns} | extra).set_axis(
+        positions
+    )
     return frame.take(row_order(table, added)) if len(added) else frame
 
 
@@ -92,44 +89,42 @@ def column_places(table: Table) -> dict[str, int | None]:
     They are those of the column's own values, and of the fitted ones if it had any.
     """
     schema = table.data.schema
-    types = table.frame.dtypes[schema.values]
-    found: dict[str, int | None] = {}
-    if all(dtype.kind == "f" for dtype in types):
-        return found
+    found: dict[str, Any] = {}
     overall = decimal_places(table.values.ravel("K"))
     # Columns that are times hold one quantity.
     shared = table.column_rows is not None and table.data.axes[-1].time
     for name, own in zip(schema.values, table.values.T, strict=True):
         column = table.frame[name]
-        kind = infer_dtype(column)
         if name in schema.categories:
             continue
-        if column.dtype.kind in "iub" or (kind.endswith("integer") and decimal_places(own) == 0):
+        if column.dtype.kind in "iub" or (
+            _spelling(column).endswith("integer") and decimal_places(own) == 0
+        ):
             found[name] = 0
-        elif kind in ("string", "decimal") and (column.dtype != object or column.count()):
-            seen = [schema.places[key] for key in (name, "") if key in schema.places]
+        elif _spelling(column) in ("string", "decimal"):
+            seen: Any = [schema.places[key] for key in (name, "") if key in schema.places]
             if not np.isnan(own).all():
                 seen.append(overall if shared else decimal_places(own))
             seen = seen or [_EMPTY_COLUMN_PLACES if overall == 0 else overall]
-            found[name] = None if None in seen else max(seen)  # type: ignore[type-var]
+            found[name] = None if None in seen else max(seen)
     return found
 
 
+def _spelling(column: pd.Series) -> str:
+    """The type of the cells of a column of text or other objects, if it has any."""
+    has_cells = is_text(column) and (column.dtype != object or column.count())
+    return infer_dtype(column) if has_cells else ""
+
+
 def _spelled(
-    table: Table, column: pd.Series, numbers: Any, places: int | None, is_new: np.ndarray
+    schema: Schema, column: pd.Series, numbers: Any, places: int | None
 ) -> list[pd.Series]:
-    """The column's new cells, in its own type, and the whole columns of any interval's ends."""
-    schema = table.data.schema
-    numbers = [numbers[0][is_new], *numbers[1:]]
+    """The column's new cells, in its own type, and then those of any interval's ends."""
     if names := schema.categories.get(str(column.name)):
         return [categories.decode(numbers[0], names, column)]
     if column.dtype.kind == "m":
         return [pd.Series(pd.to_timedelta(part, "s")).dt.round("us") for part in numbers]
-    kind = (
-        infer_dtype(column)
-        if is_text(column) and (column.dtype != object or column.count())
-        else ""
-    )
+    kind = _spelling(column)
     if places == 0 or (places and kind in ("string", "decimal")):
         pairs = zip((np.rint, np.floor, np.ceil), numbers, strict=False)
         numbers = [rounding(part * 10.0**places) / 10.0**places for rounding, part in pairs]

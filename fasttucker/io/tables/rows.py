@@ -20,7 +20,7 @@ from fasttucker.io.time.hours import closed_times, is_closed
 from fasttucker.io.time.parts import spell_held
 
 
-def missing_rows(table: Table, extent: Extent) -> np.ndarray:
+def missing_rows(table: Table, extent: Extent, notes: list[str]) -> np.ndarray:
     """The coordinates of the rows to add."""
     count, width = table.codes.shape
     data = table.data
@@ -34,8 +34,8 @@ def missing_rows(table: Table, extent: Extent) -> np.ndarray:
     elif 2 * count <= lattice.size and not all(data.axes[m].regular for m in table.time_modes):
         why = "the times are irregular, and the series do not share them"
     else:
-        return _lost_rows(table, lattice.absent())
-    data.notes.append(Assumption(f"added no rows: {why} (see `add_rows='all'`)"))
+        return _lost_rows(table, lattice.absent(), notes)
+    notes.append(Assumption(f"added no rows: {why} (see `add_rows='all'`)"))
     return table.codes[:0]
 
 
@@ -62,8 +62,11 @@ def other_columns(table: Table, added: np.ndarray) -> dict[str, pd.Series]:
             columns[name] = taken(column, np.r_[frame.index, donors[added[:, mode]]])
     both = np.concatenate([table.codes, added])
     series = [mode for mode in range(width) if mode not in table.time_modes]
-    keys = [number_groups(both, data.shape, x) for x in (*zip(series), series, table.time_modes)]
-    for name in (name for name in frame.columns if name not in columns):
+    rest = [name for name in frame.columns if name not in columns]
+    keys = [
+        number_groups(both, data.shape, x) for x in (*zip(series), series, table.time_modes) if rest
+    ]
+    for name in rest:
         cells_seen = cell_codes(body[name])
         sources = np.full(len(added), -1)
         for groups, total in keys:
@@ -109,12 +112,12 @@ def row_order(table: Table, added: np.ndarray) -> np.ndarray:
     after = np.minimum.accumulate(np.where(old, places, len(order))[::-1])[::-1]
     leads = (before < 0) | ((run[order[before]] != run[order]) & (after < len(order)))
     anchors = np.where(leads, after, before)
-    back = np.argsort(order)[count:]
+    back = first_rows(order, len(order))[count:]
     beside = np.r_[: len(table.frame), table.rows[order[anchors[back]]]]
     return np.lexsort((np.r_[np.zeros(len(table.frame)), back - anchors[back]], beside))
 
 
-def _lost_rows(table: Table, added: np.ndarray) -> np.ndarray:
+def _lost_rows(table: Table, added: np.ndarray, notes: list[str]) -> np.ndarray:
     """Those of the absent rows that lie within their series' own span, hours and calendar."""
     data = table.data
     time = table.time_modes
@@ -138,7 +141,7 @@ def _lost_rows(table: Table, added: np.ndarray) -> np.ndarray:
     wanted[:count] = True
     outside = _beyond_span(series, steps, wanted, count)
     if outside.any():
-        data.notes.append(
+        notes.append(
             f"added none of the {np.count_nonzero(outside):,} rows from before a series began or "
             "after it ended (see `add_rows='all'`)"
         )
@@ -164,7 +167,7 @@ def _beyond_span(
 def _closed(clock: np.ndarray, series: np.ndarray, count: int, step: int) -> np.ndarray:
     """The rows that fall in their own series' closed times, as one shop's Sundays do."""
     closed = np.zeros(len(series), bool)
-    for rows in np.split(np.argsort(series, kind="stable"), np.cumsum(np.bincount(series))):
+    for rows in map(np.asarray, pd.Series(series).groupby(series).indices.values()):
         known = rows[rows < count]
         # A series that keeps hours of its own lacks a tenth of the steps or more.
         if 10 <= len(known) < 0.9 * len(rows):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from fasttucker.data.groups import first_rows, is_determined, number_groups
 from fasttucker.io.gaps import check_size
@@ -14,7 +13,7 @@ from fasttucker.io.labels.axes import Axis, Labels
 from fasttucker.io.schema import Schema, TableTemplate, packed, unpacked
 from fasttucker.io.tables.apply import Table
 from fasttucker.io.tables.rows import time_cells
-from fasttucker.io.text.cells import cell_codes, extended, is_text, taken
+from fasttucker.io.text.cells import TEXT, cell_codes, extended, is_text, taken
 from fasttucker.io.time.formats import spell_dates
 
 # Enough rows to show how dates are padded, and whether the hours end at 24.
@@ -102,7 +101,7 @@ def blank_rows(schema: Schema, axes: Sequence[Axis], axis: Axis, labels: Labels)
             header[name] = name
             types[name] = usual if usual == _TEXT else "float64"
     for name in (name for name in types if name not in schema.categories):
-        dtype: Any = pd.ArrowDtype(pa.string()) if types[name] == _TEXT else types[name]
+        dtype: Any = TEXT if types[name] == _TEXT else types[name]
         columns[name] = taken(pd.Series([], dtype=dtype), np.full(len(series), -1))
     frame = pd.DataFrame({name: columns[name] for name in header})
     if not axis.columns:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fasttucker.data.groups import first_rows
 
-_TEXT = pd.ArrowDtype(pa.string())
+TEXT = pd.ArrowDtype(pa.string())
 Text: TypeAlias = pa.Array | pa.ChunkedArray
 
 _MANY_CELLS = 100_000
@@ -28,7 +28,7 @@ def is_text(column: pd.Series) -> bool:
 
 def as_text(column: pd.Series | pd.Index) -> pa.ChunkedArray:
     """The cells as Arrow strings, without a copy if they are stored so."""
-    text = pa.array(column if column.dtype == _TEXT else column.astype("string[pyarrow]"))
+    text = pa.array(column if column.dtype == TEXT else column.astype("string[pyarrow]"))
     return pa.chunked_array(getattr(text, "chunks", [text]), text.type).cast(pa.string())
 
 

@@ -84,7 +84,7 @@ def parse_numbers(
         )
     if texts.any():
         parsed, decimal = _parse_text(frame.iloc[:, texts], markers, decimal, separator, notes)
-        values[:, texts] = without_markers(parsed, markers).reshape(texts.sum(), -1).T
+        values.T[texts] = without_markers(parsed, markers).reshape(texts.sum(), -1)
     if np.isinf(values).any():
         row, place = np.argwhere(np.isinf(values))[0]
         raise cell_error(frame.iloc[:, place], row, "is infinite; leave a missing value empty")

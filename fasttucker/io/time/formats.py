@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -189,22 +190,24 @@ def _split(text: pa.Array) -> pd.DataFrame:
 def _likely_formats(text: pa.Array, is_time: bool, day_first: bool | None) -> list[str]:
     """The formats of the day that fit at least half of a sample."""
     sample = text.take(np.arange(0, len(text), len(text) // _SAMPLE + 1)).drop_null()
-    if not len(sample) or matches(sample, r"(?s).*\d.*").mean() < 0.5:
+    if not len(sample) or matches(sample, r"(?s).*\d.*\d.*\d.*").mean() < 0.5:
         return []
+    if iso_moments(sample) is not None and not sample[0].as_py().isdigit():
+        return ["%Y-%m-%d"] * bool(matches(sample, r"(1[5-9]|2[0-4]).*").any())
     parts = _split(sample)
-    days = parts["day"]
-    if (days[parts["hour"] != ""] == "").sum() * 2 >= len(days):
+    days = parts["day"].tolist()
+    if 2 * np.sum((parts["hour"] != "") & (parts["day"] == "")) >= len(days):
         return [""]
     if matches(sample, _QUARTER).mean() >= 0.5:
         return [_QUARTER]
-    if days.str.isdigit().all():
-        compact = _COMPACT.get(len(days.iloc[0]))
-        sure = is_time and compact and days.str.match("1[89]|20").all()
-        return [compact] if sure and compact else []
+    if "".join(days).isdigit():
+        sure = is_time and all(re.match("1[89]|20", day) for day in days)
+        return [_COMPACT[len(days[0])]] if sure and len(days[0]) in _COMPACT else []
     forms = _PLAIN + _DAY_FIRST * (day_first is not False) + _MONTH_FIRST * (not day_first)
     return [form for form in forms if 2 * sum(_fits(day, form) for day in days) >= len(days)]
 
 
+@lru_cache(4096)
 def _fits(day: str, form: str) -> bool:
     try:
         moment = datetime.strptime(*_with_weekday(day, form))

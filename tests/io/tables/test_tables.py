@@ -3,7 +3,10 @@ import pandas as pd
 import pytest
 
 import fasttucker as ft
-from tests.io.forms import CLEAN, GUESS, dense, filled, guessed, rewritten, saved
+from fasttucker.io.formats.tables import TableFile
+from fasttucker.io.options import ReadOptions
+from fasttucker.io.sources.tables import FloatFrameSource, TableSource
+from tests.io.forms import CLEAN, GUESS, dense, filled, gappy, guessed, hourly, rewritten, saved
 
 
 def test_the_table_comes_back_with_its_gaps_filled_and_marked(tmp_path):
@@ -244,3 +247,14 @@ def test_unknown_dates_are_pointed_out(tmp_path):
 def test_numbers_held_as_objects_come_back_as_numbers():
     frame = readings().astype(object).drop(3)
     assert filled(frame)["count"][2:5].tolist() == [6, 7, 12]
+
+
+@pytest.mark.parametrize("settings", [{"marks": False, "add_rows": "none"}, {"interval": True}])
+def test_the_direct_route_gives_what_the_general_one_does(settings):
+    frame = gappy(hourly()).iloc[[5, 0, 1, 2, 4]].astype("float32")
+    direct, fill = guessed(frame, **settings)
+    general = TableSource(TableFile(frame, indexed=True), ReadOptions())
+    assert isinstance(direct, FloatFrameSource)
+    assert direct.data.summary() == general.data.summary()
+    np.testing.assert_array_equal(direct.data.indices, general.data.indices)
+    pd.testing.assert_frame_equal(direct.filled(fill), general.filled(fill))
