@@ -17,6 +17,7 @@ from .models import KaBiN as KaBiN
 from .models import NeuMF as NeuMF
 from .models import NeuTucF as NeuTucF
 from .models import Tucker as Tucker
+from .training.decomposition.decompose import decompose as decompose
 from .training.fold_in import fold_in as fold_in
 from .training.history import History as History
 from .training.loop import fit as fit

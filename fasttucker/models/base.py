@@ -53,10 +53,7 @@ class TensorModel(nn.Module):
         check_order(len(self.shape))
         if max(self.shape) > MAX_MODE_SIZE:
             raise ValueError(f"a mode has at most {MAX_MODE_SIZE:,} rows, not {max(self.shape):,}")
-        ranks: Any = rank if np.ndim(rank) else [rank] * len(self.shape)
-        self.ranks = _positive_ints(ranks, "rank")
-        if len(self.ranks) != len(self.shape):
-            raise ValueError(f"rank {self.ranks} does not match the {len(self.shape)} modes")
+        self.ranks = ranks_for(self.shape, rank)
         self.sparse = sparse
 
     def forward(self, *indices: Any) -> Tensor:
@@ -178,6 +175,15 @@ class TensorModel(nn.Module):
             raise ValueError(f"indices are on {flat.device}, the model on {tables[0].device}")
         rows = gather_rows(tables, flat, self.sparse)
         return rows if shape is None else [own.view(*shape, own.shape[1]) for own in rows]
+
+
+def ranks_for(shape: Sequence[int], rank: Rank) -> tuple[int, ...]:
+    """One for each mode."""
+    given: Any = rank if np.ndim(rank) else [rank] * len(shape)
+    ranks = _positive_ints(given, "rank")
+    if len(ranks) != len(shape):
+        raise ValueError(f"rank {ranks} does not match the {len(shape)} modes")
+    return ranks
 
 
 def sample_rows(count: int) -> np.ndarray:

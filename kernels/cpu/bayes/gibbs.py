@@ -4,8 +4,9 @@ All modes' rows are stacked in one float32 table whose width is the rank padded 
 vectors. Rank and order are run-time values, so one compilation serves them all.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import float32, float64, int32
@@ -13,9 +14,10 @@ from numba import float32, float64, int32
 from fasttucker.kernels.cpu.bayes import gibbs_rows
 from fasttucker.kernels.cpu.bayes.gibbs_algebra import LANES
 from fasttucker.kernels.cpu.bayes.gibbs_entries import Entries
+from fasttucker.kernels.cpu.bayes.gibbs_rows import Prior
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import subroutine
-from fasttucker.kernels.cpu.runtime.memory import address, aligned_zeros, directory, span
+from fasttucker.kernels.cpu.runtime.memory import address, aligned_zeros, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
@@ -23,57 +25,63 @@ from fasttucker.kernels.cpu.runtime.team import run_team
 _CALL_WORK = 2**28  # Entries × columns that one call predicts, since it cannot see Ctrl-C.
 
 
-class Prior(NamedTuple):
-    """Σ_j filters[g, j] ⊙ (x[t − lags[j]] − mean) ~ N(0, precisions[g]⁻¹), for every row t.
-
-    `lags` rises from 0, and g indexes the last lag that row t can reach. An unordered mode has
-    the single lag 0 and a filter of ones.
-    """
-
-    lags: np.ndarray  # int64 (G,)
-    mean: np.ndarray  # float32 (width,)
-    filters: np.ndarray  # float32 (G, G, width)
-    precisions: np.ndarray  # float32 (G, width, width)
-
-
 def padded(*shape: int) -> np.ndarray:
     """Aligned float32 zeros whose last size is rounded up to whole vectors."""
     return aligned_zeros((*shape[:-1], -(-shape[-1] // LANES) * LANES), np.float32)
 
 
+@functools.cache
+def unit_prior(width: int) -> Prior:
+    """Independent standard normals."""
+    filters = np.ones((1, 1, width), np.float32)
+    return Prior(
+        np.zeros(1, np.int64), padded(width), filters, np.eye(width, dtype=np.float32)[None]
+    )
+
+
+_NOTHING = np.zeros(0, np.float32)
 _DRAW = Plan(work=gibbs_rows.draw_groups)
 
 
 def draw_rows(
     table: np.ndarray,
     rank: int,
-    weights: np.ndarray,
+    weights: np.ndarray | None,
     entries: Entries,
     prior: Prior,
     precision: float,
     key: int | None,
     overshoot: float = 0.0,
     errors: np.ndarray | None = None,
+    nonnegative: bool = False,
 ) -> None:
     """Redraw the mode's rows in place, with the noise that the 2 × rank keys from `key` on give.
 
-    None gives no noise.
+    None gives no noise, and so the rows of least squares. Those can be kept `nonnegative`.
 
-    An entry's noise precision is `precision` times the squared product of its rows' `weights`.
+    An entry's noise precision is `precision` times the squared product of its rows' `weights`,
+    if there are any.
     The float32 `errors` receives each row's sum of squared errors, weighted by the other rows'.
 
     A row x with conditional mean m is drawn around m + overshoot × (m − x), with less noise to
     match. This is Adler's overrelaxation: it keeps the same distribution and mixes faster.
     """
-    first, last = entries.first_row, entries.first_row + len(entries.counts)
-    weighted = (weights[:first] != 1).any() or (weights[last:] != 1).any()
-    job = (
-        directory([table, weights, entries.values, errors, *prior[1:]]),
-        directory([entries.others, entries.groups]),
-        directory([entries.slots, entries.cuts, prior.lags]),
-        (first, last - first, rank, int(weighted), entries.tasks),
+    first = entries.first_row
+    last = first + len(entries.counts)
+    weighted = weights is not None and ((weights[:first] != 1).any() or (weights[last:] != 1).any())
+    job = gibbs_rows.Job(
+        table,
+        _NOTHING if weights is None else weights,
+        _NOTHING if errors is None else errors,
+        entries,
+        prior,
+        rank,
+        bool(weighted),
+        nonnegative,
         float(precision),
-        (1.0 + overshoot, 0.0 if key is None else math.sqrt(1 - overshoot**2), key or 0),
+        gibbs_rows.Draw(
+            1.0 + overshoot, 0.0 if key is None else math.sqrt(1 - overshoot**2), key or 0
+        ),
     )
     run_team(_DRAW, job, entries.tasks, gibbs_rows.scratch_bytes(rank))
 

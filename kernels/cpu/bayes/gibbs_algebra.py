@@ -17,6 +17,7 @@ TILE = 4
 _TILE_ROWS = simd.REGISTERS // 8  # Half the registers are accumulators.
 # A pivot below this share of its diagonal entry is mostly rounding error.
 PIVOT_FLOOR = 2e-6
+_DESCENT_PASSES = 12  # They cost as much as 24 more entries in each row.
 
 
 @subroutine
@@ -155,6 +156,28 @@ def solve_transposed(batch: Any, stride: int, rank: int, pivots: Any, out: Any) 
             simd.store_rows(
                 wanted, at, LANES, simd.load_rows(wanted, at, LANES, TILE, LANES) - known
             )
+
+
+@subroutine
+def descend(batch: Any, stride: int, rank: int, start: Any, step: Any) -> None:
+    """Solve for a step that keeps `start` + `step` non-negative, by coordinate descent.
+
+    Row `rank` holds the right-hand side, and is overwritten.
+    """
+    slopes = batch[rank * stride :]
+    clear(step, rank * LANES)
+    for turn in range(_DESCENT_PASSES * rank):
+        unit = turn % rank
+        at = unit * LANES
+        # Each unit goes to its own minimum, or to zero.
+        old = simd.load(step, at, LANES)
+        new = old + simd.load(slopes, at, LANES) / simd.load(batch, unit * stride + at, LANES)
+        lowest = 0 - simd.load(start, at, LANES)
+        new = simd.if_less(new, lowest, lowest, new)
+        simd.store(step, at, new)
+        for other in range(rank):
+            lower = max(unit, other) * stride + min(unit, other) * LANES
+            simd.add_to(slopes, other * LANES, (old - new) * simd.load(batch, lower, LANES))
 
 
 @helper

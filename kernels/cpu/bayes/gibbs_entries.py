@@ -114,7 +114,7 @@ def _group_rows(counts: np.ndarray, drawn: np.ndarray, colours: int, reach: int)
         lanes = np.append(alike, spare).repeat(spread).reshape(-1, LANES)
         facts = np.full(len(lanes), spread), depths[lanes].max(1), at_edge[lanes].any(1)
         pieces.append(np.column_stack([lanes, *facts]))
-    return np.concatenate(pieces, dtype=np.int32)
+    return np.ascontiguousarray(np.concatenate(pieces, dtype=np.int32))
 
 
 def _cut_tasks(groups: np.ndarray, colours: int) -> tuple[np.ndarray, int]:

@@ -6,8 +6,9 @@ the rank: the residual is one more component in the Gram matrix, so that row is 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numba import float32, int32, int64
 
 from fasttucker.kernels.cpu.bayes.gibbs_algebra import (
@@ -16,16 +17,17 @@ from fasttucker.kernels.cpu.bayes.gibbs_algebra import (
     add_products,
     add_transposed_product,
     clear,
+    descend,
     factorise,
     filtered_row,
     into_lanes,
     quadratic_form,
     solve_transposed,
 )
-from fasttucker.kernels.cpu.bayes.gibbs_entries import AT_EDGE, DEPTH, GROUP_SIZE, SPREAD
+from fasttucker.kernels.cpu.bayes.gibbs_entries import AT_EDGE, DEPTH, GROUP_SIZE, SPREAD, Entries
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import span, spans
+from fasttucker.kernels.cpu.runtime.memory import span
 from fasttucker.kernels.cpu.runtime.simd.lanes import pick, sum_neighbours, uniform
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task
 
@@ -33,6 +35,42 @@ _BLOCK = 16  # Entries of each lane that enter the Gram matrices at a time.
 _BLOCK_STRIDE = (_BLOCK + 1) * LANES  # A power of two would use few of the cache's sets.
 _VECTORS = 5
 _SINE = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6))
+
+
+class Prior(NamedTuple):
+    """Σ_j filters[g, j] ⊙ (x[t − lags[j]] − mean) ~ N(0, precisions[g]⁻¹), for every row t.
+
+    `lags` rises from 0, and g indexes the last lag that row t can reach. An unordered mode has
+    the single lag 0 and a filter of ones.
+    """
+
+    lags: np.ndarray  # int64 (G,)
+    mean: np.ndarray  # float32 (width,)
+    filters: np.ndarray  # float32 (G, G, width)
+    precisions: np.ndarray  # float32 (G, width, width)
+
+
+class Draw(NamedTuple):
+    """A step is `pull` times that to the conditional mean, plus `noise` times its spread."""
+
+    pull: float
+    noise: float
+    key: int
+
+
+class Job(NamedTuple):
+    """The arguments of `gibbs.draw_rows`. Arrays are contiguous, and empty where there are none."""
+
+    table: np.ndarray
+    weights: np.ndarray
+    errors: np.ndarray
+    entries: Entries
+    prior: Prior
+    rank: int
+    is_weighted: bool  # Whether another mode has weights other than 1.
+    nonnegative: bool
+    precision: float
+    draw: Draw
 
 
 @helper
@@ -154,58 +192,96 @@ def _normals(rows: Any, key: int) -> Any:
 
 
 @subroutine
-def _step(
-    batches: Any, stride: int, rank: int, group: Any, mix: Any, step: Any, pivots: Any
-) -> None:
-    """Solve for the step. On entry `step` holds each lane's noise precision."""
-    (gram, terms, matrix), (pull, noise, key), scale = batches, mix, simd.load(step, 0, LANES)
-    for row in range(rank + 1):
+def _add_prior(gram: Any, terms: Any, precisions: Any, target: Any) -> None:
+    """The normal equations: the Gram matrices times each lane's noise precision, plus the prior."""
+    matrix, stride, size = target
+    scale = simd.load(precisions, 0, LANES)
+    for row in range(size):
         for at in range(row * stride, row * (stride + LANES) + 1, TILE * LANES):
             tile = simd.load_rows(gram, at, LANES, TILE, LANES) * scale
             simd.store_rows(matrix, at, LANES, tile + simd.load_rows(terms, at, LANES, TILE, LANES))
+
+
+@subroutine
+def _draw_step(
+    matrix: Any, stride: int, rank: int, group: Any, draw: Draw, step: Any, pivots: Any
+) -> None:
+    """Solve the normal equations, with noise added between the two triangular solves."""
+    pull, noise, key = draw
+    for row in range(rank + 1):
         simd.store(pivots, row * LANES, simd.load(matrix, row * (stride + LANES), LANES))
     factorise(matrix, stride, rank, pivots)
     for unit in range(rank):
-        at, normals = rank * stride + unit * LANES, _normals(group, key + 2 * unit)
+        at = rank * stride + unit * LANES
+        normals = _normals(group, key + 2 * unit)
         simd.store(matrix, at, pull * simd.load(matrix, at, LANES) + noise * normals)
     solve_transposed(matrix, stride, rank, pivots, step)
 
 
 @subroutine
-def draw_groups(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+def draw_groups(plan: Any, job: Job, seat: Any, memory: Any) -> None:
     """Rows of one colour are independent, so a round draws a colour, in tasks of a few groups."""
-    reals, words, longs, (first_row, count, rank, weighted, tasks), precision, mix = job
-    floats, ints, wide = spans(reals, float32), spans(words, int32), spans(longs, int64)
-    table, weights, values, errors, mean = floats[0], floats[1], floats[2], floats[3], floats[4]
-    groups, slots, cuts, width = ints[1], wide[0], wide[1], mean.size
-    source, rows = (table, width, weights, ints[0], values, weighted), table[first_row * width :]
-    prior = wide[2], mean, floats[5], floats[6], count
-    (vector, square, stride), gram = _sizes(rank), span(memory, float32)
-    terms, matrix, current = gram[square:], gram[2 * square :], gram[3 * square :]
-    step, spare, block = current[vector:], current[2 * vector :], current[_VECTORS * vector :]
+    entries = job.entries
+    rank = job.rank
+    width = job.prior.mean.size
+    table = span(job.table, float32)
+    weights = span(job.weights, float32)
+    errors = span(job.errors, float32)
+    groups = span(entries.groups, int32)
+    slots = span(entries.slots, int64)
+    cuts = span(entries.cuts, int64)
+    rows = table[entries.first_row * width :]
+    others = span(entries.others, int32)
+    source = table, width, weights, others, span(entries.values, float32), job.is_weighted
+    prior = (
+        span(job.prior.lags, int64),
+        span(job.prior.mean, float32),
+        span(job.prior.filters, float32),
+        span(job.prior.precisions, float32),
+        entries.counts.size,
+    )
+    # Scratch memory holds three batches of matrices, then the vectors, then a block of entries.
+    vector, square, stride = _sizes(rank)
+    gram = span(memory, float32)
+    terms = gram[square:]
+    matrix = gram[2 * square :]
+    current = gram[3 * square :]
+    step = current[vector:]
+    spare = current[2 * vector :]
+    block = current[_VECTORS * vector :]
     clear(gram, memory.size // 4)  # The tiles' excess must not hold slow denormals.
-    ticket, known = FIRST, False
+    has_curvature = False
+    ticket = FIRST
     while True:
-        ticket = next_task(seat, (tasks, 0), (cuts.size - 1) // tasks, ticket)
+        ticket = next_task(seat, (entries.tasks, 0), (cuts.size - 1) // entries.tasks, ticket)
         if ticket[0] < 0:
             return
-        task = ticket[0] * tasks + ticket[2]
+        task = ticket[0] * entries.tasks + ticket[2]
         for number in range(cuts[task], cuts[task + 1]):
+            # Load the group's rows, one in each lane, and their noise precisions.
             group = groups[number * GROUP_SIZE :]
             for lane in range(LANES):
-                step[lane] = precision * weights[first_row + group[lane]] ** 2
+                weight = weights[entries.first_row + group[lane]] if weights.size else float32(1)
+                step[lane] = job.precision * weight**2
                 for top in range(0, width, LANES):
                     piece = simd.load(rows, group[lane] * width + top, LANES)
                     simd.store(current, (top + lane) * LANES, piece)
             into_lanes(current, LANES, width, 1)
+            # Sum the normal equations. Away from the edges, all rows' priors have one curvature.
             _sum_gram(source, slots[number], group, current, (gram, stride, rank + 1), block)
-            # Away from the edges, all rows' priors have one curvature.
-            fresh, known = group[AT_EDGE] != 0 or not known, group[AT_EDGE] == 0
+            fresh = group[AT_EDGE] != 0 or not has_curvature
+            has_curvature = group[AT_EDGE] == 0
             _sum_prior(prior, rows, group, fresh, (terms, stride, rank + 1), spare)
-            _step((gram, terms, matrix), stride, rank, group, mix, step, spare)
+            _add_prior(gram, terms, step, (matrix, stride, rank + 1))
+            # Solve them, and take the step.
+            if job.nonnegative:
+                descend(matrix, stride, rank, current, step)
+            else:
+                _draw_step(matrix, stride, rank, group, job.draw, step, spare)
             for at in range(0, rank * LANES, LANES):
                 simd.add_to(current, at, simd.load(step, at, LANES))
             into_lanes(current, LANES, width, 1)
+            # The Gram matrix also gives the squared errors after the step.
             if errors.size:
                 simd.store(step, rank * LANES, simd.fill(float32(-1), 1, LANES))
                 simd.store(spare, 0, quadratic_form(gram, stride, rank + 1, step))

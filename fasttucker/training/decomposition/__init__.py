@@ -1,0 +1,1 @@
+"""CP and Tucker decompositions by alternating least squares (ALS). They run on the CPU."""

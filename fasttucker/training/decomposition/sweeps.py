@@ -1,0 +1,210 @@
+"""One sweep of ALS over the known entries, on the Gibbs sampler's Gram and Cholesky kernels.
+
+Values have a mean square of 1. Each row is drawn towards its mode's mean row, as by a Gaussian
+prior, in proportion to the noise that the last sweep left. So a row with few entries stays sane,
+and exact data is fitted exactly.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fasttucker.data.groups import flat_keys
+from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu import tucker as tucker_kernels
+from fasttucker.kernels.cpu.bayes import gibbs
+from fasttucker.kernels.cpu.bayes.gibbs_entries import Entries, arrange
+from fasttucker.training.decomposition.factors import (
+    Factors,
+    first_places,
+    mode_product,
+    orthonormal,
+    unfold,
+)
+from fasttucker.training.decomposition.iteration import Solution
+
+RESOLUTION = 1e-14  # Of the loss, in float32.
+_TINY = 1e-12
+_CORE_RIDGE = 3  # With less, a core nearly as large as the data overfits.
+
+
+class _Sweep:
+    """`noise` is the estimated variance of what the model cannot explain."""
+
+    def __init__(self, data: Observations) -> None:
+        self.data = data
+        self._variance = float(data.values.var()) + _TINY
+        self.noise = self._variance
+        # The fewer entries are known, the more room a component has to grow wild among the rest.
+        self._caution = max(1, math.log(math.prod(data.shape) / len(data)))
+
+    @property
+    def _ridge(self) -> float:
+        return self._caution * self.noise / self._variance
+
+    def _learn_noise(self, loss: float, parameters: int) -> None:
+        """Fitted parameters hide their share of the noise, up to three quarters here."""
+        freedom = max(1 - parameters / len(self.data), 0.25)
+        self.noise = min(self._variance, loss / freedom)
+
+
+def _solve_rows(
+    table: np.ndarray,
+    rank: int,
+    entries: Entries,
+    ridge: float,
+    shape: np.ndarray | None = None,
+    nonnegative: bool = False,
+) -> float:
+    """Fit a mode's rows of a padded table to its others. Returns the sum of squared errors.
+
+    The prior's precision is `ridge` times the identity plus `shape`.
+    """
+    rows = table[entries.first_row :][: len(entries.counts)]
+    lags, _, filters, precisions = gibbs.unit_prior(table.shape[1])
+    if shape is not None:
+        precisions = precisions.copy()
+        precisions[0, :rank, :rank] += shape
+    prior = gibbs.Prior(lags, np.add.reduce(rows) / len(rows), filters, precisions)
+    errors = np.empty(len(rows), np.float32)
+    precision = 1 / (ridge + _TINY)
+    gibbs.draw_rows(table, rank, None, entries, prior, precision, None, 0, errors, nonnegative)
+    return float(np.add.reduce(errors, dtype=np.float64))
+
+
+class CPSweep(_Sweep):
+    """The state is a table of any rank."""
+
+    def __init__(self, data: Observations, nonnegative: bool) -> None:
+        super().__init__(data)
+        self._nonnegative = nonnegative
+        self._starts = first_places(data.shape)
+        self._sizes = np.array(data.shape)
+        longest_first = np.argsort(-self._sizes, kind="stable").tolist()
+        self._entries = [
+            arrange(data.indices, data.values, self._starts, mode, ()) for mode in longest_first
+        ]
+
+    def __call__(self, state: np.ndarray) -> Solution:
+        rank, rows = state.shape
+        if self._nonnegative:
+            np.maximum(state, 0, out=state)
+        # Columns have a mean square of 1, but for those being fitted, which carry the weights.
+        # A weak component then meets no stronger prior than the rest, and cannot be crushed.
+        norms = np.sqrt(np.add.reduceat(state * state, self._starts[:-1], 1) / self._sizes) + _TINY
+        table = gibbs.padded(rows, rank)
+        table[:, :rank] = (state / norms.repeat(self._sizes, 1)).T
+        weights = norms.prod(1).astype(np.float32)
+        ridge = rank * self._ridge
+        for entries in self._entries:
+            factor = table[entries.first_row :][: len(entries.counts), :rank]
+            before = factor.copy()
+            factor *= weights
+            squares = _solve_rows(table, rank, entries, ridge, None, self._nonnegative)
+            if self._nonnegative:  # A column of zeros could never return.
+                factor += _TINY * before
+            weights = np.sqrt(np.einsum("ir,ir->r", factor, factor) / len(factor)) + _TINY**2
+            factor /= weights
+        loss = squares / len(self.data)
+        self._learn_noise(loss, rank * (rows - len(self._sizes) + 1))
+        state[:] = table[:, :rank].T * weights[:, None] ** (1 / len(self._sizes))
+        return Solution(state, loss)
+
+
+class TuckerSweep(_Sweep):
+    """The state holds the core and then the factors, whose columns have a mean square of 1."""
+
+    def __init__(self, data: Observations, ranks: Sequence[int]) -> None:
+        super().__init__(data)
+        self._shapes = [tuple(ranks), *zip(data.shape, ranks, strict=True)]
+        self._cuts = first_places([math.prod(shape) for shape in self._shapes])[1:-1]
+        self._indices = torch.from_numpy(np.require(data.indices, requirements=("C", "W")))
+        self._entries = [self._by_fibres(mode) for mode in range(data.order)]
+
+    def split(self, state: np.ndarray) -> tuple[np.ndarray, Factors]:
+        core, *factors = map(np.reshape, np.split(state, self._cuts), self._shapes)
+        return core, factors
+
+    @staticmethod
+    def join(core: np.ndarray, factors: Factors) -> np.ndarray:
+        return np.concatenate([part.ravel() for part in (core, *factors)])
+
+    def __call__(self, state: np.ndarray) -> Solution:
+        core, factors = self.split(state)
+        for mode, entries in enumerate(self._entries):
+            rows, rank = factors[mode].shape
+            designs = self._designs(core, factors, mode)
+            table = gibbs.padded(rows + math.prod(designs.shape[:-1]), rank)
+            table[:rows, :rank] = factors[mode]
+            table[rows:].reshape(*designs.shape[:-1], -1)[..., :rank] = designs
+            # The core's penalty is on the tensor's mean square, to which the rows add too.
+            slices = unfold(core, mode)
+            shape = _CORE_RIDGE * core.size / rows * (slices @ slices.T)
+            _solve_rows(table, rank, entries, self._ridge, shape)
+            # Orthogonal factors keep the core's equations well conditioned.
+            solved = table[:rows, :rank].astype(np.float64)
+            factors[mode] = orthonormal(solved) * math.sqrt(rows)
+            core = mode_product(core, factors[mode].T @ solved / rows, mode)
+        core, loss = self._improved_core(core, factors)
+        self._learn_noise(loss, state.size - sum(rank**2 for rank in core.shape))
+        return Solution(self.join(core, factors), loss)
+
+    def _lists_all_fibres(self, mode: int) -> bool:
+        return math.prod(self.data.shape) <= len(self.data) * self.data.shape[mode]
+
+    def _by_fibres(self, mode: int) -> Entries:
+        """The entries of a matrix: the mode's rows by its fibres, or by the entries if fewer."""
+        data = self.data
+        pairs = np.empty((len(data), 2), np.int32)
+        pairs[:, 0] = data.indices[:, mode]
+        if self._lists_all_fibres(mode):
+            others = [other for other in range(data.order) if other != mode]
+            pairs[:, 1] = flat_keys(data.indices, data.shape, others)
+        else:
+            pairs[:, 1] = np.arange(len(data))
+        return arrange(pairs, data.values, first_places([data.shape[mode], 0]), 0, ())
+
+    def _designs(self, core: np.ndarray, factors: Factors, mode: int) -> np.ndarray:
+        """For each fibre or entry, the core contracted with its rows of the other modes."""
+        if self._lists_all_fibres(mode):
+            designs = np.moveaxis(core, mode, -1).astype(np.float32)
+            others = factors[:mode] + factors[mode + 1 :]
+            for axis in reversed(range(len(others))):
+                designs = mode_product(designs, others[axis].astype(np.float32), axis)
+            return designs
+        # That is the gradient of a table with a row for each entry.
+        count = len(self.data)
+        indices = self._indices.clone()
+        indices.numpy()[:, mode] = np.arange(count)
+        tables = list(map(_single, factors))
+        tables[mode] = _single(np.zeros((count, core.shape[mode]), np.float32))
+        needs = [number == mode for number in range(len(factors) + 2)]
+        ones = _single(np.ones(count, np.float32))
+        return np.asarray(
+            tucker_kernels.backward(ones, tables, _single(core), indices, needs)[mode]
+        )
+
+    def _improved_core(self, core: np.ndarray, factors: Factors) -> tuple[np.ndarray, float]:
+        """A step of steepest descent, to the line's minimum. Returns the core and the loss."""
+        tables = list(map(_single, factors))
+        needs = [False] * len(factors) + [True, False]
+        ridge = _CORE_RIDGE * core.size * self._caution * self.noise
+
+        def scores(core: np.ndarray) -> np.ndarray:
+            return tucker_kernels.forward(tables, _single(core), self._indices, None).numpy()
+
+        residuals = self.data.values - scores(core)
+        arguments = _single(residuals), tables, _single(core), self._indices, needs
+        slope = np.asarray(tucker_kernels.backward(*arguments)[-2]) - ridge * core
+        slope /= np.linalg.norm(slope) + _TINY**2
+        change = scores(slope)
+        pull = float(change @ residuals) - ridge * np.vdot(slope, core)
+        step = pull / (float(change @ change) + ridge + _TINY)
+        residuals -= np.float32(step) * change
+        return core + step * slope, float(np.square(residuals).mean())
+
+
+def _single(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array, np.float32))
