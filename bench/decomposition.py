@@ -12,7 +12,6 @@ is given up, and its ratio is then a lower bound.
 import contextlib
 import functools
 import io
-import itertools
 import logging
 import sys
 import time
@@ -30,7 +29,7 @@ from tensorly import datasets, decomposition
 import fasttucker as ft
 
 TARGETS = {1.0: 2, 0.5: 5, 0.01: 30}  # For each share of the entries that is known.
-PATIENCE = 3
+PATIENCE = 1.5
 # One thread's processor time is the same on a busy machine.
 CLOCK = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
@@ -127,14 +126,16 @@ def timed(function, *arguments):
 def time_to(goal, run, error_of, limit):
     """The seconds that `run` needs, and whether it reached the goal within the limit."""
     low = 0
-    for high in (2**power for power in itertools.count()):
+    high = 1
+    while True:
         result, seconds = timed(run, high)
         if error_of(result()) <= goal:
             break
         if seconds > limit or high > 50_000:
             return seconds, False
         low = high
-    while high - low > max(1, high // 8):
+        high = 1 + int(high * min(4, 1.1 * limit / seconds + 0.2))
+    while high - low > max(1, high // 5):
         middle = (low + high) // 2
         result, shorter = timed(run, middle)
         if error_of(result()) <= goal:

@@ -124,7 +124,7 @@ class _Scaled:
         for seen, rows in zip(self._seen, known.indices.T, strict=True):
             seen[rows] = True
         self.shape = tuple(int(seen.sum()) for seen in self._seen)
-        indices = known.indices
+        indices = np.require(known.indices, requirements=("C", "W"))  # For torch's sake.
         if self.shape != known.shape:
             pairs = zip(self._seen, indices.T, strict=True)
             indices = np.stack([seen.cumsum(dtype=np.int32)[rows] - 1 for seen, rows in pairs], 1)

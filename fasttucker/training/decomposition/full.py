@@ -39,8 +39,7 @@ class FullTensor:
         self._rng = rng
 
     def tucker(self, ranks: Sequence[int]) -> tuple[np.ndarray, Factors]:
-        # These sweeps converge fast, and what they have left to gain is about the last gain.
-        return self._subspaces(ranks, self._stopping._replace(tol=10 * self._stopping.tol))
+        return self._subspaces(ranks, self._stopping.loosened())
 
     def cp(self, rank: int, nonnegative: bool) -> Factors:
         """Most sweeps run on a Tucker core, which is tiny (Bro and Andersson, 1998)."""

@@ -14,6 +14,10 @@ class Stopping(NamedTuple):
         """For a first stage, which need not settle as far."""
         return Stopping(max(self.tol, tol), min(self.max_sweeps, max_sweeps))
 
+    def loosened(self) -> "Stopping":
+        """For sweeps that converge fast, so that about their last gain is all that is left."""
+        return Stopping(10 * self.tol, self.max_sweeps)
+
 
 class Solution(NamedTuple):
     state: np.ndarray

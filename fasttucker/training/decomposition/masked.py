@@ -1,7 +1,8 @@
 """Decomposing a tensor from some of its entries. ALS has local minima there, so starts matter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,16 +17,24 @@ from fasttucker.training.decomposition.factors import (
 )
 from fasttucker.training.decomposition.full import FullTensor
 from fasttucker.training.decomposition.iteration import Solution, Stopping, converge
-from fasttucker.training.decomposition.sweeps import RESOLUTION, CPSweep, TuckerSweep
+from fasttucker.training.decomposition.sweeps import RESOLUTION, CPSweep, MaskedSweep, TuckerSweep
 from fasttucker.training.gibbs import Sampler
 
 _ENTRIES_PER_PARAMETER = 40  # In the sample that finds the start.
-_MOST_DRAWS = 400
-_DRAWS_AT_A_TIME = 20
+_SCARCE = 0.1  # The share of known entries below which several fits compete on held-out ones.
+_HELD_OUT = 0.1
+# The strength of each fit's prior, and whether it starts from the Gibbs sampler.
+_TRIALS = ((3, True), (3, False), (20, False))
+_GENERALISES = 1.5  # The held-out squared error, over that on the fitted entries.
+_DRAWS_PER_COMPONENT = 30
+_PATIENCE = 20
 _MOST_ROUNDS = 6
 _LARGEST_CORE = 2**20
 _ROUGH_TOL = 1e-2
 _NEARLY_EXACT = 1e-2  # A loss this low may be a weak component that was missed, and not noise.
+_EXACT = 100 * RESOLUTION
+
+SweepT = TypeVar("SweepT", bound=MaskedSweep)
 
 
 class MaskedTensor:
@@ -38,44 +47,118 @@ class MaskedTensor:
 
     def cp(self, rank: int, nonnegative: bool) -> Factors:
         shape = self._data.shape
-        sweep = CPSweep(self._sample(rank, rank * sum(shape)), nonnegative)
-        table = self._first_table(sweep, rank + _spare(rank), nonnegative)
-        best = Solution(table, math.inf)
-        for _ in range(_MOST_ROUNDS):
-            # Spare components lead out of local minima. The best of them go on.
-            wide = converge(sweep, table, self._stopping.at_most(_ROUGH_TOL, 30), RESOLUTION)
-            found = self._converged(sweep, self._narrowed(wide.state, rank, nonnegative))
-            if not found.loss < best.loss / 2 and best.loss < math.inf:
-                break  # A smaller gain is mostly overfitting.
-            best = found
-            may_be_stuck = best.loss < _NEARLY_EXACT or wide.loss < best.loss / 2
-            if not may_be_stuck or best.loss < 100 * RESOLUTION:
-                break
-            fresh = self._rng.normal(0, 0.02, (_spare(rank), sum(shape)))
-            table = np.vstack([best.state, np.abs(fresh) if nonnegative else fresh])
-        if sweep.data is not self._data:
-            sweep = CPSweep(self._data, nonnegative)
-            sweep.noise = best.loss
-            best = self._converged(sweep, best.state)
-        return as_factors(best.state, shape)
+        table = self._fitted(
+            lambda data: CPSweep(data, nonnegative),
+            lambda sweep, draws: self._search_cp(sweep, rank, draws),
+            self._sample(rank, rank * sum(shape)),
+        )
+        return as_factors(table, shape)
 
     def tucker(self, ranks: Sequence[int]) -> tuple[np.ndarray, Factors]:
-        """The subspaces of a rough CP are the start."""
         shape = self._data.shape
-        sample = self._sample(max(ranks), np.dot(shape, ranks) + math.prod(ranks))
-        rough = CPSweep(sample, False)
-        table = self._first_table(rough, max(ranks) + _spare(max(ranks)), False)
-        best = converge(rough, table, self._stopping.at_most(_ROUGH_TOL, 10), RESOLUTION)
-        state = TuckerSweep.join(*_as_tucker(as_factors(best.state, shape), ranks))
-        for data in [sample] if sample is self._data else [sample, self._data]:
-            sweep = TuckerSweep(data, ranks)
-            sweep.noise = best.loss
-            best = self._converged(sweep, state)
-            state = best.state
-        return sweep.split(state)
+        state = self._fitted(
+            lambda data: TuckerSweep(data, ranks),
+            lambda sweep, draws: self._search_tucker(sweep, ranks, draws),
+            self._sample(max(ranks), np.dot(shape, ranks) + math.prod(ranks)),
+        )
+        return TuckerSweep.split(state, shape, ranks)
 
-    def _converged(self, sweep: CPSweep | TuckerSweep, start: np.ndarray) -> Solution:
-        return converge(sweep, start, self._stopping, RESOLUTION)
+    def _sample(self, rank: int, parameters: int) -> Observations:
+        """Enough entries to come near the solution, which leaves few sweeps over them all."""
+        # With under a fifth of this, ALS from a random start fits spikes and stays there.
+        ample = 10 * rank * math.sqrt(math.prod(self._data.shape))
+        count = int(max(_ENTRIES_PER_PARAMETER * parameters, ample))
+        if 3 * count > len(self._data):
+            return self._data
+        return self._data.take(np.sort(self._rng.integers(len(self._data), size=count)))
+
+    def _fitted(
+        self,
+        sweep_over: Callable[[Observations], SweepT],
+        search: Callable[[SweepT, bool], Solution],
+        sample: Observations,
+    ) -> np.ndarray:
+        """Search on the sample, or on most of the entries, and then settle on all of them."""
+        data = self._data
+        caution = 1
+        if sample is data and 1 / _HELD_OUT <= len(data) < _SCARCE * math.prod(data.shape):
+            train, held_out = data.split(1 - _HELD_OUT, _HELD_OUT, seed=self._seed())
+            sweep = sweep_over(train)
+            trials = []
+            for sweep.caution, draws in _TRIALS:
+                sweep.forget_noise()
+                found = search(sweep, draws)
+                error = np.square(sweep.residuals(found.state, held_out), dtype=np.float64).mean()
+                trials.append((error, sweep.caution, found))
+                # A fit that explains much, and generalises, leaves the others nothing to mend.
+                if error < min(_GENERALISES * found.loss + _EXACT, data.values.var() / 2):
+                    break
+            _, caution, best = min(trials, key=lambda trial: trial[0])
+        else:
+            best = search(sweep_over(sample), False)
+            if sample is data:
+                return best.state
+        sweep = sweep_over(data)
+        sweep.caution = caution
+        sweep.noise = best.loss
+        return converge(sweep, best.state, self._stopping.loosened(), RESOLUTION).state
+
+    def _search_cp(self, sweep: CPSweep, rank: int, draws: bool) -> Solution:
+        """Spare components lead out of local minima. Each round adds some and drops as many."""
+        table = self._components(sweep, rank + _spare(rank), sweep.data.values, draws)
+        best = None
+        for _ in range(_MOST_ROUNDS):
+            wide = converge(sweep, table, self._stopping.at_most(_ROUGH_TOL, 30), RESOLUTION)
+            narrow = self._narrowed(wide.state, rank, sweep.nonnegative)
+            found = converge(sweep, narrow, self._stopping, RESOLUTION)
+            if best and not found.loss < best.loss * (0.8 if draws else 0.5):
+                break  # A smaller gain is mostly overfitting.
+            best = found
+            may_be_stuck = draws or best.loss < _NEARLY_EXACT or wide.loss < best.loss / 2
+            if not may_be_stuck or best.loss < _EXACT:
+                break
+            residuals = sweep.residuals(best.state, sweep.data)
+            fresh = self._components(sweep, _spare(rank), residuals, draws)
+            table = np.vstack([best.state, fresh])
+        return best or found
+
+    def _search_tucker(self, sweep: TuckerSweep, ranks: Sequence[int], draws: bool) -> Solution:
+        """The subspaces of a rough CP are the start."""
+        rough = CPSweep(sweep.data, False)
+        rough.caution = sweep.caution
+        table = self._components(rough, max(ranks) + _spare(max(ranks)), sweep.data.values, draws)
+        found = converge(rough, table, self._stopping.at_most(_ROUGH_TOL, 10), RESOLUTION)
+        state = TuckerSweep.join(*_as_tucker(as_factors(found.state, sweep.data.shape), ranks))
+        sweep.noise = found.loss
+        return converge(sweep, state, self._stopping.loosened(), RESOLUTION)
+
+    def _components(self, sweep: CPSweep, rank: int, values: np.ndarray, draws: bool) -> np.ndarray:
+        """A start for these values: factors as positive as they are, or a posterior draw."""
+        data = sweep.data
+        size = math.sqrt(np.square(values).mean()) + RESOLUTION
+        if draws:
+            table = self._drawn(data.with_values(values / size), rank)
+        else:
+            table = self._rng.normal(abs(values.mean()) / size, 0.5, (rank, sum(data.shape)))
+            table /= rank ** (1 / data.order)
+        table *= size ** (1 / data.order)
+        return np.abs(table) if sweep.nonnegative else table
+
+    def _drawn(self, data: Observations, rank: int) -> np.ndarray:
+        """Among few entries ALS fits spikes. Noise, and clipping the values, keep this from it."""
+        mean = data.values.mean()
+        spread = data.values.std()
+        data = data.with_values(data.values.clip(mean - spread, mean + spread))
+        sampler = Sampler(data, rank, self._seed())
+        # Components appear one by one, between plateaus that are longer the fewer the entries.
+        mark = 0.7 * data.values.var()
+        end = most = min(_DRAWS_PER_COMPONENT * rank, self._stopping.max_sweeps)
+        while len(sampler.losses) < end:
+            sampler.sweep()
+            if sampler.losses[-1] < mark:
+                mark = 0.8 * sampler.losses[-1]
+                end = min(most, _PATIENCE + 2 * len(sampler.losses))
+        return np.ascontiguousarray(sampler.table[:, :rank].T, np.float64)
 
     def _narrowed(self, table: np.ndarray, rank: int, nonnegative: bool) -> np.ndarray:
         """A CP of lower rank for the whole tensor that the table stands for."""
@@ -89,36 +172,8 @@ class MaskedTensor:
         table = as_table(list(map(np.matmul, bases, full.cp(rank, False))))
         return np.abs(table) if nonnegative else table
 
-    def _ample_entries(self, rank: int) -> float:
-        """Below about a fifth of this, ALS from a random start fits spikes and stays there."""
-        return 10 * rank * math.sqrt(math.prod(self._data.shape))
-
-    def _sample(self, rank: int, parameters: int) -> Observations:
-        """Enough entries to come near the solution, which leaves few sweeps over them all."""
-        count = int(max(_ENTRIES_PER_PARAMETER * parameters, self._ample_entries(rank)))
-        if 3 * count > len(self._data):
-            return self._data
-        return self._data.take(np.sort(self._rng.integers(len(self._data), size=count)))
-
-    def _first_table(self, sweep: CPSweep, rank: int, nonnegative: bool) -> np.ndarray:
-        """Factors as positive as the values or, where entries are scarce, a posterior draw."""
-        data = sweep.data
-        is_scarce = len(data) < min(self._ample_entries(rank) / 2, math.prod(data.shape) / 10)
-        if nonnegative or not is_scarce:
-            table = self._rng.normal(abs(data.values.mean()), 0.5, (rank, sum(data.shape)))
-            return (np.abs(table) if nonnegative else table) / rank ** (1 / data.order)
-        sampler = Sampler(data, rank, int(self._rng.integers(2**63)))
-        before = math.inf
-        for _ in range(min(_MOST_DRAWS, self._stopping.max_sweeps) // _DRAWS_AT_A_TIME):
-            for _ in range(_DRAWS_AT_A_TIME):
-                sampler.sweep()
-            # A chain that has found nothing yet may still do so. One that has stalled will not.
-            loss = sampler.losses[-1]
-            if 0.9 * before < loss < 0.7 * data.values.var():
-                break
-            before = loss
-        sweep.noise = sampler.losses[-1] if sampler.losses else sweep.noise
-        return np.ascontiguousarray(sampler.table[:, :rank].T, np.float64)
+    def _seed(self) -> int:
+        return int(self._rng.integers(2**63))
 
 
 def _spare(rank: int) -> int:

@@ -30,19 +30,27 @@ _TINY = 1e-12
 _CORE_RIDGE = 3  # With less, a core nearly as large as the data overfits.
 
 
-class _Sweep:
-    """`noise` is the estimated variance of what the model cannot explain."""
+class MaskedSweep:
+    """`noise` estimates the variance that the model cannot explain. `caution` scales the priors."""
 
     def __init__(self, data: Observations) -> None:
         self.data = data
+        self.caution = 1
         self._variance = float(data.values.var()) + _TINY
+        self.forget_noise()
+
+    def __call__(self, state: np.ndarray) -> Solution:
+        raise NotImplementedError
+
+    def residuals(self, state: np.ndarray, data: Observations) -> np.ndarray:
+        raise NotImplementedError
+
+    def forget_noise(self) -> None:
         self.noise = self._variance
-        # The fewer entries are known, the more room a component has to grow wild among the rest.
-        self._caution = max(1, math.log(math.prod(data.shape) / len(data)))
 
     @property
     def _ridge(self) -> float:
-        return self._caution * self.noise / self._variance
+        return self.caution * self.noise / self._variance
 
     def _learn_noise(self, loss: float, parameters: int) -> None:
         """Fitted parameters hide their share of the noise, up to three quarters here."""
@@ -74,12 +82,12 @@ def _solve_rows(
     return float(np.add.reduce(errors, dtype=np.float64))
 
 
-class CPSweep(_Sweep):
+class CPSweep(MaskedSweep):
     """The state is a table of any rank."""
 
     def __init__(self, data: Observations, nonnegative: bool) -> None:
         super().__init__(data)
-        self._nonnegative = nonnegative
+        self.nonnegative = nonnegative
         self._starts = first_places(data.shape)
         self._sizes = np.array(data.shape)
         longest_first = np.argsort(-self._sizes, kind="stable").tolist()
@@ -87,9 +95,15 @@ class CPSweep(_Sweep):
             arrange(data.indices, data.values, self._starts, mode, ()) for mode in longest_first
         ]
 
+    def residuals(self, state: np.ndarray, data: Observations) -> np.ndarray:
+        table = gibbs.padded(*state.T.shape)
+        table[:, : len(state)] = state.T
+        scores = gibbs.sum_of_products(table, data.indices + self._starts[:-1].astype(np.int32))
+        return data.values - scores.astype(np.float32)
+
     def __call__(self, state: np.ndarray) -> Solution:
         rank, rows = state.shape
-        if self._nonnegative:
+        if self.nonnegative:
             np.maximum(state, 0, out=state)
         # Columns have a mean square of 1, but for those being fitted, which carry the weights.
         # A weak component then meets no stronger prior than the rest, and cannot be crushed.
@@ -102,8 +116,8 @@ class CPSweep(_Sweep):
             factor = table[entries.first_row :][: len(entries.counts), :rank]
             before = factor.copy()
             factor *= weights
-            squares = _solve_rows(table, rank, entries, ridge, None, self._nonnegative)
-            if self._nonnegative:  # A column of zeros could never return.
+            squares = _solve_rows(table, rank, entries, ridge, None, self.nonnegative)
+            if self.nonnegative:  # A column of zeros could never return.
                 factor += _TINY * before
             weights = np.sqrt(np.einsum("ir,ir->r", factor, factor) / len(factor)) + _TINY**2
             factor /= weights
@@ -113,18 +127,25 @@ class CPSweep(_Sweep):
         return Solution(state, loss)
 
 
-class TuckerSweep(_Sweep):
+class TuckerSweep(MaskedSweep):
     """The state holds the core and then the factors, whose columns have a mean square of 1."""
 
     def __init__(self, data: Observations, ranks: Sequence[int]) -> None:
         super().__init__(data)
-        self._shapes = [tuple(ranks), *zip(data.shape, ranks, strict=True)]
-        self._cuts = first_places([math.prod(shape) for shape in self._shapes])[1:-1]
-        self._indices = torch.from_numpy(np.require(data.indices, requirements=("C", "W")))
+        self._ranks = ranks
         self._entries = [self._by_fibres(mode) for mode in range(data.order)]
 
-    def split(self, state: np.ndarray) -> tuple[np.ndarray, Factors]:
-        core, *factors = map(np.reshape, np.split(state, self._cuts), self._shapes)
+    def residuals(self, state: np.ndarray, data: Observations) -> np.ndarray:
+        core, factors = self.split(state, data.shape, self._ranks)
+        return data.values - _scores(core, factors, data.indices)
+
+    @staticmethod
+    def split(
+        state: np.ndarray, shape: Sequence[int], ranks: Sequence[int]
+    ) -> tuple[np.ndarray, Factors]:
+        shapes = [tuple(ranks), *zip(shape, ranks, strict=True)]
+        cuts = first_places(list(map(math.prod, shapes)))[1:-1]
+        core, *factors = map(np.reshape, np.split(state, cuts), shapes)
         return core, factors
 
     @staticmethod
@@ -132,7 +153,7 @@ class TuckerSweep(_Sweep):
         return np.concatenate([part.ravel() for part in (core, *factors)])
 
     def __call__(self, state: np.ndarray) -> Solution:
-        core, factors = self.split(state)
+        core, factors = self.split(state, self.data.shape, self._ranks)
         for mode, entries in enumerate(self._entries):
             rows, rank = factors[mode].shape
             designs = self._designs(core, factors, mode)
@@ -176,34 +197,39 @@ class TuckerSweep(_Sweep):
             return designs
         # That is the gradient of a table with a row for each entry.
         count = len(self.data)
-        indices = self._indices.clone()
-        indices.numpy()[:, mode] = np.arange(count)
-        tables = list(map(_single, factors))
-        tables[mode] = _single(np.zeros((count, core.shape[mode]), np.float32))
-        needs = [number == mode for number in range(len(factors) + 2)]
-        ones = _single(np.ones(count, np.float32))
-        return np.asarray(
-            tucker_kernels.backward(ones, tables, _single(core), indices, needs)[mode]
-        )
+        indices = self.data.indices.copy()
+        indices[:, mode] = np.arange(count)
+        tables = [*factors[:mode], np.zeros((count, core.shape[mode]), np.float32), *factors[mode + 1 :]]
+        return _gradient(core, tables, indices, np.ones(count, np.float32), mode)
 
     def _improved_core(self, core: np.ndarray, factors: Factors) -> tuple[np.ndarray, float]:
         """A step of steepest descent, to the line's minimum. Returns the core and the loss."""
-        tables = list(map(_single, factors))
-        needs = [False] * len(factors) + [True, False]
-        ridge = _CORE_RIDGE * core.size * self._caution * self.noise
-
-        def scores(core: np.ndarray) -> np.ndarray:
-            return tucker_kernels.forward(tables, _single(core), self._indices, None).numpy()
-
-        residuals = self.data.values - scores(core)
-        arguments = _single(residuals), tables, _single(core), self._indices, needs
-        slope = np.asarray(tucker_kernels.backward(*arguments)[-2]) - ridge * core
+        indices = self.data.indices
+        ridge = _CORE_RIDGE * core.size * self.caution * self.noise
+        residuals = self.data.values - _scores(core, factors, indices)
+        slope = _gradient(core, factors, indices, residuals, len(factors)) - ridge * core
         slope /= np.linalg.norm(slope) + _TINY**2
-        change = scores(slope)
+        change = _scores(slope, factors, indices)
         pull = float(change @ residuals) - ridge * np.vdot(slope, core)
         step = pull / (float(change @ change) + ridge + _TINY)
         residuals -= np.float32(step) * change
         return core + step * slope, float(np.square(residuals).mean())
+
+
+def _scores(core: np.ndarray, factors: Factors, indices: np.ndarray) -> np.ndarray:
+    tables = list(map(_single, factors))
+    return tucker_kernels.forward(tables, _single(core), torch.from_numpy(indices), None).numpy()
+
+
+def _gradient(
+    core: np.ndarray, factors: Factors, indices: np.ndarray, slopes: np.ndarray, number: int
+) -> np.ndarray:
+    """Of Σ slopes × scores, for the factor with this number or, after the last, for the core."""
+    needs = [at == number for at in range(len(factors) + 2)]
+    tables = list(map(_single, factors))
+    picks = torch.from_numpy(indices)
+    grads = tucker_kernels.backward(_single(slopes), tables, _single(core), picks, needs)
+    return np.asarray(grads[number])
 
 
 def _single(array: np.ndarray) -> torch.Tensor:
