@@ -5,7 +5,8 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-MIN_MODES, MAX_MODES = 2, 6
+MIN_MODES = 2
+MAX_MODES = 6
 MAX_MODE_SIZE = 2**31 - 1
 
 

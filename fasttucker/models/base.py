@@ -219,7 +219,8 @@ def uniform(
 
 def linear(inputs: int, outputs: int, generator: torch.Generator | None) -> nn.Linear:
     """A layer with Glorot weights and a zero bias."""
-    layer, bound = nn.Linear(inputs, outputs, device="meta"), math.sqrt(6 / (inputs + outputs))
+    layer = nn.Linear(inputs, outputs, device="meta")
+    bound = math.sqrt(6 / (inputs + outputs))
     layer.weight = uniform((outputs, inputs), -bound, bound, generator)
     layer.bias = nn.Parameter(torch.zeros(outputs))
     return layer

@@ -27,7 +27,8 @@ class CoSTCo(NetworkModel):
         self, shape: Iterable[int], rank: Rank, seed: int | None = None, sparse: bool = False
     ) -> None:
         super().__init__(shape, rank, sparse)
-        rank, generator = self._single_rank(), generator_for(seed)
+        rank = self._single_rank()
+        generator = generator_for(seed)
         self.factors = self._tables(generator, [(-0.05, 0.05)] * len(self.shape))
         self.across_modes = linear(len(self.shape), rank, generator)
         self.across_rank = linear(rank * rank, rank, generator)

@@ -103,7 +103,8 @@ class CP(TensorModel):
         return tables
 
     def fused_score(self) -> Score | None:
-        factors, biases = tuple(self.factors), tuple(self.row_biases)
+        factors = tuple(self.factors)
+        biases = tuple(self.row_biases)
         rows, ranks = zip(*(factor.shape for factor in factors), strict=True)
         if len(set(ranks)) > 1 or tuple(bias.numel() for bias in biases) not in ((), rows):
             return None

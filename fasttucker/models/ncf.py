@@ -15,7 +15,8 @@ EMBEDDING_BOUNDS = (-0.1, 0.1)
 def tower(inputs: int, generator: torch.Generator | None) -> tuple[nn.Sequential, int]:
     """Two ReLU layers, the second half as wide as the first, and the width of their output."""
     width = max(16, inputs)
-    first, second = linear(inputs, 2 * width, generator), linear(2 * width, width, generator)
+    first = linear(inputs, 2 * width, generator)
+    second = linear(2 * width, width, generator)
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU()), width
 
 

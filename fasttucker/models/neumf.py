@@ -22,7 +22,9 @@ class NeuMF(TowerModel):
         self, shape: Iterable[int], rank: Rank, seed: int | None = None, sparse: bool = False
     ) -> None:
         super().__init__(shape, rank, sparse)
-        rank, order, generator = self._single_rank(), len(self.shape), generator_for(seed)
+        rank = self._single_rank()
+        order = len(self.shape)
+        generator = generator_for(seed)
         self.factors = self._tables(generator, [EMBEDDING_BOUNDS] * order)
         self.product_factors = self._tables(generator, cp_bounds(order, rank))
         self.tower, width = tower(order * rank, generator)

@@ -49,7 +49,9 @@ class TGL(TensorModel):
         for name, count in counts.items():
             if count is not None:
                 check_whole(name, count, 1)
-        self.neighbors, self.layers, self.rebuild_every = neighbors, layers, rebuild_every
+        self.neighbors = neighbors
+        self.layers = layers
+        self.rebuild_every = rebuild_every
         rank = self._single_rank()
         self.factors = self._tables(generator_for(seed), cp_bounds(len(self.shape), rank))
         self.weights = nn.ParameterList(torch.eye(rank).repeat(layers, 1, 1) for _ in self.shape)
@@ -70,9 +72,11 @@ class TGL(TensorModel):
 
     def _pick_rows(self, mode: int, picks: np.ndarray) -> None:
         """New rows have no links until the graphs are rebuilt, so they change no prediction."""
-        old, own = self.neighbor_lists(mode), np.arange(len(picks), dtype=np.int32)
+        old = self.neighbor_lists(mode)
+        own = np.arange(len(picks), dtype=np.int32)
         super()._pick_rows(mode, picks)
-        moved, kept = np.full(len(old), -1, np.int32), picks >= 0
+        moved = np.full(len(old), -1, np.int32)
+        kept = picks >= 0
         moved[picks[kept]] = own[kept]
         lists = np.full((len(picks), min(self.neighbors, len(picks) - 1)), -1, np.int32)
         width = min(lists.shape[1], old.shape[1])
@@ -83,7 +87,8 @@ class TGL(TensorModel):
     @torch.no_grad()
     def unlink(self, mode: int, rows: Tensor) -> Tensor:
         """Cut these rows' links. Returns what the mode's rows were when averaged over the graph."""
-        averaged, lists = self.factors[mode], self.neighbor_lists(mode)
+        averaged = self.factors[mode]
+        lists = self.neighbor_lists(mode)
         for _ in range(self.layers):
             averaged = gcn_propagate(self.graph(mode), averaged)
         own = torch.arange(len(lists), dtype=lists.dtype, device=lists.device)[:, None]
@@ -122,7 +127,8 @@ class TGL(TensorModel):
             dtype = self.factors[0].dtype
             return [self.graph(mode).in_precision(dtype)[0] for mode in range(len(self.shape))]
 
-        factors, weights = tuple(self.factors), tuple(self.weights)
+        factors = tuple(self.factors)
+        weights = tuple(self.weights)
         shapes = {(self.layers, factor.shape[-1], factor.shape[-1]) for factor in factors}
         if len(shapes | {weight.shape for weight in weights}) > 1:
             return None

@@ -41,7 +41,9 @@ class AutogradTrainer:
     def __init__(
         self, model: nn.Module, indices: np.ndarray, values: np.ndarray, settings: StepSettings
     ) -> None:
-        self._model, self._call, self._settings = model, as_function(model), settings
+        self._model = model
+        self._call = as_function(model)
+        self._settings = settings
         self._count = len(values)
         self._dense, self._sparse = trained_parameters(model, settings.sparse)
         trained = self._dense + self._sparse
@@ -66,9 +68,12 @@ class AutogradTrainer:
         return self._state
 
     def run_epoch(self, epoch: int) -> float:
-        model, size, windows = self._model, self._settings.batch_size, self._shuffler.windows
+        model = self._model
+        size = self._settings.batch_size
+        windows = self._shuffler.windows
         self._set_step_count(epoch * -(-self._count // size))
-        total, step = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        step = 0
         with self._own_randomness(epoch), self._table_gradients(), torch.enable_grad():
             for window in range(epoch * windows, (epoch + 1) * windows):
                 indices, values = (x.to(self._device) for x in self._shuffler.fill(window))
@@ -130,7 +135,8 @@ class AutogradTrainer:
         if not isinstance(self._model, TensorModel):
             yield
             return
-        before, self._model.sparse = self._model.sparse, self._settings.sparse
+        before = self._model.sparse
+        self._model.sparse = self._settings.sparse
         try:
             yield
         finally:

@@ -20,7 +20,8 @@ _OVERSHOOT = 0.6
 # Rows start near a common value, so that each component is alive whatever the order.
 _START_SPREAD = 0.3
 # Steps smaller than these shares of the rows are float32's noise, and are not worth another pass.
-_RESOLUTION, _TOLERANCE = 1e-6, 1e-4
+_RESOLUTION = 1e-6
+_TOLERANCE = 1e-4
 _MEMORY = 16
 
 
@@ -40,8 +41,10 @@ class Sampler:
         lags: Mapping[int, Sequence[int]] | None = None,
         noise_modes: Sequence[int] = (),
     ) -> None:
-        self.shape, self.rank = data.shape, 0
-        self.lags, self.noise_modes = dict(lags or {}), tuple(noise_modes)
+        self.shape = data.shape
+        self.rank = 0
+        self.lags = dict(lags or {})
+        self.noise_modes = tuple(noise_modes)
         self.first_rows = np.cumsum([0, *data.shape])
         self.table = kernels.padded(self.first_rows[-1], 1)
         self.weights = np.ones(len(self.table), np.float32)
@@ -62,7 +65,8 @@ class Sampler:
     def grown(self, rank: int) -> "Sampler":
         """A chain that goes on from this one with more components."""
         other = copy.copy(self)
-        other.weights, other.losses = self.weights.copy(), self.losses.copy()
+        other.weights = self.weights.copy()
+        other.losses = self.losses.copy()
         other._rng = self._rng.spawn(1)[0]
         other._widen(rank)
         return other
@@ -88,23 +92,24 @@ class Sampler:
                 evidence = _NOISE_EVIDENCE + self.entries[mode].counts
                 rates = _NOISE_EVIDENCE + self.precision * errors
                 weights[:] = np.sqrt(self._rng.chisquare(evidence) / rates)
-        count, squares = (
-            int(self.entries[mode].counts.sum()),
-            float((errors * weights**2).sum(dtype=float)),
-        )
+        count = int(self.entries[mode].counts.sum())
+        squares = float((errors * weights**2).sum(dtype=float))
         rate = squares + _MIN_NOISE_VARIANCE * count + 1e-2
         self.precision = self._rng.chisquare(count + 1) / rate
         self.losses.append(squares / count)
 
     def _widen(self, rank: int) -> None:
         """Add random components, and fit the longest mode's share of them to what is left."""
-        table, fresh = kernels.padded(len(self.table), rank), slice(self.rank, rank)
+        table = kernels.padded(len(self.table), rank)
+        fresh = slice(self.rank, rank)
         table[:, : self.rank] = self.table[:, : self.rank]
         shape = len(table), rank - self.rank
         table[:, fresh] = self._rng.normal(1, _START_SPREAD, shape) / rank ** (
             0.5 / len(self.shape)
         )
-        self.table, self.rank, longest = table, rank, self._turns[0]
+        self.table = table
+        self.rank = rank
+        longest = self._turns[0]
         self.priors: dict[int, kernels.Prior] = {}
         rows = self.rows(longest)
         rows[:, fresh] = self._rng.normal(0, _START_SPREAD, rows[:, fresh].shape)
@@ -132,11 +137,13 @@ def settle(
     `samples` is (samples, stacked rows, rank), and `weights` has one for each stacked row. Each
     sample has its `priors` by mode, of any padding. `free` maps modes to masks of the rows to move.
     """
-    first_rows, rank = np.cumsum([0, *data.shape]), samples.shape[2]
+    first_rows = np.cumsum([0, *data.shape])
+    rank = samples.shape[2]
     rows_fit = all(np.shape(mask) == (data.shape[mode],) for mode, mask in free.items())
     if not rows_fit or not samples.shape[1] == len(weights) == first_rows[-1]:
         raise ValueError(f"the samples, weights and masks do not fit a shape of {data.shape}")
-    tables, weights = kernels.padded(*samples.shape), np.ascontiguousarray(weights, np.float32)
+    tables = kernels.padded(*samples.shape)
+    weights = np.ascontiguousarray(weights, np.float32)
     tables[..., :rank] = samples
 
     @functools.cache
@@ -169,18 +176,22 @@ class _Mixing:
 
     def __init__(self, size: int) -> None:
         self._results, self._steps = np.zeros((2, _MEMORY, size))
-        self._products, self._count = np.zeros((_MEMORY, _MEMORY)), 0
+        self._products = np.zeros((_MEMORY, _MEMORY))
+        self._count = 0
         self.has_converged = False
 
     def next(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        slot, self._count = self._count % _MEMORY, self._count + 1
-        self._results[slot], self._steps[slot] = after.ravel(), (after - before).ravel()
+        slot = self._count % _MEMORY
+        self._count = self._count + 1
+        self._results[slot] = after.ravel()
+        self._steps[slot] = (after - before).ravel()
         # BLAS's threads would go on spinning beside the kernel's.
         self._products[slot] = self._products[:, slot] = np.einsum(
             "ms,s", self._steps, self._steps[slot]
         )
         kept = min(self._count, _MEMORY)
-        size, products = np.square(self._results[slot]).sum(), self._products[:kept, :kept]
+        size = np.square(self._results[slot]).sum()
+        products = self._products[:kept, :kept]
         self.has_converged = bool(products[slot, slot] <= _TOLERANCE**2 * size)
         noise = 1e-9 * products.diagonal() + _RESOLUTION**2 * size + 1e-100
         shares = np.linalg.solve(products + np.diag(noise), np.ones(kept))

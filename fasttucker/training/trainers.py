@@ -29,7 +29,8 @@ class _WithTorchsNames:
     """A network also trains on autograd, as on a GPU, and one checkpoint serves both trainers."""
 
     def __init__(self, trainer: Any, groups: tuple[list[Tensor], list[Tensor]]) -> None:
-        self.run_epoch, self._trainer = trainer.run_epoch, trainer
+        self.run_epoch = trainer.run_epoch
+        self._trainer = trainer
         self._params = [*groups[0], *groups[1]]
 
     def state(self) -> dict[str, Tensor]:

@@ -199,7 +199,11 @@ class TuckerSweep(MaskedSweep):
         count = len(self.data)
         indices = self.data.indices.copy()
         indices[:, mode] = np.arange(count)
-        tables = [*factors[:mode], np.zeros((count, core.shape[mode]), np.float32), *factors[mode + 1 :]]
+        tables = [
+            *factors[:mode],
+            np.zeros((count, core.shape[mode]), np.float32),
+            *factors[mode + 1 :],
+        ]
         return _gradient(core, tables, indices, np.ones(count, np.float32), mode)
 
     def _improved_core(self, core: np.ndarray, factors: Factors) -> tuple[np.ndarray, float]:

@@ -88,7 +88,9 @@ def draw_rows(
 
 @subroutine
 def _sum_products(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    table, rows, out = span(job[0], float32), span(job[1], int32), span(job[2], float64)
+    table = span(job[0], float32)
+    rows = span(job[1], int32)
+    out = span(job[2], float64)
     width, order, tasks = job[3]
     ticket = FIRST
     while True:
@@ -96,7 +98,8 @@ def _sum_products(plan: Any, job: Any, seat: Any, memory: Any) -> None:
         if ticket[0] < 0:
             return
         for entry in range(ticket[2] * out.size // tasks, (ticket[2] + 1) * out.size // tasks):
-            total, own = simd.fill(float32(0), 1, LANES), rows[entry * order :]
+            total = simd.fill(float32(0), 1, LANES)
+            own = rows[entry * order :]
             for at in range(0, width, LANES):
                 product = simd.load(table, own[0] * width + at, LANES)
                 product *= simd.load(table, own[1] * width + at, LANES)
@@ -111,8 +114,10 @@ _PREDICT = Plan(work=_sum_products)
 
 def sum_of_products(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Σ_r Π_m table[rows[e, m], r] for each entry e. The table is padded, and of any width."""
-    rows, out = np.ascontiguousarray(rows, np.int32), np.empty(len(rows))
-    width, size = table.shape[1], max(1, _CALL_WORK // table.shape[1])
+    out = np.empty(len(rows))
+    rows = np.ascontiguousarray(rows, np.int32)
+    width = table.shape[1]
+    size = max(1, _CALL_WORK // table.shape[1])
     for first in range(0, len(out), size):
         part = slice(first, first + size)
         tasks = min(MOST_TASKS, 1 + len(out[part]) * width // 2**18)

@@ -75,10 +75,12 @@ def add_products(target: Any, source: Any, left: int, count: int, sign: Any, kee
 
     That is its columns from `left` on, and from the diagonal down. Without `keep` they start at 0.
     """
-    (batch, stride, size), (rows, row_stride) = target, source
+    batch, stride, size = target
+    rows, row_stride = source
     for row in range(left, size, _TILE_ROWS):
         first = second = third = fourth = simd.fill(float32(0), TILE, LANES)
-        own, corner = row * row_stride, row * stride + left * LANES
+        own = row * row_stride
+        corner = row * stride + left * LANES
         for at in range(0, count * LANES, LANES):
             tile = simd.load_rows(rows, left * row_stride + at, row_stride, TILE, LANES)
             first += tile * simd.load(rows, own + at, LANES)
@@ -127,9 +129,12 @@ def factorise(batch: Any, stride: int, rank: int, pivots: Any) -> None:
         l10, l11, _, _ = _four(batch, corner + stride)
         l20, l21, l22, _ = _four(batch, corner + 2 * stride)
         l30, l31, l32, l33 = _four(batch, corner + 3 * stride)
-        l10, l20, l30 = l10 * over0, l20 * over0, l30 * over0
+        l10 = l10 * over0
+        l20 = l20 * over0
+        l30 = l30 * over0
         over1 = _invert_pivot(pivots, left + 1, l11 - l10 * l10)
-        l21, l31 = (l21 - l20 * l10) * over1, (l31 - l30 * l10) * over1
+        l21 = (l21 - l20 * l10) * over1
+        l31 = (l31 - l30 * l10) * over1
         over2 = _invert_pivot(pivots, left + 2, l22 - l20 * l20 - l21 * l21)
         l32 = (l32 - l30 * l20 - l31 * l21) * over2
         over3 = _invert_pivot(pivots, left + 3, l33 - l30 * l30 - l31 * l31 - l32 * l32)

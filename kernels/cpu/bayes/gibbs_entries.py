@@ -52,13 +52,15 @@ def arrange(
     """
     if free is not None:
         kept = free[indices[:, mode]]
-        indices, values = indices[kept], values[kept]
+        indices = indices[kept]
+        values = values[kept]
     counts = np.bincount(indices[:, mode], minlength=first_rows[mode + 1] - first_rows[mode])
     colours = _colours(lags)
     drawn = np.arange(len(counts)) if free is None else np.flatnonzero(free)
     groups = _group_rows(counts, drawn, colours, max(lags, default=0))
     slots = np.append(0, np.cumsum(groups[:, DEPTH], dtype=np.int64) * LANES)
-    places, rows = np.full((len(counts), 2), slots[-1]), groups[:, :LANES]  # Next slot and spread.
+    places = np.full((len(counts), 2), slots[-1])
+    rows = groups[:, :LANES]  # Next slot and spread.
     np.minimum.at(places[:, 0], rows.ravel(), (slots[:-1, None] + np.arange(LANES)).ravel())
     places[rows, 1] = groups[:, SPREAD, None]
     others = aligned_zeros((indices.shape[1] - 1, slots[-1]), np.int32)
@@ -69,18 +71,27 @@ def arrange(
     _deal(
         directory([given[0], firsts, others]), directory([given[1], placed]), address(places), mode
     )
-    first_row, tasks = int(first_rows[mode]), _cut_tasks(groups, min(colours, len(counts)))
+    first_row = int(first_rows[mode])
+    tasks = _cut_tasks(groups, min(colours, len(counts)))
     return Entries(first_row, counts, groups, slots, others, placed, *tasks)
 
 
 @kernel
 def _deal(words: Any, reals: Any, next_places: Any, mode: int) -> None:
-    ints, floats, places = spans(words, int32), spans(reals, float32), span(next_places, int64)
-    indices, first_rows, others, values, placed = ints[0], ints[1], ints[2], floats[0], floats[1]
+    ints = spans(words, int32)
+    floats = spans(reals, float32)
+    places = span(next_places, int64)
+    indices = ints[0]
+    first_rows = ints[1]
+    others = ints[2]
+    values = floats[0]
+    placed = floats[1]
     order = first_rows.size - 1
     for entry in range(values.size):
         own = places[2 * indices[entry * order + mode] :]
-        slot, spread, other = own[0], own[1], 0
+        slot = own[0]
+        spread = own[1]
+        other = 0
         own[0] = slot + 1 + (LANES - spread) * (slot + 1 & spread - 1 == 0)
         placed[slot] = values[entry]
         while other < order - 1:
@@ -104,10 +115,12 @@ def _group_rows(counts: np.ndarray, drawn: np.ndarray, colours: int, reach: int)
     rows = np.arange(len(counts))
     at_edge = (rows < reach) | (rows >= len(rows) - reach)
     doublings = np.searchsorted(_DEEPEST << np.arange(LANES.bit_length() - 1), counts)
-    depths, kinds = np.maximum(-(-counts >> doublings), 1), rows % colours * LANES + doublings
+    depths = np.maximum(-(-counts >> doublings), 1)
+    kinds = rows % colours * LANES + doublings
     regions = np.where(at_edge, rows < reach, 2 + rows // (colours * _NEIGHBOURHOOD))
     keys = (kinds * (regions.max() + 1) + regions) * (depths.max() + 1) + depths
-    order, pieces = drawn[np.argsort(keys[drawn], kind="stable")], []
+    order = drawn[np.argsort(keys[drawn], kind="stable")]
+    pieces = []
     for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
         spread = 1 << doublings[alike[0]]
         spare = alike[-1:].repeat(-len(alike) % (LANES // spread))

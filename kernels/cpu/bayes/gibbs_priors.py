@@ -25,13 +25,16 @@ BLOCK = 32  # Rows that are summed at a time. Short sums overlap in time, and ro
 @helper
 def _lag_moments(rows: Any, mean: Any, lags: Any, out: Any) -> None:
     """out[a, b] = Σ_t (x[t − lags[a]] − mean) ⊙ (x[t − lags[b]] − mean), from t = lags[-1] on."""
-    width, size = mean.size, lags.size
+    width = mean.size
+    size = lags.size
     for start in range(lags[size - 1] * width, rows.size if size > 1 else 0, BLOCK * width):
         for a in range(size):
             for b in range(a + 1):
                 for top in range(0, width, LANES):
-                    centre, total = simd.load(mean, top, LANES), simd.fill(float32(0), 1, LANES)
-                    at, end = start + top, min(start + BLOCK * width, rows.size)
+                    centre = simd.load(mean, top, LANES)
+                    total = simd.fill(float32(0), 1, LANES)
+                    at = start + top
+                    end = min(start + BLOCK * width, rows.size)
                     while at < end:
                         left = simd.load(rows, at - lags[a] * width, LANES) - centre
                         total += left * (simd.load(rows, at - lags[b] * width, LANES) - centre)
@@ -43,7 +46,8 @@ def _lag_moments(rows: Any, mean: Any, lags: Any, out: Any) -> None:
 def _fit_filters(moments: Any, size: int, width: int, shrinkage: Any, filters: Any) -> None:
     """Least squares for each component, by Gauss-Jordan: pivot g solves for the first g lags."""
     for top in range(0, width, LANES):
-        own, taps = moments[top:], filters[top:]
+        own = moments[top:]
+        taps = filters[top:]
         ridge = simd.load(own, 0, LANES) * shrinkage + 1e-12
         for a in range(1, size):
             simd.add_to(own, (a * size + a) * width, ridge)
@@ -98,18 +102,20 @@ def draw_hyperparameters(
     scatter, and B is an upper triangle of Bartlett's. The shorter filters serve only the first
     rows, and see `early_rows` innovations at most. With no lag, the `normals` perturb the mean.
     """
-    data, lags = spans(tables, float32), span(steps, int64)
-    rows, mean, filters, precisions, bartlett, normals, work = (
-        data[0],
-        data[1],
-        data[2],
-        data[3],
-        data[4],
-        data[5],
-        data[6],
-    )
-    width, count, square = mean.size, rows.size // mean.size, mean.size * mean.size
-    root, block = work[square:], work[2 * square :]
+    data = spans(tables, float32)
+    lags = span(steps, int64)
+    rows = data[0]
+    mean = data[1]
+    filters = data[2]
+    precisions = data[3]
+    bartlett = data[4]
+    normals = data[5]
+    work = data[6]
+    width = mean.size
+    count = rows.size // mean.size
+    square = mean.size * mean.size
+    root = work[square:]
+    block = work[2 * square :]
     for start in range(0, count, BLOCK):
         for top in range(0, width, LANES):
             total = simd.fill(float32(0), 1, LANES)
@@ -120,7 +126,8 @@ def draw_hyperparameters(
     # One row's worth of shrinkage towards zero, and never less than the sums' rounding.
     _fit_filters(block, lags.size, width, 1 / (count - lags[lags.size - 1]) + 1e-4, filters)
     for group in range(lags.size):
-        taps, end = filters[group * lags.size * width :], count
+        taps = filters[group * lags.size * width :]
+        end = count
         if group + 1 < lags.size:
             end = min(count, lags[group] + early_rows)
         clear(work, square)

@@ -102,7 +102,8 @@ def _gather(source: Any, first: int, count: int, block: Any) -> None:
         for place in range(0, count * LANES, LANES):
             simd.store(block, place, simd.load(block, place, LANES) * pick(weights, own[place:]))
     for place in range(0, count * LANES, LANES):
-        value, at = simd.load(values, first + place, LANES), first + place
+        value = simd.load(values, first + place, LANES)
+        at = first + place
         weight = simd.if_less(value, math.inf, simd.load(block, place, LANES), 0)
         simd.store(block, place, simd.if_less(value, math.inf, value * weight, 0))
         for top in range(0, width, LANES):
@@ -136,29 +137,26 @@ def _sum_gram(source: Any, first: int, group: Any, current: Any, target: Any, bl
 @subroutine
 def _sum_prior(prior: Any, rows: Any, group: Any, fresh: bool, target: Any, spare: Any) -> None:
     """The prior's slope and, if `fresh`, its curvature. `spare` holds three batches of vectors."""
-    (lags, mean, filters, precisions, count), (terms, stride, size) = prior, target
-    width, rank = mean.size, size - 1
-    slope, pull, present = (
-        terms[rank * stride :],
-        spare[width * LANES :],
-        spare[2 * width * LANES :],
-    )
+    lags, mean, filters, precisions, count = prior
+    terms, stride, size = target
+    width = mean.size
+    rank = size - 1
+    slope = terms[rank * stride :]
+    pull = spare[width * LANES :]
+    present = spare[2 * width * LANES :]
     clear(terms if fresh else slope, size * stride if fresh else stride)
     for reached in range(0 if group[AT_EDGE] else lags.size - 1, lags.size):
         # The innovations of the rows from `low` to `high` reach back by that many lags.
-        low, high = (
-            lags[reached],
-            min(lags[reached + 1], count) if reached + 1 < lags.size else count,
-        )
-        taps, precision = (
-            filters[reached * lags.size * width :],
-            precisions[reached * width * width :],
-        )
+        low = lags[reached]
+        high = min(lags[reached + 1], count) if reached + 1 < lags.size else count
+        taps = filters[reached * lags.size * width :]
+        precision = precisions[reached * width * width :]
         for position in range(reached + 1):
             found = False
             for lane in range(LANES):
                 inside = low <= group[lane] + lags[position] < high
-                present[lane], found = inside, found | inside
+                present[lane] = inside
+                found = found | inside
             if not found:
                 continue
             for top in range(0, width, LANES):
@@ -172,7 +170,8 @@ def _sum_prior(prior: Any, rows: Any, group: Any, fresh: bool, target: Any, spar
             into_lanes(spare, LANES, width, 1)
             clear(pull, width * LANES)
             add_transposed_product(pull, precision, spare, rank, width, LANES)
-            gains, mask = taps[position * width :], simd.load(present, 0, LANES)
+            gains = taps[position * width :]
+            mask = simd.load(present, 0, LANES)
             for i in range(rank):
                 gain = mask * gains[i]
                 simd.add_to(slope, i * LANES, (0 - gain) * simd.load(pull, i * LANES, LANES))
@@ -185,7 +184,8 @@ def _sum_prior(prior: Any, rows: Any, group: Any, fresh: bool, target: Any, spar
 @helper
 def _normals(rows: Any, key: int) -> Any:
     """By Box and Muller's transform. A row's number is its counter, so threads play no part."""
-    turn, sine = uniform(rows, key) - 0.5, simd.fill(float32(_SINE[5]), 1, LANES)
+    turn = uniform(rows, key) - 0.5
+    sine = simd.fill(float32(_SINE[5]), 1, LANES)
     for power in range(4, -1, -1):
         sine = sine * (turn * turn) + _SINE[power]
     return simd.sqrt(simd.absolute(2 * simd.log(uniform(rows, key + 1)))) * sine * turn
