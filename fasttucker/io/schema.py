@@ -81,6 +81,7 @@ class Schema:
         container: The type of object that held them, and `name` its own name.
         modes: The columns of each mode of a table. With none, the rows are in time order.
         time: The modes that the user called time.
+        guessed: Whether the modes were worked out, and not named.
         coordinate: Whether the one mode is places, such as depths, that lie on no grid.
         values: The columns to fill.
         categories: For some of those, what the codes 0, 1, ... stand for.
@@ -99,6 +100,7 @@ class Schema:
     name: Any = None
     modes: list[Any] = field(default_factory=list)
     time: list[Any] = field(default_factory=list)
+    guessed: bool = False
     coordinate: bool = False
     values: list[str] = field(default_factory=list)
     categories: dict[str, list[Any]] = field(default_factory=dict)

@@ -141,6 +141,8 @@ def sorted_axis(
         return replace(axis, labels=labels, even=False), rows
     added, even = grid.absent(labels[body], longest_gap(len(labels)), own[body])
     steps, merged = _sorted(grid.snap(labels).append([added] * bool(len(added))))
+    if len(merged) < len(labels) + len(added):  # Some stamps were one step.
+        even = grid.absent(merged, longest_gap(len(labels)))[1]
     even &= body == slice(0, len(labels))
     return replace(axis, labels=merged, even=even, grid=grid), steps[rows]
 

@@ -30,10 +30,12 @@ def find_key(
     # Unless it is named, some column has to be the values.
     numeric = [name for name in (others if values else others[:-1]) if name in columns.numeric]
     whole = [name for name in numeric if name in columns.whole and not name.isdecimal()]
+    whole = [name for name in whole if is_identifier(name) or columns.codes(name).all()]
     dates = [name for name in others if columns.are_dates(name)]
     times = _times(columns, [n for n in others if not any(n in x for x in time)], dates, time)
     if not times:
         timed = [name for name in numeric if name_key(name) in TIME_WORDS and name != "T"]
+        timed += [n for n in others[-1:] if timed and n not in timed and name_key(n) in TIME_WORDS]
         timed = timed or [n for n in whole if _are_years(columns, n)][:1]
         times = [(name,) for name in timed]
     clock = [name for mode in times for name in mode]
@@ -57,7 +59,17 @@ def find_key(
             raise ValueError(f"cannot tell whether {listing(whole)} are labels; name the `modes`")
         return []
     whole = sorted(whole, key=lambda name: not is_identifier(name))[:_MOST_NUMBER_LABELS]
-    key = _smallest(columns, [name for name in others if name in {*words, *whole}], clock)
+    key = [name for name in others if name in {*words, *whole}]
+    # A column that numbers the rows is their key only if the others are far from being one.
+    counters = [name for name in key if columns.count(name) > 0.9 * len(columns.frame)]
+    rest = [name for name in key if name not in counters]
+    if counters and _coverage(columns, rest, clock) < 0.2:  # Readings tell rows apart by chance.
+        rest = [name for name in rest if name in words or is_identifier(name)]
+    if counters and columns.count(*rest, *clock) > (1 - _CLEARLY_LABELS) * len(columns.frame):
+        key = rest
+    elif columns.count(*counters[:1]) == len(columns.frame) > 1 and not time:
+        return [(counters[0],)]
+    key = _smallest(columns, key, clock)
     readings = [name for name in (*values, *columns.numbers) if name not in key + clock]
     key = _without_remarks(columns, key, clock, readings[:_MOST_NUMBER_LABELS])
     modes = [*((name,) for name in key), *times]

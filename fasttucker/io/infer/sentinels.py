@@ -37,6 +37,8 @@ def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
     # At this precision 999.9 is the same number in every file.
     with np.errstate(over="ignore"):
         values = data.values.astype(np.float32, copy=False)
+    if np.isinf(values).any():
+        values = np.where(np.isinf(values), data.values, values)
     rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
     # Most data has none, which a sample and the extremes show without sorting it all.
     sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
@@ -79,7 +81,7 @@ def _variable_mode(data: Labelled, mode: int | None) -> int | None:
 
 def _end_in_codes(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Whether each entry's variable has a least or greatest value that could be a code."""
-    least, greatest = np.zeros((2, rows.max() + 1), np.float32)
+    least, greatest = np.zeros((2, rows.max() + 1), values.dtype)
     np.minimum.at(least, rows, values)
     np.maximum.at(greatest, rows, values)
     negative = (least < 0) & (least == least.round())
@@ -91,16 +93,20 @@ def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[i
     table = pd.DataFrame({"row": rows, "value": values, "repeats": evidence})
     row, value, repeats = table.groupby(["row", "value"]).sum().reset_index().to_numpy(float).T
     row = row.astype(int)
-    coded = _is_conventional(value)
-    negative = (value < 0) & (value % 1 == 0) & (np.bincount(row, value < 0)[row] <= 3)
+    huge = abs(value) >= _FILL_VALUES
+    # Many different huge numbers are a unit, and no fill value.
+    coded = _is_conventional(value) & (~huge | (np.bincount(row, huge) <= 3)[row])
+    negatives = np.bincount(row, value < 0)[row]
+    negative = (value < 0) & (value % 1 == 0) & (negatives <= 3)
     low, distance, count = _outside(row, value, coded | negative, row, value)
     # Prices end in nines.
     prices = 2 * np.bincount(row, np.isclose(value % 1, 0.99, atol=1e-3) | (value % 10 == 9))
     coded &= (value < 0) | (prices <= np.bincount(row))[row]
-    sure = (value <= -999) | (abs(value) >= _FILL_VALUES)
+    sure = (value <= -999) | huge
     plain = coded & (distance > 1) & (sure | ((repeats > 1) & ((count > 1) | (value >= 9999))))
-    # A light frost is no code: -1 must stand apart from whole numbers that are never negative.
+    # A light frost is no code: among whole numbers, -1 must stand apart, or be common with no -2.
     apart = (low - value > 5) | (np.bincount(row, value % 1 != 0)[row] > 0)
+    apart |= (negatives == 1) & (repeats >= 10) & (count > 5)
     plain |= (negative | coded) & (value < 0) & (low >= 0) & apart & (repeats + coded > 2)
     if not plain.any():
         return {}

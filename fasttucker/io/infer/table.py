@@ -42,6 +42,7 @@ def infer_schema(frame: pd.DataFrame, layout: ReadOptions) -> Schema:
         modes=_mode_columns(layout.modes, frame),
         time=_mode_columns(layout.time, frame),
         values=values,
+        guessed=layout.schema.guessed and layout.modes is None,
     )
     if layout.fitted and any(axis.columns for axis in layout.fitted.axes):
         schema = _matched(schema, frame, layout.fitted, layout.modes is None)
@@ -60,7 +61,7 @@ def _inferred(schema: Schema, columns: Columns, layout: ReadOptions, named: list
     given = schema.values
     sure = given or [name for name in [find_column("value", frame.columns)] if name]
     if layout.modes is None:
-        schema = replace(schema, modes=find_key(columns, sure + named, schema.time))
+        schema = replace(schema, modes=find_key(columns, sure + named, schema.time), guessed=True)
         if not schema.modes and frame.columns[0] not in given + named:
             modes, coordinate = find_sequence(columns)
             schema = replace(schema, modes=modes, coordinate=coordinate)

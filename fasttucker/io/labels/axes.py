@@ -224,10 +224,12 @@ class Axis:
         if axis.given is not None and not 0 <= axis.given.min() <= axis.given.max() < len(labels):
             raise ValueError("a mode's order does not fit its labels")
         grid = state.get("grid") and TimeGrid(**state["grid"])
-        if state.get("regular") and axis.kind != "index":
+        if "grid" not in state and axis.time and axis.kind not in ("index", "text"):
             closed, offset = (state.get("step") or [(), 0])[-2:]
-            grid = find_grid(labels[axis.body], axis.calendar, offset)
+            grid = find_grid(recent := labels[axis.body][-RECENT:], axis.calendar, offset)
             grid = grid and replace(grid, closed=closed or grid.closed)
+            if grid and not state["regular"] and len(grid.absent(recent, MAX_NEW_STEPS)[0]):
+                grid = None  # The model has no rows for its steps.
         if grid and not grid.step > 0:
             raise ValueError("a mode's step is of no known kind")
         return replace(axis, grid=grid)

@@ -1,5 +1,6 @@
 """The rows that a table lacks: which to add, what they hold and where they stand."""
 
+import calendar
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +35,11 @@ def missing_rows(table: Table, extent: Extent, notes: list[str]) -> np.ndarray:
     elif 2 * count <= lattice.size and not all(data.axes[m].regular for m in table.time_modes):
         why = "the times are irregular, and the series do not share them"
     else:
-        return _lost_rows(table, lattice.absent(), notes)
+        lost = _lost_rows(table, lattice.absent(), notes)
+        # Visits and sales happen when they do, and nothing is lost between them.
+        if len(lost) <= 4 * count or width == len(table.time_modes) or not data.schema.guessed:
+            return lost
+        why = f"{len(lost):,} would be new; if they are lost, name the `modes`"
     notes.append(Assumption(f"added no rows: {why} (see `add_rows='all'`)"))
     return table.codes[:0]
 
@@ -128,8 +133,14 @@ def _lost_rows(table: Table, added: np.ndarray, notes: list[str]) -> np.ndarray:
     axis = data.axes[time[0]]
     wanted = (steps[:count].min() <= steps) & (steps <= steps[:count].max())
     wanted &= (axis.body.start <= both[:, time[0]]) & (both[:, time[0]] < axis.body.stop)
-    for mode in (mode for mode in time[1:] if name_key(data.axes[mode].name) == "week"):
-        wanted &= (data.axes[mode].labels[both[:, mode]] != 53) | np.isin(steps, steps[:count])
+    parts = {name_key(data.axes[m].name): data.axes[m].labels[both[:, m]] for m in time if time[1:]}
+    # Not every year has a week 53, nor every month a 31st.
+    short = np.zeros(len(both), bool) | (parts.get("week", 0) == 53)
+    if {"month", "day"} <= parts.keys() and parts["day"].dtype.kind == parts[
+        "month"
+    ].dtype.kind == "i":
+        short |= parts["day"] > np.take(calendar.mdays, parts["month"], mode="clip")
+    wanted &= ~short | np.isin(steps, steps[:count]) if short.any() else True
     if total > 1 == len(time) and axis.grid and axis.kind == "date":
         clock = (
             as_numbers(pd.DatetimeIndex(axis.labels).tz_localize(None))[steps] + axis.grid.offset

@@ -64,27 +64,24 @@ class TimeGrid:
         return labels.where(~moved, self._labels(ticks - late, labels)) if moved.any() else labels
 
     def absent(self, labels: Any, longest: int, offsets: Any = None) -> tuple[Any, bool]:
-        """The steps between sorted labels, and whether all then stand evenly.
+        """The steps that no sorted label is nearest to, and whether each step then has one label.
 
         A gap of over `longest` steps is left as it is. `offsets` has each label's own `offset`.
         """
-        slots, late = self.locate(self.ticks(labels))
-        between = ~self.is_near(late)
-        before = slots - (between & (late < 0))
-        counts = (slots + (between & (late > 0)))[1:] - before[:-1] - 1
-        even = not between.any() and bool(np.all(counts <= longest))
+        slots = self.locate(self.ticks(labels))[0]
+        counts = np.diff(slots) - 1
+        even = bool(np.all((counts >= 0) & (counts <= longest)))
         gaps = np.flatnonzero((counts > 0) & (counts <= longest))
         if not len(gaps):
             return labels[:0], even
         rows = gaps.repeat(counts[gaps])
-        slots = before[rows] + 1 + np.arange(len(rows)) - rows.searchsorted(rows)
+        slots = slots[rows] + 1 + np.arange(len(rows)) - rows.searchsorted(rows)
         own = self.offset if offsets is None or self.wall else offsets[rows]
         return self._open_steps(slots, labels, own), even
 
     def following(self, labels: Any, count: int) -> Any:
         """The `count` steps after sorted labels."""
-        slot, late = self.locate(self.ticks(labels[-1:]))
-        first = slot + (self.is_near(late) | (late > 0))
+        first = self.locate(self.ticks(labels[-1:]))[0] + 1
         tried = count
         while len(steps := self._open_steps(first + np.arange(tried), labels, self.offset)) < count:
             tried *= 4
@@ -206,8 +203,9 @@ def find_grid(
         if gap <= 0 or np.count_nonzero(gaps > gap / 2) + 1 < _ON_GRID * steps:
             continue
         trials = [_aligned(x, sample, second) for x in _trials(grid, gap, gaps, sample, second)]
-        # Earlier trials are plainer, so a later one must fit clearly better.
+        # Earlier trials are plainer, so a later one must fit clearly better, and the last by far.
         errors = [_error(x, sample) * (1 + rank / 4) for rank, x in enumerate(trials)]
+        errors[-1] *= 4
         if min(errors) < np.inf:
             grid = trials[np.argmin(errors)]
             lost = np.rint(gaps[gaps > 1.5 * grid.length] / grid.length) - 1
@@ -226,9 +224,8 @@ def _trials(
     """The grids whose step is about `gap`: by the calendar, round, exact, and a slow clock's."""
     if (grid.wall or grid.calendar) and gap > 12 * DAY:
         day = calendars.date_of(ticks[len(ticks) // 2], grid.calendar)
-        weekday = day.strftime("%a").upper()
-        weekdays = [f"WOM-{min((day.day + 6) // 7, 4)}{weekday}", f"LWOM-{weekday}"]
-        for anchor in _ANCHORS[:3] if grid.calendar else (*_ANCHORS, *weekdays):
+        weekday = f"WOM-{min((day.day + 6) // 7, 4)}{day:%a}".upper()
+        for anchor in _ANCHORS[:3] if grid.calendar else (*_ANCHORS, weekday):
             trial = replace(grid, anchor=anchor)
             origin = (12 * day.year + day.month - 1) * trial._per_month
             shift = (day.day - 1) * DAY * (anchor == "MS")
@@ -237,7 +234,7 @@ def _trials(
     whole = gaps[gaps > gap / 2]
     mean = gaps.sum() / np.rint(whole / near.mean()).sum()
     rounded = [round(gap / (unit * second)) * unit * second for unit in _ROUND_SECONDS]
-    for step in dict.fromkeys([*rounded, gap, mean]):
+    for step in [*dict.fromkeys([*rounded, gap]), mean]:
         if abs(step / gap - 1) <= 2 * _TOLERANCE:
             # The mean phase, which no stray can move far.
             phase = np.angle(np.exp(2j * np.pi * ((ticks - ticks[0]) % step) / step).sum())

@@ -123,3 +123,27 @@ def test_a_subject_with_no_value_is_filled_by_the_model():
 def test_an_event_is_not_carried():
     given = visits("id").assign(outcome=lambda x: x["soil"].where(x["visit"] == 5))
     assert filled(given)["outcome"].equals(given["outcome"])
+
+
+def test_a_date_that_an_id_determines_is_no_part_of_the_key():
+    days = np.random.default_rng(0).choice(TIME[:40], len(FRAME))
+    people = gappy(FRAME).assign(admitted=days).set_axis(pd.RangeIndex(1, 121, name="id"))
+    assert modes(people) == ["id", "variable"]
+
+
+def test_row_numbers_do_not_make_a_key_of_a_repeated_hour():
+    table = FRAME.iloc[[*range(120), 119]].reset_index().assign(No=range(121), x=1.5)
+    assert modes(table) == ["time", "variable"]
+
+
+def test_nothing_is_lost_between_visits_unless_the_modes_are_named():
+    rng = np.random.default_rng(0)
+    rows = [(k, day) for k in range(30) for day in rng.choice(TIME[:60], 5, replace=False)]
+    table = pd.DataFrame(rows, columns=["patient", "date"]).assign(level=rng.random(150))
+    assert len(filled(table)) == 150 < len(filled(table, modes=["patient", "date"]))
+
+
+def test_months_and_days_without_a_year_get_no_31_june():
+    days = pd.date_range("1973-05-01", periods=120)
+    table = gappy(FRAME).assign(Month=days.month, Day=days.day).reset_index(drop=True)
+    assert len(filled(table.drop(40))) == 120

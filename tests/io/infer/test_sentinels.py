@@ -121,3 +121,12 @@ def test_a_lone_or_usual_code_beside_other_codes_is_one_too(rows, code):
 @pytest.mark.parametrize("codes", [[-1], [-5], [-7, -8, -9]])
 def test_a_repeated_negative_number_among_values_that_are_never_negative(codes):
     assert len(ft.read(np.r_[RNG.uniform(0, 80, 300).round(1), np.repeat(codes, 5)])) == 300
+
+
+def test_minus_one_among_counts():
+    assert len(ft.read(np.r_[RNG.poisson(3, 300), np.full(20, -1)])) == 300
+
+
+@pytest.mark.parametrize("unit", [1e25, 1e100])
+def test_varied_huge_numbers_are_no_fill_values(unit):
+    assert len(ft.read(hourly() * [1, unit])) == 480

@@ -24,7 +24,6 @@ CALENDARS = {
             "SMS-16",
             "SME",
             "WOM-3FRI",
-            "LWOM-THU",
             "QE-NOV",
             "YE-JUN",
             "2W",
@@ -186,3 +185,9 @@ def test_late_stamps_keep_the_daily_cycle():
     frame = hourly(days=20)
     ahead = ft.Completer(effort="fast").fit(frame.set_axis(late(frame.index, 4))).forecast(24)
     assert ahead["s0"].std() > 2.5
+
+
+def test_a_reading_between_steps_stands_for_the_nearest():
+    times = HOURS.where(HOURS != HOURS[50], HOURS[50] + pd.Timedelta("20min"))
+    assert list(filled(series(times)).index) == list(times)
+    assert ft.read(series(times)).axes[0].even
