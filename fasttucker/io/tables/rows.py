@@ -1,6 +1,5 @@
 """The rows that a table lacks: which to add, what they hold and where they stand."""
 
-import calendar
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import pandas as pd
 from fasttucker.data.groups import first_rows, flat_keys, is_determined, number_groups
 from fasttucker.io.gaps import Lattice
 from fasttucker.io.labels.axes import Axis, Labels
+from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.labels.parsing import moments_of
 from fasttucker.io.notes import Assumption
 from fasttucker.io.options import Extent
@@ -19,6 +19,8 @@ from fasttucker.io.time.formats import shifted_alike
 from fasttucker.io.time.grid import as_numbers
 from fasttucker.io.time.hours import closed_times, is_closed
 from fasttucker.io.time.parts import spell_held
+
+_MONTH_DAYS = np.array([31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 
 
 def missing_rows(table: Table, extent: Extent, notes: list[str]) -> np.ndarray:
@@ -133,14 +135,8 @@ def _lost_rows(table: Table, added: np.ndarray, notes: list[str]) -> np.ndarray:
     axis = data.axes[time[0]]
     wanted = (steps[:count].min() <= steps) & (steps <= steps[:count].max())
     wanted &= (axis.body.start <= both[:, time[0]]) & (both[:, time[0]] < axis.body.stop)
-    parts = {name_key(data.axes[m].name): data.axes[m].labels[both[:, m]] for m in time if time[1:]}
-    # Not every year has a week 53, nor every month a 31st.
-    short = np.zeros(len(both), bool) | (parts.get("week", 0) == 53)
-    if {"month", "day"} <= parts.keys() and parts["day"].dtype.kind == parts[
-        "month"
-    ].dtype.kind == "i":
-        short |= parts["day"] > np.take(calendar.mdays, parts["month"], mode="clip")
-    wanted &= ~short | np.isin(steps, steps[:count]) if short.any() else True
+    if time[1:]:
+        wanted &= ~_seldom_exists(data, both) | np.isin(steps, steps[:count])
     if total > 1 == len(time) and axis.grid and axis.kind == "date":
         clock = (
             as_numbers(pd.DatetimeIndex(axis.labels).tz_localize(None))[steps] + axis.grid.offset
@@ -157,6 +153,14 @@ def _lost_rows(table: Table, added: np.ndarray, notes: list[str]) -> np.ndarray:
             "after it ended (see `add_rows='all'`)"
         )
     return added[(wanted & ~outside)[count:]]
+
+
+def _seldom_exists(data: Labelled, cells: np.ndarray) -> Any:
+    """Not every year has a week 53, nor every month a 31st."""
+    axes = enumerate(data.axes[: cells.shape[1]])
+    parts: Any = {name_key(a.name): a.labels[cells[:, m]] for m, a in axes if a.kind == "number"}
+    days = _MONTH_DAYS.take(np.int64(parts.get("month", 1)) - 1, mode="clip")
+    return (parts.get("week") == 53) | ((parts.get("day", 1) > days) & ("month" in parts))
 
 
 def _beyond_span(

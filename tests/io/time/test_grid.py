@@ -188,6 +188,6 @@ def test_late_stamps_keep_the_daily_cycle():
 
 
 def test_a_reading_between_steps_stands_for_the_nearest():
-    times = HOURS.where(HOURS != HOURS[50], HOURS[50] + pd.Timedelta("20min"))
+    times = HOURS.where(HOURS[50] != HOURS, HOURS[50] + pd.Timedelta("20min"))
     assert list(filled(series(times)).index) == list(times)
     assert ft.read(series(times)).axes[0].even
