@@ -84,8 +84,7 @@ def apply_schema(
     codes = np.stack([own for _, own in built], axis=1, dtype=np.int32)
     if not layout.case_sensitive:
         axes = merge_spellings(axes, codes, notes)
-    is_long = len(schema.values) == 1 < len(axes)
-    mode = modes.variable_mode(axes, codes, body) if is_long else None
+    mode = modes.variable_mode(axes, codes, body)
     data, column_rows = observations(schema, axes, codes, values, layout, mode)
     data.notes[:0] = notes
     others = body[schema.others or []]
@@ -108,7 +107,10 @@ def observations(
     known = ~np.isnan(values)
     variables = mode
     column_rows = None
-    if len(schema.values) == 1 < len(axes):
+    # New data may have just one of the fitted value columns.
+    if len(schema.values) == 1 < len(axes) and not (
+        layout.fitted and layout.fitted.axes[-1].of_columns
+    ):
         indices = codes if known.all() else codes[known[:, 0]]
     elif len(axes) >= MAX_MODES:
         raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")

@@ -167,3 +167,10 @@ def test_whole_fills_keep_each_series_total(level):
     # A running total that stands still must not fall, and rare counts must not bunch.
     own = fills["s0"].dropna()
     assert own.is_monotonic_increasing if level > 1 else own.rolling(10).sum().max() <= 3
+
+
+def test_new_data_may_have_one_of_the_fitted_value_columns():
+    table = long(FRAME).eval("rain = level / 3")
+    fitted = ft.read(table)
+    new = open_like(table.drop(columns="level"), ReadOptions(), fitted.axes, fitted.schema)
+    assert list(new.data.axes[2].labels) == ["rain"]
