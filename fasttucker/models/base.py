@@ -56,16 +56,26 @@ class TensorModel(nn.Module):
         self.ranks = ranks_for(self.shape, rank)
         self.sparse = sparse
 
-    def forward(self, *indices: Any) -> Tensor:
+    def forward(
+        self,
+        indices: Any,
+        mode_1: Any = None,
+        mode_2: Any = None,
+        mode_3: Any = None,
+        mode_4: Any = None,
+        mode_5: Any = None,
+    ) -> Tensor:
         """The predictions for `model(indices)` of shape (…, order), or for `model(i, j, k)`.
 
         i, j and k broadcast together, and the result has their shape.
         """
+        # With `*indices`, exporters could not match their dynamic axes to the arguments.
         given: Indices
-        if len(indices) == 1:
-            given = self._as_tensor(indices[0])
+        if mode_1 is None and mode_2 is None:
+            given = self._as_tensor(indices)
         else:
-            given = [self._as_tensor(column) for column in indices]
+            columns = indices, mode_1, mode_2, mode_3, mode_4, mode_5
+            given = [self._as_tensor(column) for column in columns if column is not None]
         flat, shape = flat_indices(given, len(self.shape))
         return self.predict(flat) if shape is None else self.predict(flat).reshape(shape)
 

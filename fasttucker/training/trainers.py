@@ -26,7 +26,7 @@ def trainer_for(model: nn.Module, train: Entries, settings: StepSettings) -> Tra
 
 
 class _WithTorchsNames:
-    """A network also trains on autograd, as on a GPU, and one checkpoint serves both trainers."""
+    """A network may also train on autograd, and one checkpoint serves both trainers."""
 
     def __init__(self, trainer: Any, groups: tuple[list[Tensor], list[Tensor]]) -> None:
         self.run_epoch = trainer.run_epoch

@@ -202,6 +202,18 @@ def test_onnx(library, tmp_path):
     np.testing.assert_allclose(scores, model(INDICES).detach(), atol=1e-4)
 
 
+def test_onnx_with_an_input_for_each_mode(library, tmp_path):
+    model = build(library, "KaBiN").float().eval()
+    columns = dict(zip("ijk", INDICES.T.contiguous(), strict=True))
+    axes = {key: {0: "batch"} for key in columns}
+    path = tmp_path / "model.onnx"
+    options = {"input_names": list(columns), "dynamic_axes": axes, "verbose": False}
+    torch.onnx.export(model, tuple(x[:5].clone() for x in columns.values()), path, **options)
+    feed = {key: column.numpy() for key, column in columns.items()}
+    (scores,) = onnxruntime.InferenceSession(path).run(None, feed)
+    np.testing.assert_allclose(scores, model(INDICES).detach(), atol=1e-5)
+
+
 def test_a_saved_program_needs_only_torch(tmp_path):
     model = build(ft, "TGL")
     torch.export.save(torch.export.export(model, (INDICES,)), tmp_path / "model.pt2")
