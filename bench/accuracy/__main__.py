@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.accuracy.defaults import tensors, wild
 from bench.accuracy.gaps import effort, gaps
+from bench.accuracy.given import given
 from bench.accuracy.life import life
 from bench.accuracy.new_data import forecasts, new_data, plain_tables
 from bench.accuracy.paper import paper, ranks
@@ -20,6 +21,7 @@ REPORTS = {
         effort,
         new_data,
         life,
+        given,
         forecasts,
         plain_tables,
         paper,

@@ -22,7 +22,7 @@ SETS = (
     "climate",
     "temperature",
 )
-FITTED, SCORED = 30, 10  # In days.
+FITTED, SCORED = 30, 20  # In days.
 
 
 def _errors(result: pd.DataFrame, truth: pd.DataFrame, cells: np.ndarray) -> np.ndarray:

@@ -77,9 +77,9 @@ def _fit(
     first = _validation(trusted, structure, options, wanted)
     structure = first.structure
     channels = [_search(data, first, meanings, 0, options, progress)]
-    validation = first.with_folds(
-        len(channels[0].search.validation.folds), channels[0].search.validation
-    )
+    validation = channels[0].search.validation
+    if meanings.is_coded:
+        validation = first.with_folds(len(validation.folds))
     for channel in range(1, meanings.channels):
         channels.append(_search(data, validation, meanings, channel, options, progress))
     # A paper's model only keeps its entries if its predictions look at them.

@@ -4,9 +4,8 @@ A small additive model predicts the size of the error. Held-out errors, divided 
 give the quantiles on each side, for each family of gaps and each band of the prediction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import scipy
@@ -14,13 +13,13 @@ import scipy
 from fasttucker.completion.analysis.effects import RowEffects, cross_fit_sizes
 from fasttucker.completion.analysis.gaps import (
     ALONE,
+    DEPTHS,
     FAMILIES,
     FAMILY_OF_KIND,
     KINDS,
     LONG,
     Queries,
 )
-from fasttucker.completion.analysis.series import Series
 from fasttucker.completion.analysis.variables import Variables, row_quantiles
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.validation.folds import Validation
@@ -28,65 +27,51 @@ from fasttucker.completion.validation.scores import Scores, independent
 from fasttucker.data.observations import Observations
 
 _BINS, _MIN_BIN_ENTRIES = 10, 70
-_BANDS = (0.1, 0.3, 0.7, 0.9)
 # Independent errors that a band, and that a family, needs for quantiles of its own.
 _MIN_BAND, _MIN_FAMILY = 150, 4
 _CROSS_FITS, _MAX_ENTRIES = 4, 120_000
-_DEPTHS, _FINITE = 12, np.finfo(float).max
 
 
 # A row's entries are counted up to this many, which one byte holds.
 MOST_COUNTED = 255
 
 
-def _around(queries: Queries, measure: Callable[..., np.ndarray]) -> np.ndarray:
+def _size_feature(
+    name: str, queries: Queries, predicted: np.ndarray, row_counts: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    """One of the things that tell the size of an error."""
+    match name:
+        case "long":
+            return queries.long
+        case "level":
+            return predicted
+        case "thinnest":
+            return np.min(list(map(np.take, row_counts, queries.indices.T)), axis=0)
+        case "disagreement":
+            return np.nansum([np.abs(x - predicted) for x in queries.answers.values()], axis=0)
+        case "depth":
+            return queries.depth + DEPTHS * (queries.kinds & ALONE > 0)
+    before, after, since, until = around = queries.neighbours(queries.gaps.axis)
+    if name == "distance":
+        return around.distance
     assert queries.known is not None
-    series, values = queries.known.along(queries.gaps.axis), queries.known.data.values
-    return measure(
-        queries.neighbours(queries.gaps.axis), series, lambda at: values[series.order[at]]
-    )
-
-
-def _swing(around: Any, series: Series, value: Any) -> np.ndarray:
-    swing = np.abs(value(around.after) - value(around.before))
-    return np.where(np.isinf(around.since + around.until), np.inf, swing)
-
-
-def _roughness(around: Any, series: Series, value: Any) -> np.ndarray:
-    """The mean step between the four entries on each side."""
-    number = series.numbers[np.where(np.isinf(around.since), around.after, around.before)]
-    places = np.column_stack([around.before, around.after])[..., None] + [
-        [-3, -2, -1, 0],
-        [0, 1, 2, 3],
-    ]
-    places = places.clip(
-        series.starts[number, None, None], series.starts[number + 1, None, None] - 1
-    )
-    return np.abs(np.diff(value(places).astype(np.float64))).mean(axis=(1, 2))
-
-
-def _disagreement(queries: Queries, predicted: np.ndarray) -> np.ndarray:
-    return sum(np.nan_to_num(np.abs(x - predicted)) for x in queries.answers.values())  # type: ignore[return-value]
-
-
-# What tells the size of an error, given the queries and their predictions.
-_CLUES: dict[str, Callable[[Queries, np.ndarray], np.ndarray]] = {
-    "long": lambda queries, _: queries.long,
-    "level": lambda _, predicted: predicted,
-    "disagreement": _disagreement,
-    "distance": lambda queries, _: queries.neighbours(queries.gaps.axis).distance,
-    "depth": lambda queries, _: queries.depth + _DEPTHS * (queries.kinds & ALONE > 0),
-    "swing": lambda queries, _: _around(queries, _swing),
-    "roughness": lambda queries, _: _around(queries, _roughness),
-}
-_COUNTED = {"long": 2, "depth": 2 * _DEPTHS}
+    series = queries.known.along(queries.gaps.axis)
+    values = queries.known.data.values
+    if name == "swing":
+        swing = np.abs(values[series.order[after]] - values[series.order[before]])
+        return np.where(np.isinf(since + until), np.inf, swing)
+    # The roughness is the mean step between the four entries on each side.
+    number = series.numbers[np.where(np.isinf(since), after, before)]
+    near = np.array([before - 3, after]) + np.arange(4)[:, None, None]
+    near = series.order[near.clip(series.starts[number], series.starts[number + 1] - 1)]
+    return np.abs(np.diff(values[near].astype(np.float64), axis=0)).mean(axis=(0, 1))
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """size = unit[variable] × exp(`log_size` of the coordinates and of each clue's bin).
+    """size = unit[variable] × exp(`log_size` of the coordinates and of each feature's bin).
 
-    `edges` cut each clue into bins, and `bands` the prediction, with a row for each variable.
+    `edges` cut each feature into bins, and `bands` the prediction, with a row for each variable.
     `scores[groups[kind, band]]` has the held-out errors in units of their size.
     """
 
@@ -108,9 +93,11 @@ class Calibration:
     def offsets(self, queries: Queries, predicted: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """How far from the predictions the (…, n) signed levels lie; see `Scores.at`."""
         rows = self.variables.of(queries.indices)
-        clues = {name: _clue(name, queries, predicted, self.row_counts) for name in self.edges}
+        features = {
+            name: _size_feature(name, queries, predicted, self.row_counts) for name in self.edges
+        }
         sizes = self.unit[rows] * np.exp(
-            self.log_size.predict(_columns(queries.indices, rows, clues, self.edges))
+            self.log_size.predict(_columns(queries.indices, rows, features, self.edges))
         )
         groups, found = (
             self.groups[queries.kinds, _bins(self.bands, rows, predicted)],
@@ -160,22 +147,25 @@ def calibrate(
     sums = variables.means(truth.indices, np.abs(errors)) * counts
     units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1)
     units, row_counts = np.maximum(units, 1e-16 * spans), count_rows(data)
-    names = ["long", "level", "thinnest", *["disagreement"] * (len(asked[0].answers) > 1)]
-    names += ["depth", "swing", "roughness"] * asked[0].in_time
-    # A held-out entry is itself one of its rows' entries. Whether a time has any is in its kind.
+    names = ["long", "level", *["disagreement"] * (len(asked[0].answers) > 1)]
+    names += ["depth", "swing", "roughness"] if asked[0].in_time else ["thinnest"]
+    # A held-out entry is itself one of its rows' entries.
     fewer = tuple(x - ((x > 0) & (x < MOST_COUNTED)) for x in row_counts)
     folds = list(zip(asked, validation.split(predicted), strict=True))
-    clues = {name: np.concatenate([_clue(name, *fold, fewer) for fold in folds]) for name in names}
-    if asked[0].in_time:
-        del clues["thinnest"]
-    edges = {name: _edges(name, clue, rows, variables.count) for name, clue in clues.items()}
-    bands = _quantiles(predicted, rows, variables.count, _BANDS)
+    features = {
+        name: np.concatenate([_size_feature(name, *fold, fewer) for fold in folds])
+        for name in names
+    }
+    edges = {
+        name: _edges(name, feature, rows, variables.count) for name, feature in features.items()
+    }
+    bands = _quantiles(predicted, rows, variables.count, (0.1, 0.3, 0.7, 0.9))
     # Long runs are few, so thinning spares them.
     runs = validation.runs
     kept = np.flatnonzero(
         (validation.kinds > 0) | (np.arange(len(runs)) % -(-len(runs) // _MAX_ENTRIES) == 0)
     )
-    every = _columns(truth.indices, rows, clues, edges)
+    every = _columns(truth.indices, rows, features, edges)
     columns = every[kept]
     relative, runs = (errors / units[rows])[kept], runs[kept]
     logs = np.log(np.abs(relative) + 0.1)
@@ -185,7 +175,7 @@ def calibrate(
     without = asked[0].gaps.axis if asked[0].in_time else ()
     log_size, fitted = cross_fit_sizes(columns, logs, sizes, turns, without)
     if "depth" in edges:
-        at = data.order + list(edges).index("depth")
+        at = data.order + names.index("depth")
         _make_rising(log_size.effects[at], np.bincount(columns[:, at], minlength=sizes[at]))
     ratios, band = relative / np.exp(fitted), _bins(bands, rows, predicted)[kept]
     groups, scores = _scores(
@@ -200,7 +190,7 @@ def _scores(
 ) -> tuple[np.ndarray, tuple[Scores, ...]]:
     """Each family and band gets the narrowest group of errors that is large enough."""
     families, scores = FAMILY_OF_KIND[kinds], []
-    groups = np.zeros((len(FAMILIES), len(_BANDS) + 1), np.int32)
+    groups = np.zeros((len(FAMILIES), 5), np.int32)
 
     def add(part: np.ndarray, least: float, otherwise: int) -> int:
         if independent(runs[part]) < least:
@@ -221,30 +211,20 @@ def _scores(
 
 def _make_rising(effects: np.ndarray, counts: np.ndarray) -> None:
     """Errors do not shrink deeper into a gap, nor when the other series go missing too."""
-    for own, seen in zip(effects.reshape(2, -1), counts.reshape(2, -1), strict=True):
-        if len(at := np.flatnonzero(seen)):
-            rising = scipy.optimize.isotonic_regression(own[at], weights=seen[at]).x
-            own[:] = np.interp(np.arange(_DEPTHS), at, rising)
-    if not counts[:_DEPTHS].any():
-        effects[:_DEPTHS] = effects[_DEPTHS:]
-    effects[_DEPTHS:] = np.maximum(effects[_DEPTHS:], effects[:_DEPTHS])
+    by_depth = effects.reshape(2, -1)
+    for own, seen in zip(by_depth, counts.reshape(2, -1), strict=True):
+        own[:] = scipy.optimize.isotonic_regression(own, weights=seen + 1e-9).x
+    by_depth[1] = by_depth.max(axis=0)
 
 
-def _clue(
-    name: str, queries: Queries, predicted: np.ndarray, row_counts: tuple[np.ndarray, ...]
-) -> np.ndarray:
-    if name == "thinnest":
-        pairs = zip(row_counts, queries.indices.T, strict=True)
-        return np.min([counts[rows] for counts, rows in pairs], axis=0)
-    return _CLUES[name](queries, predicted)
-
-
-def _edges(name: str, clue: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    if name in _COUNTED:
-        return np.tile(np.arange(_COUNTED[name] - 1) + 0.5, (count, 1))
-    bins = int(np.clip(len(clue) // _MIN_BIN_ENTRIES, 1, _BINS))
+def _edges(name: str, feature: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    if name in ("long", "depth"):
+        return np.tile(np.arange(2 * DEPTHS - 1) + 0.5, (count, 1))
+    bins = int(np.clip(len(feature) // _MIN_BIN_ENTRIES, 1, _BINS))
     levels = [*np.linspace(0, 1, bins + 1)[1:-1], *[0.97] * (bins == _BINS)]
-    return np.column_stack([_quantiles(clue, rows, count, levels), np.full(count, _FINITE)])
+    return np.column_stack(
+        [_quantiles(feature, rows, count, levels), np.full(count, np.finfo(float).max)]
+    )
 
 
 def _quantiles(
@@ -264,7 +244,7 @@ def _bins(edges: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray
 def _columns(
     indices: np.ndarray,
     rows: np.ndarray,
-    clues: dict[str, np.ndarray],
+    features: dict[str, np.ndarray],
     edges: dict[str, np.ndarray],
 ) -> np.ndarray:
-    return np.column_stack([indices, *(_bins(edges[name], rows, clues[name]) for name in edges)])
+    return np.column_stack([indices, *(_bins(edges[name], rows, features[name]) for name in edges)])

@@ -28,26 +28,32 @@ from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.recalibration import recalibrated
 from fasttucker.completion.reindex import around, reindex
 
+# Fewer steps would hold too few long gaps to judge by.
+_RECALIBRATION_STEPS = 96
+
 
 def append(batch: Batch, options: Options) -> Predictor:
     """The model with the new entries as its own."""
     fitted = batch.fitted
-    batch = screened(batch, options, 1e-12)
-    size = batch.data.shape[fitted.metadata.records]
-    first = batch.rows.start
-    each = batch.steps_per_record
+    batch = screened(batch, options, lasting=True)
+    rows = batch.rows
+    every = range(batch.data.shape[fitted.metadata.records])
+
+    def is_due(steps: int) -> bool:
+        period = batch.records_in(steps)
+        return (
+            bool(fitted.known and fitted.gaps.axis) and rows.start // period < rows.stop // period
+        )
+
     # Once a day, the records before the new ones are estimated again. Left as they were, a gap that
     # crosses an update would be filled from one side, and errors would build on errors.
-    is_due = (
-        fitted.known and fitted.gaps.axis and first * each // DAY < batch.rows.stop * each // DAY
-    )
-    if not is_due:
-        return reindex(batch, range(size))
-    reach = batch.records_in(min(fitted.metadata.reach, WEEK))
-    updated = reindex(batch, range(size), range(max(first - reach, 0), first))
-    rows = range(min(first, batch.rows.stop - batch.records_in(WEEK)), batch.rows.stop)
+    reach = batch.records_in(min(fitted.metadata.reach, WEEK)) * is_due(DAY)
+    updated = reindex(batch, every, every[max(rows.start - reach, 0) : rows.start])
+    if not is_due(_RECALIBRATION_STEPS):
+        return updated
+    first = min(rows.start, rows.stop - batch.records_in(_RECALIBRATION_STEPS))
     # These weights last, so it takes far worse errors to give up the fit than for one fill.
-    return recalibrated(updated, rows, options, tolerance=1)
+    return recalibrated(updated, range(first, rows.stop), options, tolerance=1)
 
 
 def apply(
@@ -79,7 +85,7 @@ def apply(
         steps.max(initial=0), metadata.span[1]
     )
     if axis or not batch.is_unrelated:  # Unordered rows must not depend on their company.
-        batch = screened(batch, options, 1e-6)
+        batch = screened(batch, options, lasting=False)
     # After an update, the whole of a long record would have to be smoothed again.
     if fits and not batch.rows and (metadata.digest or is_ahead or not fitted.known):
         return fitted, cells
@@ -108,17 +114,19 @@ def apply(
     return replace(local, origin=origin), placed
 
 
-def screened(batch: Batch, options: Options, tolerance: float) -> Batch:
+def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
     """The change that is left once the recent readings have been judged again with the new ones.
 
-    Its entries are those that the model lacks, less their level shifts and without outliers. Values
-    that differ by less than the share `tolerance` are the same.
+    Its entries are those that the model lacks, less their level shifts and without outliers.
     """
     fitted = batch.fitted
     axis = fitted.gaps.axis
     records = fitted.metadata.records
     data = batch.data
-    week = batch.records_in(WEEK)
+    # For one fill, a value stored in two precisions is the same, and a row or two get a short look.
+    tolerance = 1e-12 if lasting else 1e-6
+    is_brief = not lasting and len(batch.rows) * batch.steps_per_record < MIN_LEVEL
+    week = batch.records_in(DAY if is_brief else WEEK)
     first = max(batch.rows.start - 2 * week, 0)
     stop = min(batch.rows.stop + week, data.shape[records])
     before = batch.readings(first, stop)
@@ -145,7 +153,7 @@ def screened(batch: Batch, options: Options, tolerance: float) -> Batch:
     shifts = batch.shifts
     steps = range(first * batch.steps_per_record, stop * batch.steps_per_record)
     watches = options.is_robust and fitted.follows_series and stop == data.shape[records]
-    if watches and (found := as_table(readings, axis, steps)):
+    if watches and not is_brief and (found := as_table(readings, axis, steps)):
         table, heads = found
         at, columns, sizes = level_shifts(table, alone=True)
         starts = at_steps(heads[columns], data.shape, axis, at + steps.start)

@@ -19,7 +19,8 @@ TRUTH = weather(days=45, stations=4)
 
 @functools.cache
 def _pickled(column):
-    return pickle.dumps(ft.Completer(effort="fast").fit(holed(readings(column)[:720])))
+    kinds = {"sky": "category"} if column == "sky" else None
+    return pickle.dumps(ft.Completer(effort="fast", kinds=kinds).fit(holed(readings(column)[:720])))
 
 
 def readings(column=None):
@@ -28,6 +29,7 @@ def readings(column=None):
     others = {
         "plant": 500 + 3 * frame.a,
         "wind_dir": rng.normal(0, 15, len(frame)).cumsum() % 360,
+        "meter": (frame.a + 20).cumsum(),
         "sky": pd.Categorical(np.where(frame.a > 15, "clear", "cloudy")),
     }
     return frame.assign(**{column: others[column]}) if column else frame
@@ -143,6 +145,17 @@ def test_an_outlier_is_named_and_kept_aside_and_spoils_no_forecast(tmp_path):
     assert entries(completer) - before == 96 and completer.forecast(24).a.max() < 35
     with warnings.catch_warnings(action="error"):
         assert completer.update(TRUTH[743:768]).report["suspect_count"] == 0
+
+
+@pytest.mark.parametrize(("column", "error"), [("a", 15), ("a", -200), ("meter", 9e6)])
+def test_a_wrong_last_reading_spoils_no_forecast(column, error):
+    day = readings("meter" if column == "meter" else None)[720:744]
+    wrong = day.copy()
+    wrong.loc[day.index[-1], column] += error
+    clean, spoilt = (
+        fitted("meter" if column == "meter" else None).update(x).forecast(6) for x in (day, wrong)
+    )
+    assert rms((spoilt - clean)[column]) < 0.2 * min(abs(error), 100)
 
 
 def test_robust_false_keeps_every_reading_in_the_model():

@@ -11,6 +11,8 @@ from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex,
 # has an entry at that step, FAR is deep inside a long gap, and END is beyond a series' entries.
 LONG, ALONE, FAR, END, EMPTY = 1, 2, 4, 8, 12
 KINDS = 16
+# The octaves of depth into a gap that are told apart.
+DEPTHS = 12
 _FAR_FACTOR = 4
 # A distance that only a series with no entry exceeds.
 ANY_DISTANCE = 1e300
@@ -78,12 +80,12 @@ class Queries:
 
     @cached_property
     def depth(self) -> np.ndarray:
-        """How deep into its gap each query is, in octaves from 0 to 11. The two sides combine as
+        """How deep into its gap each query is, in octaves. The two sides combine as
         they do in the variance of a random walk that is tied at both ends."""
         if not self.in_time:
             return np.zeros(len(self), np.int8)
         around = self.neighbours(self.gaps.axis)
         with np.errstate(divide="ignore"):
-            return np.clip(1.6 - np.log2(1 / around.since + 1 / around.until), 0, 11).astype(
-                np.int8
-            )
+            return np.clip(
+                1.6 - np.log2(1 / around.since + 1 / around.until), 0, DEPTHS - 1
+            ).astype(np.int8)

@@ -71,9 +71,9 @@ def outlier_candidates(data: Observations, meanings: VariableTypes) -> np.ndarra
     """What the rows' added effects expect of each entry beyond the fence, and NaN for the rest."""
     variables = meanings.variables
     found = np.full(len(data), np.nan)
-    # A dry spell says nothing of how hard it can rain, and only plain numbers have a size.
+    # A dry spell says nothing of how hard it can rain, and a code has no size.
     plain = (data.values != 0) | (variables.spread(meanings.dry, data.indices) == 0)
-    plain[meanings.of_kind(data.indices, "angle", "category", "cumulative")] = False
+    plain[meanings.of_kind(data.indices, "angle", "category")] = False
     plain &= variables.spread(variables.counts(data.indices[plain]), data.indices) >= _MIN_ENTRIES
     if not plain.any():
         return found
@@ -102,9 +102,9 @@ def outlier_candidates(data: Observations, meanings: VariableTypes) -> np.ndarra
         is_far = (sizes > np.maximum(_FENCE * quantiles(sizes, _TAIL)[0], 0.1)) & (high > low)
         if not is_far.any():
             return found
-        # The others at its step look doubtful too, and without them the step would seem an event.
-        if not turn and (is_farthest := is_far & (np.abs(scores) > 2)).any():
-            is_far = is_farthest
+        if not turn:  # The others at its step look far too, which would make it seem an event.
+            steps = data.indices[:, np.argmax(data.shape)]
+            is_far &= sizes > 0.6 * pd.Series(sizes).groupby(steps).transform("max").to_numpy()
     expected = middle + expected * (high - low)
     expected[skewed] = np.sinh(expected[skewed]) * knee[skewed]
     found[plain] = np.where(is_far, expected, np.nan)

@@ -1,16 +1,17 @@
 """Finding the cycles of an axis, such as a day and a week, from the spectrum of its series."""
 
 import numpy as np
+import pandas as pd
 import scipy
 
-from fasttucker.completion.analysis.lags import ranked_series
-from fasttucker.completion.analysis.series import Axis, SeriesIndex
+from fasttucker.completion.analysis.series import Axis, SeriesIndex, ranges
+from fasttucker.completion.analysis.variables import ranks_of
 
 _MIN_CYCLES, _LONGEST, _HARMONICS = 2.5, 2200, 6
 # A line of the spectrum stands this far above its surroundings, which chance does once in 250.
 _LINE = 8.0
 _PADDING, _SURROUNDINGS = 8, 24
-_MAX_STEPS = 1 << 17
+_MAX_CELLS = 1 << 17
 _MOST_CYCLES, _MIN_DIP = 14, 0.03
 
 
@@ -20,8 +21,8 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     span = int(busy[-1] - busy[0] + 1)
     if not 12 <= span <= 50 * len(busy):
         return ()
-    series = ranked_series(known, axis, _MAX_STEPS, 1 << 17)
-    prominence, span = _prominence(series[0]), min(span, _MAX_STEPS)
+    series = _ranked_series(known, axis)
+    prominence, span = _prominence(series[0]), min(span, _MAX_CELLS)
     periods = np.arange(2, min(int(span / _MIN_CYCLES), _LONGEST) + 1)
     harmonics = np.arange(1, _HARMONICS + 1)[:, None]
     bins = np.rint(2 * (len(prominence) - 1) * harmonics / periods).astype(int)
@@ -56,7 +57,7 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
 
 def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
     """The number of steps after which the gaps recur, if they do."""
-    seen = ranked_series(known, axis, _MAX_STEPS, 1 << 17)[1]
+    seen = _ranked_series(known, axis)[1]
     seen -= seen.mean(axis=1, keepdims=True)
     power = (np.abs(scipy.fft.rfft(seen, 2 * seen.shape[1])) ** 2).sum(axis=0)
     alike = scipy.fft.irfft(power)[: min(seen.shape[1] // 4, _LONGEST)]
@@ -66,6 +67,23 @@ def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
     rises = alike - np.minimum.accumulate(alike)
     peaks = np.flatnonzero((rises[1:-1] > 0.85 * rises.max()) & (np.diff(alike)[1:] <= 0)) + 1
     return int(peaks[0]) if len(peaks) and rises.max() > 0.1 * alike[0] else None
+
+
+def _ranked_series(known: SeriesIndex, axis: Axis) -> np.ndarray:
+    """(2, series, steps): the ranks within the longest series, from the first step with any entry
+    and with zeros in the gaps, and ones where there are entries."""
+    series = known.along(axis)
+    first, last = series.busy[0][[0, -1]]
+    size = min(last - first + 1, _MAX_CELLS)
+    chosen = np.argsort(-series.lengths, kind="stable")[: max(1, _MAX_CELLS // size)]
+    at = ranges(series.starts[chosen], series.lengths[chosen])
+    number = np.repeat(np.arange(len(chosen)), series.lengths[chosen])
+    at, number = (x[series.steps[at] - first < size] for x in (at, number))
+    ranks = pd.Series(ranks_of(known.data.values[series.order[at]])).groupby(number)
+    dense = np.zeros((2, len(chosen), size), np.float32)
+    scores = (ranks.obj - ranks.transform("mean")) / (ranks.transform("std", 0) + 1e-9)
+    dense[:, number, series.steps[at] - first] = scores, np.ones(len(at))
+    return dense
 
 
 def _explained(series: np.ndarray, period: int) -> float:

@@ -22,8 +22,6 @@ from fasttucker.data.observations import Observations
 _SURVEY_ENTRIES = 150_000
 # Standard errors by which neighbouring rows must be more alike than others.
 _SIGNIFICANCE = 3.0
-# A short mode in one unit still holds different variables if its rows' roughness differs so much.
-_FEW_VARIABLES, _ROUGHNESS_RATIO = 12, 2.5
 _TABLE_COLUMNS = 32
 
 
@@ -69,8 +67,7 @@ def survey(data: Observations, options: Options) -> list[Structure]:
     A sudden change of level looks like a change of units, but also happens over time.
     """
     sample = thinned(data, _SURVEY_ENTRIES, options.seed)
-    open_modes = [mode for mode in range(data.order) if mode not in options.known_ordered]
-    mixed = mixed_unit_modes(sample, open_modes)
+    mixed = mixed_unit_modes(sample, sorted({*range(data.order)} - options.known_ordered))
     if options.variable_mode is not None or not mixed:
         return [_structure(data, sample, options, options.variable_mode, mixed)]
     first, second = (_structure(data, sample, options, x, mixed) for x in (*mixed, None)[:2])
@@ -82,21 +79,21 @@ def _structure(
 ) -> Structure:
     rng = np.random.default_rng(options.seed)
     positions = {int(mode): in_steps(given) for mode, given in options.positions.items()}
-    open_modes = [mode for mode in range(data.order) if mode not in options.known_ordered]
     variables = Variables() if mode is None else Variables(int(mode), data.shape[mode])
     # Ranks within each variable, so that neither skew nor wild readings sway the tests.
     ranks = ranks_of(fit_transform("none", sample, variables).forward(sample).values)
     known = SeriesIndex(sample.with_values(ranks / len(sample)), positions)
     effects = fit_row_effects(known.data).effects
-    ordered = sorted(
-        {int(mode) for mode in options.known_ordered}
-        | {
-            mode
-            for mode in set(open_modes) - {*options.unordered, variables.mode}
-            if _has_smooth_effects(effects[mode]) or _has_smooth_series(known, mode, rng)
-        }
-    )
     slow_modes = set(range(data.order)) - {*options.unordered, variables.mode}
+    ordered = [
+        mode
+        for mode in range(data.order)
+        if mode in options.known_ordered
+        or (
+            mode in slow_modes
+            and (_has_smooth_effects(effects[mode]) or _has_smooth_series(known, mode, rng))
+        )
+    ]
     # Series that are sorted by size also seem to run on, so a named time only joins another.
     joinable = [{*options.time} if mode in options.time else slow_modes for mode in ordered]
     axes = [_longest_axis(known.data, m, x - {m}) for m, x in zip(ordered, joinable, strict=True)]
@@ -117,16 +114,12 @@ def _structure(
     if (
         variables.mode is None
         and is_table
-        and (across[0] not in ordered or data.shape[across[0]] <= _FEW_VARIABLES)
+        and (across[0] not in ordered or data.shape[across[0]] <= 12)
     ):
         variables = Variables(across[0], data.shape[across[0]])  # As a table's columns would be.
     units = Variables() if options.scale_slices is False else variables
-    if variables.mode is None and axes:
-        variables = _unequally_rough_mode(sample, known.along(axes[0]), ordered)
-    if options.scale_slices:
-        if variables.mode is None:
-            raise ValueError("scale_slices needs variable_mode, because no mode stands out")
-        units = variables
+    if options.scale_slices and variables.mode is None:
+        raise ValueError("scale_slices needs variable_mode, because no mode stands out")
     periods: tuple[int, ...] = ()
     if axis and axis[-1] not in positions and options.model not in NETWORKS:
         periods = find_periods(SeriesIndex(thinned(data, 10 * _SURVEY_ENTRIES, 0), {}), axis)
@@ -169,7 +162,7 @@ def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) 
         return False
     steps = series.times[first + 1] - series.times[first]
     first = first[steps <= np.quantile(steps, 0.3)]
-    number = np.searchsorted(series.starts, first, side="right") - 1
+    number = series.numbers[first]
     other = series.starts[number] + rng.integers(series.lengths[number] - 1)
     other += other >= first
     near, far = np.abs(values[first] - values[first + 1]), np.abs(values[first] - values[other])
@@ -188,7 +181,7 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
             continue
         series = Series(data, (slow, fast), {})
         values, rows = data.values[series.order], data.indices[series.order, slow]
-        number = np.repeat(np.arange(len(series.lengths)), series.lengths)
+        number = series.numbers
         heads = np.flatnonzero(
             (np.diff(rows, prepend=-1) != 0) | (np.diff(number, prepend=-1) != 0)
         )
@@ -206,16 +199,3 @@ def _roughness(series: Series, values: np.ndarray) -> float:
     first, ranked = _consecutive(series), values[series.order]
     alone = (len(values) - len(first)) * np.abs(values - values.mean()).mean()
     return float((np.abs(ranked[first + 1] - ranked[first]).sum() + alone) / len(values))
-
-
-def _unequally_rough_mode(data: Observations, series: Series, ordered: list[int]) -> Variables:
-    first = _consecutive(series)
-    steps = np.abs(np.diff(data.values[series.order].astype(np.float64)))[first]
-    best, best_ratio = Variables(), _ROUGHNESS_RATIO
-    for mode, size in enumerate(data.shape):
-        if mode not in ordered and size <= _FEW_VARIABLES:
-            variables, indices = Variables(mode, size), data.indices[series.order[first]]
-            means = variables.means(indices, steps)[variables.counts(indices) >= 30]
-            if len(means) and means.max() > best_ratio * means.min() > 0:
-                best, best_ratio = variables, means.max() / means.min()
-    return best

@@ -7,9 +7,9 @@ from fasttucker.completion.options import NETWORKS
 
 # Name in reports and model files: (module.Class, the models that try it), in order of fitting.
 REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
-    "means": ("means.Means", ("auto", "interpolate")),
-    "local": ("local.Local", ("auto", "interpolate")),
-    "seasonal": ("seasonal.Seasonal", ("auto", "interpolate")),
+    "means": ("additive.Means", ("auto", "interpolate")),
+    "local": ("additive.Local", ("auto", "interpolate")),
+    "seasonal": ("additive.Seasonal", ("auto", "interpolate")),
     "bayes": ("bayes.Bayes", ("auto", "bayes")),
     "levels": ("levels.Levels", ("auto",)),
     **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.analysis.lags import choose_lags
+from fasttucker.completion.analysis.periods import find_periods
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import thinned
 from fasttucker.completion.analysis.transforms import Transform
@@ -24,7 +24,7 @@ from fasttucker.training.history import History
 _RANKS = (4, 16, 32, 64)
 _PILOT_ENTRIES, _NOISE_ENTRIES = 200_000, 50_000
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
-_KEPT_SAMPLES, _KEPT_DRAWS, _KEPT_BYTES = 10, 4, 64 << 20
+_KEPT_SAMPLES, _KEPT_BYTES = 10, 64 << 20
 _MIN_GAIN, _CLOSE_FIT = 0.01, 1.15
 # A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
 # and risks large errors later, so they must lower its error by about 6% and 4%.
@@ -43,10 +43,15 @@ class Bayes(Corrected):
         best = chains.best
         lags = {str(mode): list(lags) for mode, lags in best.sampler.lags.items()}
         search.choices |= {"rank": best.sampler.rank, "lags": lags}
-        bases = [best.posterior, *(chains.in_fold(x.known.data) for x in validation.folds[1:])]
         directions = directions_of(validation.structure) if search.options.corrects else ()
         candidate = cls.tuned(
-            validation, best.transform, bases, chains.final, directions, True, chains.in_fold
+            validation,
+            best.transform,
+            chains.final,
+            directions,
+            True,
+            best.posterior,
+            chains.in_fold,
         )
         rivals = [validation.loss(x.predicted) for x in search.candidates.values()]
         chains.leads = (
@@ -66,10 +71,9 @@ class _Chain:
 
 
 class _Sample(NamedTuple):
-    """The mean of some consecutive sweeps, and the last of them with its priors."""
+    """The mean of some consecutive sweeps, and the priors of the last."""
 
     mean: np.ndarray
-    draw: np.ndarray
     priors: dict[int, Prior]
 
 
@@ -83,8 +87,9 @@ class _Chains:
         self._share = float(np.clip((1e5 / len(search.data)) ** (1 / 3), 0.4, 1))
         self._trial = round(self._options.budget.trial_sweeps * self._share)
         self._train, self._sweeps = search.validation.folds[0].known.data, itertools.count()
-        self._lags = self._choose_lags()
-        self.best = self._choose()
+        pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
+        self._lags = self._choose_lags(pilot)
+        self.best = self._choose(pilot)
         self._samplers, self.leads = [self.best.sampler], False
 
     def in_fold(self, data: Observations) -> Posterior:
@@ -126,14 +131,9 @@ class _Chains:
             own = -(-sweeps // len(samplers))
             samples += self._sample(sampler, self._trial // 4, own, kept // len(samplers))
         self._search.history = History(first.losses, [], len(first.losses) - 1)
-        deviations = np.hstack([sample.draw - sample.mean for sample in samples[:_KEPT_DRAWS]])
-        hyperparameters = Hyperparameters(
-            tuple(sample.priors for sample in samples),
-            float(first.precision),
-            self._rows.with_average_rows(self._weights(samples, working)),
-            self._rows.with_average_rows(deviations, len(samples)).astype(np.float16),
-        )
-        return self._posterior(samples, hyperparameters)
+        weights = self._rows.with_average_rows(self._weights(samples, working))
+        priors = tuple(sample.priors for sample in samples)
+        return self._posterior(samples, Hyperparameters(priors, float(first.precision), weights))
 
     def _weights(self, samples: list[_Sample], working: Observations) -> np.ndarray:
         """The rows' weights, for new rows. In a table, a sweep may hold a column's noise in a
@@ -162,11 +162,10 @@ class _Chains:
                 return sampler
         return None
 
-    def _choose(self) -> _Chain:
+    def _choose(self, pilot: Observations) -> _Chain:
         search, budget, ranks = self._search, self._options.budget, self._ranks()
         rivals = [x for x in search.candidates.values() if x.stands_in and x.transform]
         variable_mode = self._validation.structure.variables.mode
-        pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
         start = ranks[min(1, len(ranks) - 1)]
         by_variable = [] if variable_mode is None else [variable_mode]
         transforms = search.transforms
@@ -203,14 +202,22 @@ class _Chains:
         ranks = [_RANKS[0], *(rank for low, rank in itertools.pairwise(_RANKS) if low < limit)]
         return [rank for rank in ranks if rank <= self._options.budget.top_rank]
 
-    def _choose_lags(self) -> dict[int, tuple[int, ...]]:
-        given, lags = self._options.lags or {}, {}
-        pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
+    def _choose_lags(self, pilot: Observations) -> dict[int, tuple[int, ...]]:
+        """The last two rows and the cycles. In a short mode, all but the first would be noise."""
         known = SeriesIndex(self._rows.renumber(pilot), {})
+        lags = {}
         for mode in self._validation.structure.ordered:
-            steps = sorted(set(given[mode])) if mode in given else choose_lags(known, mode)
-            lags[mode] = tuple(int(lag) for lag in steps if lag < self._rows.shape[mode])
-        return {mode: steps for mode, steps in lags.items() if steps}
+            size = self._rows.shape[mode]
+            steps = (self._options.lags or {}).get(mode)
+            if steps is None:
+                steps = (
+                    [1, 2, *(x for x in find_periods(known, (mode,)) if 3 * x <= size)]
+                    if size >= 20
+                    else [1]
+                )
+            if own := sorted({int(x) for x in steps if x < size}):
+                lags[mode] = tuple(own)
+        return lags
 
     def _choose_rank(self, best: _Chain, ranks: list[int], rival_loss: float) -> _Chain:
         """No rank is tried that could not approach `rival_loss`, another model's."""
@@ -278,7 +285,7 @@ class _Chains:
                 )
                 for mode, (lags, mean, taps, x) in sampler.priors.items()
             }
-            samples.append(_Sample(total[:, :rank] / count, sampler.table[:, :rank].copy(), priors))
+            samples.append(_Sample(total[:, :rank] / count, priors))
         return samples
 
     def _sweep(self, sampler: Sampler) -> np.ndarray:

@@ -72,13 +72,19 @@ class Corrected:
         cls,
         validation: Validation,
         transform: Transform,
-        bases: Sequence[Base],
         refit: Callable[[Observations], Base],
         directions: Sequence[Direction],
         unbias: bool = True,
-        in_further_fold: Callable[[Observations], Base] | None = None,
+        first_base: Base | None = None,
+        in_fold: Callable[[Observations], Base] | None = None,
     ) -> Candidate:
-        """Validate one base a fold, and try a correction in each of the `directions`."""
+        """Validate one base a fold, and try a correction in each of the `directions`.
+
+        `refit` builds the final base and, for want of the others, those of the folds.
+        """
+        build = in_fold or refit
+        bases = [first_base] if first_base else []
+        bases += [build(fold.known.data) for fold in validation.folds[len(bases) :]]
         folds, variables, truth = validation.folds, validation.structure.variables, validation.truth
         pairs = list(zip(bases, folds, strict=True))
         errors = np.concatenate([_residuals(base, transform, fold.valid) for base, fold in pairs])
@@ -92,12 +98,8 @@ class Corrected:
             variance = _variance(validation, transform, working, errors)
         first = cls(transform, bases[0], stages, variables, variance, None)
 
-        def in_fold(number: int, fold: Fold) -> "Corrected":
-            base = (
-                bases[number]
-                if number < len(bases)
-                else (in_further_fold or refit)(fold.known.data)
-            )
+        def for_fold(number: int, fold: Fold) -> "Corrected":
+            base = bases[number] if number < len(bases) else build(fold.known.data)
             return replace(first, base=base, known=fold.known)
 
         def final(known: SeriesIndex) -> "Corrected":
@@ -110,7 +112,7 @@ class Corrected:
             "correction": [list(x.smoother.axis) for x in stages],
         }
         predicted = first._map_back(truth.indices, validation.long, working)
-        return Candidate(predicted, in_fold, final, transform, choices)
+        return Candidate(predicted, for_fold, final, transform, choices)
 
     def _settled(self) -> Self:
         """With the covariances that the whole data gave, which a few new rows could not."""

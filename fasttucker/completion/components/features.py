@@ -10,6 +10,7 @@ from fasttucker.completion.analysis.series import (
     Axis,
     SeriesIndex,
     axis_length,
+    is_dense,
     other_modes,
     steps_along,
 )
@@ -70,7 +71,7 @@ class Features:
     @staticmethod
     def fit_in(shape: tuple[int, ...], entries: int, axis: Axis) -> bool:
         """Whether a dense grid stays in proportion to the entries."""
-        return bool(axis) and math.prod(shape) <= 25 * entries and axis_length(shape, axis) >= 12
+        return bool(axis) and is_dense(math.prod(shape), entries) and axis_length(shape, axis) >= 12
 
     @classmethod
     def of(cls, grid: DenseSeries, periods: tuple[int, ...], near: float) -> "Features":

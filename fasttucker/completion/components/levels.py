@@ -17,13 +17,14 @@ from fasttucker.completion.analysis.series import (
     Axis,
     SeriesIndex,
     axis_length,
+    is_dense,
     other_modes,
     steps_along,
 )
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
 
-_MIN_SERIES, _MAX_SERIES, _MAX_CELLS_PER_ENTRY = 30, 1600, 10
+_MIN_SERIES, _MAX_SERIES = 30, 1600
 _ROUNDS = 8
 
 
@@ -41,8 +42,8 @@ class Levels:
         sizes = [data.shape[mode] for mode in other_modes(data.order, axis)]
         if not (axis and len(sizes) == 2 and validation.holdouts.hides_whole(axis[-1])):
             return None
-        is_dense = sum(sizes) * axis_length(data.shape, axis) <= _MAX_CELLS_PER_ENTRY * len(data)
-        if math.prod(sizes) > _MAX_SERIES or not is_dense or data.values.min() < 0:
+        fits = is_dense(sum(sizes) * axis_length(data.shape, axis), len(data))
+        if math.prod(sizes) > _MAX_SERIES or not fits or data.values.min() < 0:
             return None
         if np.count_nonzero(first := _means(validation.folds[0].known, axis)) < _MIN_SERIES:
             return None

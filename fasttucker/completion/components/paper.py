@@ -50,7 +50,7 @@ class PaperModel(Corrected):
 
         search.choices["rank"] = network.arguments["rank"]
         axes = directions_of(structure) if options.corrects else ()
-        return cls.tuned(validation, transform, [network], refit, axes, unbias=options.tune)
+        return cls.tuned(validation, transform, refit, axes, options.tune, network)
 
     def predict_alone(self, indices: np.ndarray) -> np.ndarray:
         """On torch's threads, as mapping back takes half as long as the model, which checks the

@@ -1,8 +1,9 @@
-"""What is kept of the Gibbs sampler: enough to predict, to take in new rows, and to draw from."""
+"""What is kept of the Gibbs sampler: enough to predict, and to take in new rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,6 @@ from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded, sum_of_products
 from fasttucker.training.gibbs import settle
 
-# Gauss-Seidel passes over rows that depend on each other: one a new row, as more rows may hold
-# longer gaps, within these limits.
-_PASSES = (32, 120)
-_MIN_KEPT = 0.75
-
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -26,22 +22,11 @@ class Hyperparameters:
     Attributes:
         priors: For each sample, each mode's prior, with its autoregressive terms.
         precision: Of the noise, which each entry's rows scale by the squares of their `weights`.
-        deviations: How single sweeps differed from the first few samples, which are means.
     """
 
     priors: tuple[dict[int, Prior], ...]
     precision: float
     weights: np.ndarray
-    deviations: np.ndarray
-
-    def with_rows(self, kept: np.ndarray | None, count: int) -> "Hyperparameters":
-        """For some or all of the rows, and then `count` new ones."""
-        weights, deviations = (
-            x if kept is None else x[kept] for x in (self.weights, self.deviations)
-        )
-        weights = appended(weights, np.ones(count, np.float32))
-        deviations = appended(deviations, np.zeros((count, deviations.shape[1]), deviations.dtype))
-        return Hyperparameters(self.priors, self.precision, weights, deviations)
 
 
 @dataclass(frozen=True)
@@ -63,96 +48,64 @@ class Posterior:
                 raise ValueError("a posterior's rows lie outside its table")
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
-        return sum_of_products(self._padded, self._places(indices))
-
-    def draws(self, indices: np.ndarray) -> np.ndarray:
-        """(n, draws): how far single sweeps' predictions lay from those of the sweeps around."""
-        if self.hyperparameters is None:
-            return np.zeros((len(indices), 0))
-        rank, places, found = self._rank(self.hyperparameters), self._places(indices), []
-        for first in range(0, self.hyperparameters.deviations.shape[1], rank):
-            mean, deviation = (
-                x[:, first : first + rank] for x in (self.table, self.hyperparameters.deviations)
-            )
-            ends = [sum_of_products(pad(table), places) for table in (mean + deviation, mean)]
-            found.append((ends[0] - ends[1]) * len(self.hyperparameters.priors))
-        return np.column_stack(found)
+        places = np.column_stack(list(map(np.take, self.rows, indices.T)))
+        return sum_of_products(self._padded, places)
 
     def folded_in(self, new: NewData, working: Observations) -> "Posterior":
         """The free rows are estimated again. If most rows stay, the table is only added to."""
-        places = tuple(x[rows] for x, rows in zip(self.rows, new.rows, strict=True))
-        every, is_free = np.concatenate(places), np.concatenate(new.free)
-        if (hyperparameters := self.hyperparameters) is None and is_free.any():
+        places = [x[rows] for x, rows in zip(self.rows, new.rows, strict=True)]
+        is_free = np.concatenate(new.free)
+        if not is_free.any():
+            return replace(self, rows=tuple(places))
+        if (old := self.hyperparameters) is None:
             raise ValueError(
                 "this model comes from a version 1 file, which lacks what new data needs; "
                 "it needs refitting"
             )
-        if hyperparameters is None or not is_free.any():
-            found = self.table[:0]
-        else:
-            found = self._estimated(hyperparameters, places, new, working)
-        kept = None
-        if len(every) - len(found) < _MIN_KEPT * len(self.table):
-            kept, every = every[~is_free], np.cumsum(~is_free, dtype=np.int32) - 1
-        table = appended(self.table if kept is None else self.table[kept], found)
+        found = self._estimated(old, places, new, working)
+        every = np.concatenate(places)
+        kept: Any = slice(None)
+        added = np.where(np.concatenate(new.rows) < 0, 1, old.weights[every])[is_free]
+        if len(every) - len(found) < 0.75 * len(self.table):
+            kept = every[~is_free]
+            every = np.cumsum(~is_free, dtype=np.int32) - 1
+        table = appended(self.table[kept], found)
         every[is_free] = np.arange(len(table) - len(found), len(table))
-        hyperparameters = hyperparameters and hyperparameters.with_rows(kept, len(found))
+        rows = np.split(every, np.cumsum(working.shape[:-1]))
         return Posterior(
-            tuple(np.split(every, np.cumsum(working.shape[:-1]))), table, hyperparameters
+            tuple(rows), table, replace(old, weights=appended(old.weights[kept], added))
         )
 
     def _estimated(
-        self,
-        hyperparameters: Hyperparameters,
-        places: tuple[np.ndarray, ...],
-        new: NewData,
-        working: Observations,
+        self, old: Hyperparameters, places: list[np.ndarray], new: NewData, working: Observations
     ) -> np.ndarray:
         """Each sample's free rows at their conditional means, given the rows that bear on them."""
-        parts = [
-            _around(new.free[mode], working.indices[:, mode], int(prior.lags[-1]))
-            for mode, prior in sorted(hyperparameters.priors[0].items())
-        ]
+        parts = list(map(_around, new.free, working.indices.T, old.priors[0].values()))
         own, fitted, free = (
             [x[part] for x, part in zip(tables, parts, strict=True)]
             for tables in (places, new.rows, new.free)
         )
         indices = working.indices - np.array([part.start for part in parts], np.int32)
         working = Observations(indices, working.values, tuple(map(len, own)), assume_unique=True)
-        every, is_free, count = (
-            np.concatenate(own),
-            np.concatenate(free),
-            len(hyperparameters.priors),
-        )
-        starts = np.cumsum([0, *working.shape])
+        every, rows, is_free = map(np.concatenate, (own, fitted, free))
+        count = len(old.priors)
         samples = self.table[every].reshape(len(every), count, -1).swapaxes(0, 1)
-        samples[:, : starts[1]] *= count
-        for mode, rows in enumerate(fitted):
-            priors = [by_mode[mode] for by_mode in hyperparameters.priors]
-            _start(samples[:, starts[mode] : starts[mode + 1]], np.flatnonzero(rows < 0), priors)
-        free_modes = {mode: mask for mode, mask in enumerate(free) if mask.any()}
-        linked = len(free_modes) > 1 or (is_free.sum() > 1 and free_modes.keys() & set(new.ordered))
-        noise = (
-            hyperparameters.precision,
-            np.where(is_free, np.float32(1), hyperparameters.weights[every]),
-        )
-        passes = int(np.clip(sum((rows < 0).sum() for rows in fitted), *_PASSES)) if linked else 1
-        samples = settle(samples, working, hyperparameters.priors, *noise, free_modes, passes)
-        samples[:, : starts[1]] /= count
+        samples[:, : len(own[0])] *= count
+        for mode, part in enumerate(np.split(samples, np.cumsum(working.shape[:-1]), axis=1)):
+            _start(part, np.flatnonzero(fitted[mode] < 0), [x[mode] for x in old.priors])
+        masks = {mode: mask for mode, mask in enumerate(free) if mask.any()}
+        # Rows that depend on each other take a Gauss-Seidel pass for each new one, as more rows may
+        # hold longer gaps.
+        linked = len(masks) > 1 or (is_free.sum() > 1 and masks.keys() & set(new.ordered))
+        passes = np.clip((rows < 0).sum(), 32, 120) if linked else 1
+        weights = np.where(rows < 0, 1, old.weights[every])
+        samples = settle(samples, working, old.priors, old.precision, weights, masks, passes)
+        samples[:, : len(own[0])] /= count
         return samples[:, is_free].swapaxes(0, 1).reshape(-1, self.table.shape[1])
 
     @cached_property
     def _padded(self) -> np.ndarray:
         return pad(self.table)
-
-    def _places(self, indices: np.ndarray) -> np.ndarray:
-        places = np.empty((len(indices), len(self.rows)), np.int32)
-        for mode, (rows, column) in enumerate(zip(self.rows, indices.T, strict=True)):
-            places[:, mode] = rows[column]
-        return places
-
-    def _rank(self, hyperparameters: Hyperparameters) -> int:
-        return int(self.table.shape[1]) // len(hyperparameters.priors)
 
 
 def pad(table: np.ndarray) -> np.ndarray:
@@ -161,10 +114,10 @@ def pad(table: np.ndarray) -> np.ndarray:
     return wide
 
 
-def _around(free: np.ndarray, named: np.ndarray, lag: int) -> slice:
+def _around(free: np.ndarray, named: np.ndarray, prior: Prior) -> slice:
     """The rows within a lag of the free ones, and those that their entries name."""
     at = np.flatnonzero(free)
-    rows = np.concatenate([named, at - lag, at + lag]).clip(0, len(free) - 1)
+    rows = np.concatenate([named, at - prior.lags[-1], at + prior.lags[-1]]).clip(0, len(free) - 1)
     return slice(int(rows.min()), int(rows.max()) + 1) if len(rows) else slice(0, 1)
 
 

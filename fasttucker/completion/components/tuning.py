@@ -22,12 +22,15 @@ from fasttucker.training.history import History
 from fasttucker.training.loop import Diverged
 from fasttucker.training.progress import reporter
 
-_RANKS = (2, 3, 5, 8, 12, 16, 24, 32, 48, 64)
-_RATES = (0.003, 0.01, 0.03, 0.1)
-# Penalties are in units of variance / entries, where they act as the same prior on any data.
-_PENALTIES = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0, 10_000.0)
-_NEIGHBORS = (1, 2, 5, 10, 20)
-_LENGTHS = (1, 3, 9)
+_LADDERS: dict[str, tuple[Any, ...]] = {
+    "transform": ("none", "sqrt", "log1p"),
+    # Penalties are in units of variance / entries, where they act as the same prior on any data.
+    "l2": (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0, 10_000.0),
+    "rank": (2, 3, 5, 8, 12, 16, 24, 32, 48, 64),
+    "neighbors": (1, 2, 5, 10, 20),
+    "lr": (0.003, 0.01, 0.03, 0.1),
+    "length": (1, 3, 9),
+}
 _LEAST_STEPS, _LEAST_EPOCHS = 3000, 20  # Of a trial of length 1.
 _LARGEST_CORE = 32**3
 # A trial's stages: the share of its learning rate and of its epochs, and by how much its loss may
@@ -98,24 +101,22 @@ class Tuning:
 
     def _open_ladders(self) -> dict[Any, Sequence[Any]]:
         """What the user has set is not searched."""
-        options, values = self._options, self._search.data.values
-        ladders: dict[Any, Sequence[Any]] = {}
-        if options.transform == "auto" and values.min() >= 0:
-            ladders["transform"] = ("none", "sqrt", "log1p")
-        if options.smoothness is None and not options.sparse:
-            ladders |= dict.fromkeys(self._structure.ordered, _PENALTIES)
-        if options.l2 is None:
-            ladders["l2"] = _PENALTIES
-        if options.rank is None:
-            cores = {r: math.prod(np.atleast_1d(self._ranks(r))) for r in _RANKS}
-            ladders["rank"] = [r for r in _RANKS if cores[r] <= _LARGEST_CORE]
-        if options.model == "tgl" and "neighbors" not in (options.model_options or {}):
-            ladders["neighbors"] = _NEIGHBORS
-        if options.lr is None:
-            ladders["lr"] = _RATES
-        if options.epochs is None:
-            ladders["length"] = _LENGTHS
-        return ladders
+        options = self._options
+        is_open: dict[Any, bool] = {
+            "transform": options.transform == "auto" and self._search.data.values.min() >= 0,
+            **dict.fromkeys(
+                self._structure.ordered, options.smoothness is None and not options.sparse
+            ),
+            "l2": options.l2 is None,
+            "rank": options.rank is None,
+            "neighbors": options.model == "tgl"
+            and "neighbors" not in (options.model_options or {}),
+            "lr": options.lr is None,
+            "length": options.epochs is None,
+        }
+        ranks = [x for x in _LADDERS["rank"] if np.prod(self._ranks(x)) <= _LARGEST_CORE]
+        ladders: dict[Any, Sequence[Any]] = {**_LADDERS, "rank": ranks}
+        return {name: ladders.get(name, ladders["l2"]) for name in filter(is_open.get, is_open)}
 
     def _ranks(self, rank: int) -> Any:
         """A Tucker mode has no use for more columns than rows."""
@@ -145,7 +146,7 @@ class Tuning:
         ladder, start = self._ladders[name], self._best_setting
         place, allowed = (
             ladder.index(start[name]),
-            _MOST_TRIALS - len(_LENGTHS) * (name != "length"),
+            _MOST_TRIALS - len(_LADDERS["length"]) * (name != "length"),
         )
         for values in (ladder[place + 1 :], ladder[:place][::-1]):
             for value in values if self._best_setting is start else ():
@@ -179,7 +180,9 @@ class Tuning:
                 "transform": trial.transform.name,
                 "lr": options.lr,
                 "l2": options.l2,
-                "smoothness": [(options.smoothness or {}).get(m, 0.0) for m in self._modes],
+                "smoothness": [
+                    (options.smoothness or {}).get(m, 0.0) for m in range(self._train.order)
+                ],
                 "epochs": len(trial.history.train_loss),
                 **errors,
                 "stopped": not is_whole,
@@ -190,10 +193,6 @@ class Tuning:
             history = self._best.history
             self._report(len(self._tried), history.train_loss[history.best_epoch], None)
         return trial.loss
-
-    @property
-    def _modes(self) -> range:
-        return range(self._train.order)
 
     def _untrained(self, setting: Setting) -> Trial:
         options, train = self._options, self._train
@@ -209,7 +208,9 @@ class Tuning:
         signed = self._search.data.values.min() < 0
         transform = paper_transform(train, self._structure.units, options, signed)
         unit = float(np.var(transform.forward(train).values)) / len(train)
-        smoothness = {mode: setting[mode] * unit for mode in self._modes if setting.get(mode)}
+        smoothness = {
+            mode: setting[mode] * unit for mode in range(train.order) if setting.get(mode)
+        }
         steps = math.ceil(len(train) / network.batch_size(len(train), options))
         epochs = max(_LEAST_EPOCHS, _LEAST_STEPS // steps) * setting.get("length", 1)
         options = replace(

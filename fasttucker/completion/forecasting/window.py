@@ -63,7 +63,7 @@ class Window:
         sign = -1 if backward else 1
         table = found[0][::sign]
         # What came before a repair or a meter's reset is moved to the present level.
-        for step, column, size in zip(*level_shifts(table, alone=False), strict=True):
+        for step, column, size in zip(*level_shifts(table, alone=bool(origin)), strict=True):
             table[:step, column] += size
         length -= skipped
         for settled in (length - unsettled, length):

@@ -8,13 +8,12 @@ import numpy as np
 import scipy
 
 from fasttucker.completion.analysis.gaps import ALONE, Queries
-from fasttucker.completion.analysis.series import Axis, other_modes, places
+from fasttucker.completion.analysis.series import Axis, axis_length, places
 from fasttucker.completion.analysis.variables import ranks_of
 from fasttucker.completion.validation.folds import Validation
 
 MAX_SERIES = 256
-_MAX_PAIRS, _LAGS = 40_000, (1, 2, 4, 8, 16, 32)
-_LASTING, _REACH = np.linspace(0, 1, 21), np.geomspace(0.02, 8, 14)
+_MAX_ERRORS = 160_000
 
 
 @dataclass(frozen=True)
@@ -36,34 +35,27 @@ class Dependence:
     @classmethod
     def of(cls, validation: Validation, ratios: np.ndarray) -> "Dependence":
         """From the held-out errors, each divided by its expected size."""
-        truth, structure = validation.truth, validation.structure
-        axis = structure.axis or (structure.records,)
-        count = int(
-            np.prod([truth.shape[mode] for mode in other_modes(truth.order, axis)], dtype=float)
-        )
+        truth = validation.truth
+        axis = validation.structure.axis or (validation.structure.records,)
+        count = math.prod(truth.shape) // axis_length(truth.shape, axis)
         steps, series = places(truth.indices, truth.shape, axis)
-        folds = np.repeat(
-            np.arange(len(validation.folds)), [len(x.valid) for x in validation.folds]
-        )
+        # Errors of different folds are set far apart in time.
+        turns = np.concatenate([np.full(len(x.valid), at) for at, x in enumerate(validation.folds)])
+        steps += turns * (steps.max() + 1000)
         widths = np.concatenate([gap_widths(fold.queries) for fold in validation.folds])
         found = []
         for alone in (0, ALONE):
-            at = np.flatnonzero(validation.kinds & ALONE == alone)[: 4 * _MAX_PAIRS]
+            at = np.flatnonzero(validation.kinds & ALONE == alone)[:_MAX_ERRORS]
+            at = at[np.lexsort((steps[at], series[at]))]
             scores = scipy.special.ndtri(ranks_of(ratios[at]) / (len(at) + 1))
-            timing = (
-                _in_time(scores, folds[at], series[at], steps[at], widths[at])
-                if structure.axis
-                else (0, 1)
-            )
-            moments = np.unique(steps[at] * len(validation.folds) + folds[at], return_inverse=True)[
-                1
-            ]
+            moments = np.unique(steps[at], return_inverse=True)[1]
+            timing = _in_time(scores, series[at], steps[at], widths[at])
             found.append((*timing, _across(scores, moments, series[at], count)))
         return cls(axis, *(np.array(x, np.float32) for x in zip(*found, strict=True)))
 
     def on(self, shape: tuple[int, ...]) -> "Dependence":
         """With other series, only their mean correlation is known."""
-        count = math.prod(shape[mode] for mode in other_modes(len(shape), self.axis))
+        count = math.prod(shape) // axis_length(shape, self.axis)
         if self.across.ndim == 1 or count == (size := self.across.shape[1]):
             return self
         shared = (self.across.sum(axis=(1, 2)) - size) / max(size * (size - 1), 1)
@@ -111,20 +103,18 @@ def gap_widths(queries: Queries) -> np.ndarray:
 
 
 def _in_time(
-    scores: np.ndarray, folds: np.ndarray, series: np.ndarray, steps: np.ndarray, widths: np.ndarray
+    scores: np.ndarray, series: np.ndarray, steps: np.ndarray, widths: np.ndarray
 ) -> tuple[float, float]:
-    order = np.lexsort((steps, series, folds))
-    pairs = np.concatenate([np.column_stack([order[:-lag], order[lag:]]) for lag in _LAGS])
-    one, other = pairs[:: 1 + len(pairs) // (8 * _MAX_PAIRS)].T
-    apart = (steps[other] - steps[one]) / widths[one]
-    near = (series[one] == series[other]) & (folds[one] == folds[other]) & (apart < 1)
+    """The errors come sorted by series and step."""
+    one = np.arange(len(scores))
+    other = (one + 2 ** np.arange(6)[:, None]) % max(len(scores), 1)
+    apart = (steps[other] - steps) / widths
+    near = (series == series[other]) & (apart > 0) & (apart < 1)
     bins = (np.sqrt(apart[near]) * 12).astype(int)
     counts = np.bincount(bins) + 1e-9
-    products, apart = (
-        np.bincount(bins, x[near]) / counts for x in (scores[one] * scores[other], apart)
-    )
+    products, apart = (np.bincount(bins, x[near]) / counts for x in (scores * scores[other], apart))
     return min(
-        itertools.product(_LASTING, _REACH),
+        itertools.product(np.linspace(0, 1, 21), np.geomspace(0.02, 8, 14)),
         key=lambda x: (counts * (products - x[0] * np.exp(-apart / x[1])) ** 2).sum(),
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasttucker.completion.analysis.gaps import EMPTY, END, KINDS, LONG, Queries
+from fasttucker.completion.analysis.gaps import DEPTHS, EMPTY, END, KINDS, LONG, Queries
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import Structure
 from fasttucker.completion.analysis.transforms import extremes
@@ -19,7 +19,7 @@ _SHARE, _LATER_SHARE, _MAX_ENTRIES = 0.1, 0.14, 100_000
 # Small data is held out several times over, to reach about this many entries and long runs.
 _FULL_SIZE = 250_000
 _WANTED_ENTRIES, _WANTED_RUNS = 2000, 200
-_DEPTHS, _MAX_RELEVANCE = 12, 12.0
+_MAX_RELEVANCE = 12.0
 
 
 class Fold(NamedTuple):
@@ -74,10 +74,7 @@ class Validation:
         most = self.options.budget.most_folds
         return max(2, most * _FULL_SIZE // len(self.holdouts.known.data))
 
-    def with_folds(self, count: int, ready: "Validation | None" = None) -> "Validation":
-        """With more folds. Those of `ready` serve, if it is of the same values."""
-        if ready and ready.holdouts is self.holdouts:
-            return ready
+    def with_folds(self, count: int) -> "Validation":
         more = [self._fold(turn) for turn in range(len(self.folds), count)]
         if not more:
             return self
@@ -134,7 +131,7 @@ class Validation:
         in depth."""
         if self._real is None:
             return np.ones(len(self.truth))
-        real = self._real[0].reshape(KINDS, _DEPTHS)
+        real = self._real[0].reshape(KINDS, DEPTHS)
         strata = self._strata
         held = np.bincount(strata, minlength=real.size).reshape(real.shape) / len(strata)
         ratios = np.minimum(real / (held + 1e-12), _MAX_RELEVANCE) + 1e-12
@@ -214,8 +211,8 @@ class Validation:
             return None
         cells, total = self.holdouts.real_gaps
         queries, each = Queries(cells, known, self.holdouts.gaps), total / max(len(cells), 1)
-        strata = each * np.bincount(_strata(queries), minlength=KINDS * _DEPTHS)
-        strata[(EMPTY + LONG + 1) * _DEPTHS - 1] += self.holdouts.empty_cells
+        strata = each * np.bincount(_strata(queries), minlength=KINDS * DEPTHS)
+        strata[(EMPTY + LONG + 1) * DEPTHS - 1] += self.holdouts.empty_cells
         if not strata.any():
             strata[0] = 1
         by_variable = variables.counts(cells) + (self.holdouts.empty_cells > total or not total)
@@ -241,4 +238,4 @@ class Validation:
 
 
 def _strata(queries: Queries) -> np.ndarray:
-    return queries.kinds.astype(np.intp) * _DEPTHS + queries.depth
+    return queries.kinds.astype(np.intp) * DEPTHS + queries.depth

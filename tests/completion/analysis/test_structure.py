@@ -5,8 +5,6 @@ import pandas as pd
 import pytest
 
 import fasttucker as ft
-from fasttucker.completion.analysis.lags import choose_lags
-from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import survey
 from fasttucker.completion.options import Options
 from fasttucker.data import synthetic
@@ -43,7 +41,7 @@ def test_growth_over_time_is_not_mixed_units():
 
 def test_the_day_and_the_week_are_found():
     data = hide(entries(synthetic.traffic(zones=8, days=140)), 0.3)[0]
-    assert choose_lags(SeriesIndex(data, {}), 2) == (1, 2, 24, 168)
+    assert fitted(data, "bayes", effort="fast", rank=2).report["lags"]["2"] == [1, 2, 24, 168]
 
 
 def test_multiplicative_noise_gets_a_log_whose_bias_is_undone():

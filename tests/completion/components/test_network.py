@@ -21,7 +21,7 @@ TRAIN, TEST = entries(seasonal()).split(0.25, 0.75)
 @pytest.fixture
 def short_trials(monkeypatch):
     monkeypatch.setattr(tuning, "_LEAST_STEPS", 200)
-    monkeypatch.setattr(tuning, "_RANKS", (3,))
+    monkeypatch.setitem(tuning._LADDERS, "rank", (3,))
 
 
 @pytest.mark.usefixtures("short_trials")
@@ -48,7 +48,7 @@ def test_only_open_settings_are_searched(model):
 
 
 def test_the_search_finds_the_rank_that_the_data_needs(monkeypatch):
-    monkeypatch.setattr(tuning, "_RANKS", (3, 10))
+    monkeypatch.setitem(tuning._LADDERS, "rank", (3, 10))
     rng = np.random.default_rng(0)
     array = np.einsum("ir,jr,kr->ijk", *rng.random((3, 12, 8)) ** 2)
     options = {"lr": 0.03, "l2": 0.0, "epochs": 100, "transform": "none", "unordered": (0, 1, 2)}
