@@ -18,13 +18,15 @@ except ImportError:
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_OBSERVED, _MODEL = "#333333", "#d55e00"
+_OBSERVED = "#333333"
+_MODEL = "#d55e00"
 _SHOWN_STEPS = 200
 
 
 def learning_curve(completer: Completer, ax: "Axes | None" = None) -> Figure:
     """The loss by epoch, or by sweep of the sampler."""
-    ax, history = _axes(ax), completer.history
+    ax = _axes(ax)
+    history = completer.history
     curves = {"training": history.train_loss, "validation": history.valid_loss}
     for (name, losses), colour in zip(curves.items(), (_OBSERVED, _MODEL), strict=True):
         if losses:
@@ -41,7 +43,8 @@ def learning_curve(completer: Completer, ax: "Axes | None" = None) -> Figure:
 
 def held_out(completer: Completer, ax: "Axes | None" = None) -> Figure:
     """Predicted against actual, for entries that the model had not seen."""
-    ax, (actual, predicted) = _axes(ax), completer.held_out
+    ax = _axes(ax)
+    actual, predicted = completer.held_out
     ax.scatter(actual, predicted, s=6, alpha=0.4, color=_MODEL, linewidths=0)
     ends = [min(actual.min(), predicted.min()), max(actual.max(), predicted.max())]
     ax.plot(ends, ends, color=_OBSERVED, linewidth=0.8)
@@ -64,7 +67,8 @@ def series(
 
     `where` gives a label for each mode but time, such as {"station": "north"}.
     """
-    ax, known = _axes(ax), completer.open(data).data
+    ax = _axes(ax)
+    known = completer.open(data).data
     ordered = known.time_modes or completer.report["interpolation_axis"] or range(known.order)
     along = max(ordered, key=known.shape.__getitem__)
     others = [mode for mode in range(known.order) if mode != along]
@@ -73,12 +77,14 @@ def series(
     observed = np.full(known.shape[along], np.nan)
     observed[known.indices[own, along]] = known.values[own]
     window = _busiest_window(np.isnan(observed), steps)
-    observed, gaps = observed[window], np.isnan(observed[window])
+    gaps = np.isnan(observed[window])
+    observed = observed[window]
     cells = np.insert(np.tile(rows, (gaps.sum(), 1)), along, window[gaps], axis=1)
     fill = completer.fill(known, cells, level, False)
     values, low, high = np.tile(observed, (3, 1))
     assert fill.interval is not None
-    values[gaps], (low[gaps], high[gaps]) = fill.values, fill.interval
+    values[gaps] = fill.values
+    low[gaps], high[gaps] = fill.interval
 
     axis = known.axes[along]
     x = window if axis.kind == "text" else axis.labels[window]

@@ -87,7 +87,9 @@ def life(folder: Path) -> None:
         "Forecasts, to refit", "To the last day", "Covered", "Mean update, CPU s",
     )  # fmt: skip
     for name in SETS:
-        run = functools.partial(live, masks.matrix(name, 24 * 340)[:, :12], (30, 100, 300))
+        run = functools.partial(
+            live, masks.matrix(name, 24 * (FITTED + 300 + SCORED))[:, :12], (30, 100, 300)
+        )
         for age, row in cases.remembered(folder, f"life-{name}", run).items():
             print_row(
                 name, age, *(f"{x:.0%}" if at in (2, 5) else f"{x:.2f}" for at, x in enumerate(row))

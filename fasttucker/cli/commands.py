@@ -22,7 +22,8 @@ def with_flags(text: str) -> str:
     keywords = {name for run in commands if run for name in inspect.signature(run).parameters}
 
     def flag(found: re.Match[str]) -> str:
-        name, setting = found[1].replace("_", "-"), found[2]
+        name = found[1].replace("_", "-")
+        setting = found[2]
         if found[1] not in keywords:
             return found[0]
         if setting == "False":

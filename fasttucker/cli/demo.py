@@ -7,7 +7,8 @@ from typing import Any
 
 import fasttucker as ft
 
-_OBSERVED, _SPLIT_SEED = 0.1, 42
+_OBSERVED = 0.1
+_SPLIT_SEED = 42
 
 
 def demo(plot: Path | None, json: bool) -> None:
@@ -28,7 +29,8 @@ def demo(plot: Path | None, json: bool) -> None:
             run_trial, (ft.Completer("kabin", lr=0.01, progress=False), *parts)
         )
         auto = ft.Completer("auto")
-        first, last = run_trial(auto, *parts), run_trial(ft.Completer("interpolate"), *parts)
+        first = run_trial(auto, *parts)
+        last = run_trial(ft.Completer("interpolate"), *parts)
         trials = [first, kabin.get(), last]
     draw(plot, auto, parts[0])
     show_trials(trials, data, parts[1], "random", json)

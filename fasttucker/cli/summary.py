@@ -9,7 +9,8 @@ from typing import Any
 
 from fasttucker.cli.commands import with_flags
 
-_SHOWN_VARIABLES, _SHOWN_SUSPECTS = 12, 3
+_SHOWN_VARIABLES = 12
+_SHOWN_SUSPECTS = 3
 Report = dict[str, Any]
 Table = list[list[str]]  # The first row is the header.
 
@@ -120,7 +121,8 @@ def _suspects(report: Report) -> Iterator[str]:
 
 
 def _comparison(results: list[Report]) -> Table:
-    keys, rows = ("mae", "rmse", "mre", "nre"), []
+    keys = "mae", "rmse", "mre", "nre"
+    rows = []
     for result in results:
         rows.append(
             [result["model"], *(_figure(result[k]) for k in keys), f"{result['seconds']:.1f}"]

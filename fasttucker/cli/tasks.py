@@ -24,7 +24,8 @@ def impute(
     interval: float | None, marks: bool, samples: int | None, model_file: Path | None,
     features: list[str] | None, **settings: Any,
 ) -> None:  # fmt: skip
-    layout, extent = take_settings(ReadOptions, settings), take_settings(Extent, settings)
+    layout = take_settings(ReadOptions, settings)
+    extent = take_settings(Extent, settings)
     check_level("--interval", interval)
     outputs = [output]
     if samples is not None:

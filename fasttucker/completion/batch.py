@@ -31,7 +31,7 @@ class Batch:
     data: Observations
     moved: tuple[np.ndarray | None, ...]
     fitted_rows: tuple[np.ndarray, ...]
-    meanings: VariableTypes
+    types: VariableTypes
     removed: np.ndarray
     shifts: Interventions
     outliers: Interventions
@@ -49,8 +49,8 @@ class Batch:
         rows = tuple(np.full(size, -1) for size in data.shape)
         for own, places, size in zip(rows, moved, fitted.shape, strict=True):
             own[slice(size) if places is None else places] = np.arange(size)
-        meanings = RowMap(rows).meanings(fitted.meanings)
-        return cls(fitted, data, moved, rows, meanings, data.indices[:0], shifts, outliers)
+        types = RowMap(rows).types(fitted.types)
+        return cls(fitted, data, moved, rows, types, data.indices[:0], shifts, outliers)
 
     @classmethod
     def empty(cls, fitted: Predictor, shape: tuple[int, ...]) -> "Batch":

@@ -70,21 +70,21 @@ def _fit(
 ) -> tuple[Predictor, FitRecord]:
     structure = _best_structure(data, options)
     known = SeriesIndex(data, structure.positions)
-    meanings = infer_types(known, structure.variables, structure.axis, options)
-    expected = outlier_candidates(data, meanings) if options.is_robust else np.full(1, np.nan)
+    types = infer_types(known, structure.variables, structure.axis, options)
+    expected = outlier_candidates(data, types) if options.is_robust else np.full(1, np.nan)
     is_plain = np.isnan(expected)
     trusted = known if is_plain.all() else SeriesIndex(data.take(is_plain), known.positions)
     first = _validation(trusted, structure, options, wanted)
     structure = first.structure
-    channels = [_search(data, first, meanings, 0, options, progress)]
+    channels = [_search(data, first, types, 0, options, progress)]
     validation = channels[0].search.validation
-    if meanings.is_coded:
+    if types.is_coded:
         validation = first.with_folds(len(validation.folds))
-    for channel in range(1, meanings.channels):
-        channels.append(_search(data, validation, meanings, channel, options, progress))
+    for channel in range(1, types.channels):
+        channels.append(_search(data, validation, types, channel, options, progress))
     # A paper's model only keeps its entries if its predictions look at them.
     keeps = options.model not in NETWORKS or options.corrects or validation.holdouts.has_long_gaps
-    keeps |= "cumulative" in meanings.kinds
+    keeps |= "cumulative" in types.kinds
 
     expected = confirmed_outliers(known, structure.axis, expected, partial(_trial, channels[0]))
     at = np.flatnonzero(~np.isnan(expected))
@@ -93,25 +93,26 @@ def _fit(
         known = SeriesIndex(data.take(np.isnan(expected)), known.positions)
     blends = []
     for channel, (search, mixture, names) in enumerate(channels):
-        own = meanings.channel(known, channel)
+        own = types.channel(known, channel)
         components = {name: search.candidates[name].final(own) for name in names}
         blends.append(Blend(components, mixture, own if keeps else None))
 
     truth = validation.truth
     fills = [x.mixture.combine(truth.indices, validation.kinds, x.search.answers) for x in channels]
-    meanings = meanings.with_dry_spells(truth, fills[0])
-    predicted = meanings.decode(truth.indices, fills)
-    errors, asked = meanings.errors(truth, predicted), _answered(channels[0], validation, keeps)
+    types = types.with_dry_spells(truth, fills[0])
+    predicted = types.decode(truth.indices, fills)
+    errors = types.errors(truth, predicted)
+    asked = _answered(channels[0], validation, keeps)
     least, greatest = extremes(known.data, structure.variables)
     spans = np.where(greatest > least, greatest - least, np.abs(greatest) + (greatest == 0))
     calibration, ratios = calibrate(validation, asked, predicted, errors, spans)
     if options.metric == "mae":
         by_fold = zip(asked, validation.split(predicted), strict=True)
         shifts = np.hstack([calibration.offsets(x, own, MIDDLE + 0 * own) for x, own in by_fold])
-        predicted = meanings.medians(truth.indices, predicted, predicted + shifts.mean(axis=0))
+        predicted = types.medians(truth.indices, predicted, predicted + shifts.mean(axis=0))
     lag = max((x for lags in channels[0].search.choices["lags"].values() for x in lags), default=0)
     predictor = Predictor(
-        data.shape, tuple(blends), meanings, known if keeps else None, validation.holdouts.gaps,
+        data.shape, tuple(blends), types, known if keeps else None, validation.holdouts.gaps,
         Metadata.of(data, structure, dict(options.features or {}), lag), calibration,
         Dependence.of(validation, ratios), options.metric == "mae", Interventions.none(data.order),
         outliers,
@@ -125,10 +126,8 @@ def _best_structure(data: Observations, options: Options) -> Structure:
     if len(structures) == 1:
         return structures[0]
     plain = Options("interpolate", seed=options.seed)
-    shared, errors = (
-        _validation(SeriesIndex(data, structures[0].positions), structures[0], plain, None, 1),
-        [],
-    )
+    shared = _validation(SeriesIndex(data, structures[0].positions), structures[0], plain, None, 1)
+    errors = []
     for structure in structures:
         search = Search(data, replace(shared, structure=structure), plain, False)
         # Scales that had seen the hidden entries would flatter a structure with many variables.
@@ -158,16 +157,14 @@ def _validation(
 
 
 def _search(
-    data: Observations, validation: Validation, meanings: VariableTypes, channel: int,
+    data: Observations, validation: Validation, types: VariableTypes, channel: int,
     options: Options, progress: bool | Report | None,
 ) -> _Channel:  # fmt: skip
     """Tune and weigh the model's components on one channel. Later ones get the least effort."""
     wanted = len(validation.folds)
-    if meanings.is_coded:
-        data = data.with_values(meanings.encode(data, channel))
-        validation = validation.with_values(
-            meanings.encode(validation.holdouts.known.data, channel)
-        )
+    if types.is_coded:
+        data = data.with_values(types.encode(data, channel))
+        validation = validation.with_values(types.encode(validation.holdouts.known.data, channel))
     search = Search(
         data, validation, replace(options, effort="fast") if channel else options, progress
     )
@@ -188,7 +185,8 @@ def _search(
 
 def _trial(channel: _Channel, indices: np.ndarray) -> np.ndarray:
     """What the blend predicts from the first fold's entries."""
-    search, fold = channel.search, channel.search.validation.folds[0]
+    search = channel.search
+    fold = channel.search.validation.folds[0]
     components = {name: search.candidates[name].in_fold(0, fold) for name in channel.names}
     return Blend(components, channel.mixture, fold.known).predict(
         Queries(indices, fold.known, fold.queries.gaps)

@@ -26,10 +26,13 @@ from fasttucker.completion.validation.folds import Validation
 from fasttucker.completion.validation.scores import Scores, independent
 from fasttucker.data.observations import Observations
 
-_BINS, _MIN_BIN_ENTRIES = 10, 70
+_BINS = 10
+_MIN_BIN_ENTRIES = 70
 # Independent errors that a band, and that a family, needs for quantiles of its own.
-_MIN_BAND, _MIN_FAMILY = 150, 4
-_CROSS_FITS, _MAX_ENTRIES = 4, 120_000
+_MIN_BAND = 150
+_MIN_FAMILY = 4
+_CROSS_FITS = 4
+_MAX_ENTRIES = 120_000
 
 
 # A row's entries are counted up to this many, which one byte holds.
@@ -99,16 +102,15 @@ class Calibration:
         sizes = self.unit[rows] * np.exp(
             self.log_size.predict(_columns(queries.indices, rows, features, self.edges))
         )
-        groups, found = (
-            self.groups[queries.kinds, _bins(self.bands, rows, predicted)],
-            np.empty(levels.shape),
-        )
+        groups = self.groups[queries.kinds, _bins(self.bands, rows, predicted)]
+        found = np.empty(levels.shape)
         for group in np.unique(groups):
             found[..., groups == group] = self.scores[group].at(levels[..., groups == group])
         return sizes * found
 
     def on(self, new: NewData, row_counts: tuple[np.ndarray, ...]) -> "Calibration":
-        mode, effects = self.variables.mode, list(self.log_size.effects)
+        mode = self.variables.mode
+        effects = list(self.log_size.effects)
         for at in range(len(row_counts)):
             effects[at] = new.take(at, effects[at], new=0) if len(effects[at]) else effects[at]
         return replace(
@@ -137,16 +139,16 @@ def calibrate(
 ) -> tuple[Calibration, np.ndarray]:
     """Learn sizes and quantiles from the held-out `errors`, and return those in units of their size
     too. `asked` has each fold's queries with their answers, and `spans` each variable's range."""
-    variables, truth, data = (
-        validation.structure.variables,
-        validation.truth,
-        validation.holdouts.known.data,
-    )
-    rows, counts = variables.of(truth.indices), variables.counts(truth.indices)
+    variables = validation.structure.variables
+    truth = validation.truth
+    data = validation.holdouts.known.data
+    rows = variables.of(truth.indices)
+    counts = variables.counts(truth.indices)
     # A variable's typical error, with one entry's worth of the others' relative to their spread.
     sums = variables.means(truth.indices, np.abs(errors)) * counts
     units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1)
-    units, row_counts = np.maximum(units, 1e-16 * spans), count_rows(data)
+    units = np.maximum(units, 1e-16 * spans)
+    row_counts = count_rows(data)
     names = ["long", "level", *["disagreement"] * (len(asked[0].answers) > 1)]
     names += ["depth", "swing", "roughness"] if asked[0].in_time else ["thinnest"]
     # A held-out entry is itself one of its rows' entries.
@@ -167,7 +169,8 @@ def calibrate(
     )
     every = _columns(truth.indices, rows, features, edges)
     columns = every[kept]
-    relative, runs = (errors / units[rows])[kept], runs[kept]
+    relative = (errors / units[rows])[kept]
+    runs = runs[kept]
     logs = np.log(np.abs(relative) + 0.1)
     sizes = [*data.shape, *(x.shape[1] + 1 for x in edges.values())]
     # Each error is scored by a size model that saw neither it nor the rest of its run.
@@ -177,7 +180,8 @@ def calibrate(
     if "depth" in edges:
         at = data.order + names.index("depth")
         _make_rising(log_size.effects[at], np.bincount(columns[:, at], minlength=sizes[at]))
-    ratios, band = relative / np.exp(fitted), _bins(bands, rows, predicted)[kept]
+    ratios = relative / np.exp(fitted)
+    band = _bins(bands, rows, predicted)[kept]
     groups, scores = _scores(
         ratios, runs, validation.kinds[kept], band, validation.importance[kept]
     )
@@ -189,7 +193,8 @@ def _scores(
     ratios: np.ndarray, runs: np.ndarray, kinds: np.ndarray, band: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, tuple[Scores, ...]]:
     """Each family and band gets the narrowest group of errors that is large enough."""
-    families, scores = FAMILY_OF_KIND[kinds], []
+    families = FAMILY_OF_KIND[kinds]
+    scores = []
     groups = np.zeros((len(FAMILIES), 5), np.int32)
 
     def add(part: np.ndarray, least: float, otherwise: int) -> int:

@@ -138,10 +138,8 @@ class LabelledModel:
         with naming(path):
             try:
                 state = read_model(path)
-                predictor, axes = (
-                    Predictor.restore(state["predictor"], device),
-                    tuple(map(Axis.from_state, state["axes"])),
-                )
+                predictor = Predictor.restore(state["predictor"], device)
+                axes = tuple(map(Axis.from_state, state["axes"]))
                 predictor.check()
                 model = cls(
                     predictor,
@@ -182,7 +180,7 @@ def _refitted(
     """A fit to all the readings, with the same roles for the modes."""
     assert predictor.known is not None
     readings = Batch.empty(predictor, predictor.shape).readings(0, max(predictor.shape))
-    mode = predictor.meanings.variables.mode
+    mode = predictor.types.variables.mode
     data = Labelled(readings.indices, readings.values, axes, schema, mode, assume_unique=True)
     hints = with_hints(
         replace(options, features=None, time=options.time or predictor.gaps.axis), data

@@ -28,7 +28,8 @@ def with_hints(options: Options, data: Labelled) -> Options:
         variable_mode = data.variable_mode
     if variable_mode is None and set(map(str, names)) - {data.value}:
         variable_mode = _mode_with(data, names, settled)
-    ordered, unordered = list(options.ordered), list(options.unordered)
+    ordered = list(options.ordered)
+    unordered = list(options.unordered)
     positions = dict(options.positions)
     for mode, axis in enumerate(data.axes):
         if mode in (*options.unordered, variable_mode):

@@ -42,7 +42,7 @@ class RowMap:
         weights = {name: self.take(mode, shares, 1) for name, shares in fitted.weights.items()}
         return Mixture(weights, self.variables(fitted.variables), fitted.stand_in)
 
-    def meanings(self, fitted: VariableTypes) -> VariableTypes:
+    def types(self, fitted: VariableTypes) -> VariableTypes:
         """A new variable is of the kind that all the others are."""
         mode = fitted.variables.mode
         rows = [0] if mode is None else self.rows[mode].tolist()
@@ -79,7 +79,8 @@ class NewData(RowMap):
 
     def transform(self, fitted: Transform) -> Transform:
         """The same transform, with room for the new values and a scale for each new variable."""
-        variables, data = self.variables(fitted.variables), self.recent
+        variables = self.variables(fitted.variables)
+        data = self.recent
         tables: dict[str, Any] = {}
         for name in ("bent", "centre", "scale", "low", "high"):
             table = getattr(fitted, name)
@@ -98,8 +99,10 @@ class NewData(RowMap):
         ):
             return transform
         # A short record is not the climate, so match it to the others' over the same stretch.
-        working, rows = transform.forward(data).values, variables.of(data.indices)
-        others, counts = working[~is_new[rows]], variables.counts(data.indices) * is_new
+        working = transform.forward(data).values
+        rows = variables.of(data.indices)
+        others = working[~is_new[rows]]
+        counts = variables.counts(data.indices) * is_new
         level, spread = (others.mean(), others.std() + 0.05) if len(others) else (0.0, 1.0)
         means = variables.means(data.indices, working)
         squares = variables.means(data.indices, (working - means[rows]) ** 2)

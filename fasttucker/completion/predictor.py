@@ -33,7 +33,7 @@ _CURVE_CELLS = 1_500_000
 
 @dataclass(frozen=True)
 class Predictor:
-    """There is a blend for each channel of the `meanings`. `known` is None when no prediction
+    """There is a blend for each channel of the `types`. `known` is None when no prediction
     looks at the observed entries. With `median`, fills aim at it and not at the mean.
 
     The level `shifts` have been taken out of the entries in `known`, and the `outliers` are not
@@ -43,7 +43,7 @@ class Predictor:
 
     shape: tuple[int, ...]
     blends: tuple[Blend, ...]
-    meanings: VariableTypes
+    types: VariableTypes
     known: SeriesIndex | None
     gaps: Gaps
     metadata: Metadata
@@ -67,7 +67,7 @@ class Predictor:
         indices = as_indices(indices, len(self.shape))
         if self._is_bare and not ahead and indices.dtype in (np.int32, np.int64):
             (component,) = self.blends[0].components.values()
-            return self.meanings.allowed(indices, component.predict_alone(indices))  # type: ignore[attr-defined]
+            return self.types.allowed(indices, component.predict_alone(indices))  # type: ignore[attr-defined]
         return self.estimate(indices, np.zeros((0, 1)), ahead)[0]
 
     def interval(self, indices: Any, level: float = 0.9) -> Sequence[np.ndarray]:
@@ -86,12 +86,14 @@ class Predictor:
         self, indices: Any, levels: np.ndarray, ahead: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """The predictions, and the values at the (k, n or 1) signed levels; see `Scores.at`."""
-        indices, limits = as_indices(indices, len(self.shape)), list(self.shape)
+        indices = as_indices(indices, len(self.shape))
+        limits = list(self.shape)
         if ahead and self.gaps.axis:
             limits[self.gaps.axis[0]] = 2**31 - 1
         check_range(indices, limits)
         levels = np.broadcast_to(levels, (len(levels), len(indices)))
-        predicted, ends = np.empty(len(indices)), np.empty(levels.shape)
+        predicted = np.empty(len(indices))
+        ends = np.empty(levels.shape)
         for start in range(0, len(indices), _CHUNK):
             part = slice(start, start + _CHUNK)
             asked = indices[part].astype(np.int32, copy=False)
@@ -104,7 +106,7 @@ class Predictor:
         bare = decode(cls, state, blends=())
         blends = []
         for channel, blend in enumerate(state["blends"]):
-            known = bare.known and bare.meanings.channel(bare.known, channel)
+            known = bare.known and bare.types.channel(bare.known, channel)
             components = {
                 name: decode(component_class(name), part, known=known)
                 for name, part in blend["components"].items()
@@ -139,14 +141,14 @@ class Predictor:
         corners = np.array([np.zeros(len(self.shape)), np.subtract(self.shape, 1)], np.int32)
         with np.errstate(all="ignore"):
             queries = Queries(corners, self.known, self.gaps)
-            predicted = self.meanings.decode(corners, [x.predict(queries) for x in self.blends])
+            predicted = self.types.decode(corners, [x.predict(queries) for x in self.blends])
             if not np.isfinite(self.calibration.offsets(queries, predicted, np.eye(2) - 0.5)).all():
                 raise ValueError("its predictions are not finite")
 
     def _estimate(self, indices: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         predicted, ends = self._cell_by_cell(indices, levels)
         axis = self.gaps.axis
-        if self.known and len(at := self.meanings.of_kind(indices, "cumulative")):
+        if self.known and len(at := self.types.of_kind(indices, "cumulative")):
             at = at[self.known.along(axis).find(indices[at]) >= 0]
 
             def levelled(cells: np.ndarray) -> np.ndarray:
@@ -156,9 +158,9 @@ class Predictor:
             shifts = self.shifts.total(indices[at], self.shape, axis)
             fills, least, greatest = np.add(rising(self.known, axis, indices[at], levelled), shifts)
             ends[:, at] = np.clip(ends[:, at] + fills - predicted[at], least, greatest)
-            predicted[at] = self.meanings.allowed(indices[at], fills)
+            predicted[at] = self.types.allowed(indices[at], fills)
         for row in ends:
-            self.meanings.allowed(indices, row, wrap=False)
+            self.types.allowed(indices, row, wrap=False)
         return predicted, ends
 
     def _cell_by_cell(
@@ -181,17 +183,17 @@ class Predictor:
             )
             values[:] = self._constant_runs.held(queries.indices, ahead, values)
         values += shifts
-        predicted = self.meanings.decode(indices, channels)
+        predicted = self.types.decode(indices, channels)
         if len(levels) and queries.answers:
             own = offsets
             offsets = self.calibration.offsets(queries, predicted - shifts, levels)
-            own[:, self.meanings.of_kind(indices, "angle", "category")] = np.nan
+            own[:, self.types.of_kind(indices, "angle", "category")] = np.nan
             if self.known is None:  # A forecast only knows how well it extends the model's curves.
                 own = np.copysign(np.hypot(own, offsets), levels)
             offsets = np.where(np.isnan(own), offsets, own)
         ends = predicted + offsets
         if self.median:
-            return self.meanings.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
+            return self.types.medians(indices, predicted, ends[-2:].mean(axis=0)), ends[:-2]
         return predicted, ends
 
     def _channel(
@@ -209,7 +211,7 @@ class Predictor:
             if len(at := np.flatnonzero(np.isnan(predicted) & specialist.claims(indices))):
                 predicted[at], offsets[:, at] = specialist.estimate(indices[at], levels[:, at])
         # The blend would first smooth the whole record, which a plain forecast has no use for.
-        if np.isnan(predicted).any() or self.meanings.is_coded or not self.known:
+        if np.isnan(predicted).any() or self.types.is_coded or not self.known:
             predicted = np.where(
                 np.isnan(predicted), self.blends[channel].predict(queries), predicted
             )
@@ -234,7 +236,7 @@ class Predictor:
                 origin = self.origin if kind == "given" else None
                 window = known and Window.of(known, axis, span, kind == "backward", origin)
                 self._forecasts[key] = window and Forecast(
-                    window, self.meanings.variables, self.median, self.forecasters.get(key)
+                    window, self.types.variables, self.median, self.forecasters.get(key)
                 )
             if forecast := self._forecasts[key]:
                 self.forecasters[key] = forecast.forecasters
@@ -243,14 +245,14 @@ class Predictor:
     @cached_property
     def _constant_runs(self) -> ConstantRuns | None:
         if self.known and self.follows_series:
-            return ConstantRuns(self.known, self.gaps.axis, self.meanings)
+            return ConstantRuns(self.known, self.gaps.axis, self.types)
         return None
 
     @cached_property
     def _is_bare(self) -> bool:
         """Whether it is a paper's model whose output only needs mapping back, which is faster."""
         is_full = self.metadata.span == (0, axis_length(self.shape, self.gaps.axis) - 1)
-        is_plain = not (self.known or self.meanings.is_coded or self.median)
+        is_plain = not (self.known or self.types.is_coded or self.median)
         return is_full and is_plain and self.model is not None
 
     @cached_property
@@ -262,7 +264,7 @@ class Predictor:
         found = list(self.metadata.sparse_rows(self.calibration.row_counts))
         return [
             [
-                ColdStart(x.known, *rows, self.meanings.variables, partial(fill, at))
+                ColdStart(x.known, *rows, self.types.variables, partial(fill, at))
                 for rows in found
                 if x.known
             ]
@@ -276,7 +278,8 @@ class Predictor:
 
     def _curves(self, channel: int, backward: bool) -> tuple[SeriesIndex | None, tuple[int, int]]:
         """The model's own values near one end of the record, for want of the entries."""
-        axis, (first, last) = self.gaps.axis, self.metadata.span
+        axis = self.gaps.axis
+        first, last = self.metadata.span
         sizes = [1 if mode in axis else size for mode, size in enumerate(self.shape)]
         if (length := min(last - first + 1, _CURVE_CELLS // math.prod(sizes))) < 8:
             return None, (first, last)

@@ -44,7 +44,7 @@ def recalibrated(
     trial = reindex(batch, window)
     readings = truth.values + predictor.shifts.total(truth.indices, truth.shape, axis)
     is_plain = np.ones(len(cells))
-    is_plain[predictor.meanings.of_kind(cells, "angle", "category")] = 0
+    is_plain[predictor.types.of_kind(cells, "angle", "category")] = 0
 
     low, high = trial.interval(cells)
     if options.model in ("auto", "interpolate"):
@@ -67,7 +67,7 @@ def recalibrated(
 
     # As in adaptive conformal inference: wider after more misses than a tenth, and else narrower.
     misses = (((readings < low) | (readings > high)) - 0.1) * is_plain
-    variables = predictor.meanings.variables
+    variables = predictor.types.variables
     counts = variables.counts(cells)
     shared = misses.sum() / (len(misses) + _INERTIA)
     own = variables.means(cells, misses - shared) * counts / (counts + _INERTIA)

@@ -91,36 +91,36 @@ def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int 
         tuple(rows), known, _entries_of(known, free), tuple(free), metadata.ordered, origin + phase
     )
     shifts = replace(batch.shifts, cells=batch.shifts.cells - corner)
-    meanings = batch.meanings
+    types = batch.types
     if len(changed):  # Bounds that were only inferred give way to new readings.
         readings = changed.with_values(changed.values + shifts.total(changed.indices, shape, axis))
-        least, greatest = extremes(readings, meanings.variables)
-        is_learnt = meanings.learnt & (meanings.variables.counts(changed.indices) > 0)
+        least, greatest = extremes(readings, types.variables)
+        is_learnt = types.learnt & (types.variables.counts(changed.indices) > 0)
         low = np.where(
-            is_learnt[0] & (least < meanings.low), np.where(least < 0, -np.inf, 0), meanings.low
+            is_learnt[0] & (least < types.low), np.where(least < 0, -np.inf, 0), types.low
         )
-        high = np.where(is_learnt[1] & (greatest > meanings.high), np.inf, meanings.high)
-        meanings = replace(meanings, low=low, high=high)
+        high = np.where(is_learnt[1] & (greatest > types.high), np.inf, types.high)
+        types = replace(types, low=low, high=high)
     features = {}
     for mode, old in metadata.features.items():
         table = new.take(mode, old, new=np.nan)
         if (given := batch.features.get(mode)) is not None and given.shape[1] == old.shape[1]:
             table = np.where(np.isnan(table), given[parts[mode]], table)
         features[mode] = table
-    recent = _without_stuck_sensors(fitted, batch, new.recent, meanings)
+    recent = _without_stuck_sensors(fitted, batch, new.recent, types)
     new = replace(new, rows=tuple(estimated))
     blends = []
     for channel, blend in enumerate(fitted.blends):
-        coded = recent.with_values(meanings.encode(recent, channel))
+        coded = recent.with_values(types.encode(recent, channel))
         blends.append(
-            blend.condition(replace(new, known=meanings.channel(known, channel), recent=coded))
+            blend.condition(replace(new, known=types.channel(known, channel), recent=coded))
         )
     span_ends = int(span.min()), int(span.max())
     return replace(
         fitted,
         shape=shape,
         blends=tuple(blends),
-        meanings=meanings,
+        types=types,
         known=fitted.known and known,
         metadata=replace(metadata, span=span_ends, features=features, digest=None),
         calibration=fitted.calibration.on(new, tuple(counts)),
@@ -169,17 +169,17 @@ def _pseudo_entries(
 
 
 def _without_stuck_sensors(
-    fitted: Predictor, batch: Batch, recent: Observations, meanings: VariableTypes
+    fitted: Predictor, batch: Batch, recent: Observations, types: VariableTypes
 ) -> Observations:
     """They would drag the other series' fills along. A price, which always stands still, stays."""
     axis = fitted.gaps.axis
     if not (fitted.follows_series and len(recent)):
         return recent
-    at = ConstantRuns(SeriesIndex(recent, {}), axis, meanings).entries
+    at = ConstantRuns(SeriesIndex(recent, {}), axis, types).entries
     first = max(fitted.metadata.span[0], 0) // batch.steps_per_record
     if not (len(at) and len(early := batch.old(first, first + batch.records_in(WEEK)))):
         return recent
     start = SeriesIndex(early, {})
-    shares = np.append(ConstantRuns(start, axis, meanings).repeated_shares, 1)
+    shares = np.append(ConstantRuns(start, axis, types).repeated_shares, 1)
     stuck = at[shares[start.along(axis).find(recent.indices[at])] < 0.5]
     return recent.take(np.delete(np.arange(len(recent)), stuck))

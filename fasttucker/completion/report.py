@@ -14,10 +14,12 @@ from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.validation.folds import Validation
 from fasttucker.training.history import History
 
-_MAX_LISTED, _KEPT_HELD_OUT = 1000, 5000
+_MAX_LISTED = 1000
+_KEPT_HELD_OUT = 5000
 # Above this, a model is reported without interpolation's error, which costs a sort.
 _MAX_COMPARED_ENTRIES = 5_000_000
-_SAMPLED_CELLS, _LEVELS = 1000, (np.arange(200)[:, None] + 0.5) / 100 - 1
+_SAMPLED_CELLS = 1000
+_LEVELS = (np.arange(200)[:, None] + 0.5) / 100 - 1
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class FitRecord:
 
     def updated(self, predictor: Predictor, moved: tuple[np.ndarray | None, ...]) -> "FitRecord":
         report = self.report | interventions(predictor)
-        report["kinds"] = list(predictor.meanings.kinds[:_MAX_LISTED])
+        report["kinds"] = list(predictor.types.kinds[:_MAX_LISTED])
         if (mode := report["variable_mode"]) is not None and (rows := moved[mode]) is not None:
             variables = [
                 x | {"row": int(rows[x["row"]])} for x in report["validation"]["variables"]
@@ -57,7 +59,9 @@ def interventions(predictor: Predictor) -> dict[str, Any]:
 def describe(
     predictor: Predictor, search: Search, validation: Validation, predicted: np.ndarray
 ) -> FitRecord:
-    structure, truth, mixture = validation.structure, validation.truth, predictor.blends[0].mixture
+    structure = validation.structure
+    truth = validation.truth
+    mixture = predictor.blends[0].mixture
     at = validation.kinds, mixture.variables.of(truth.indices)
     shares = {
         name: np.average(x[at], weights=validation.relevance) for name, x in mixture.weights.items()
@@ -77,7 +81,7 @@ def describe(
         "periods": list(structure.periods),
         "variable_mode": structure.variables.mode,
         "scale_slices": structure.units.mode is not None,
-        "kinds": list(predictor.meanings.kinds[:_MAX_LISTED]),
+        "kinds": list(predictor.types.kinds[:_MAX_LISTED]),
         "gaps": kind,
         "gap_mode": mode,
         "validation": _errors(predictor, validation, predicted),
@@ -89,33 +93,30 @@ def describe(
 
 def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray) -> dict[str, Any]:
     """The errors to expect in the real gaps: overall, by variable and by family of gap."""
-    truth, variables, record = (
-        validation.truth,
-        validation.structure.variables,
-        validation.holdouts.record,
-    )
-    errors, rows = predictor.meanings.errors(truth, predicted), variables.of(truth.indices)
-    weights, families = validation.relevance.copy(), FAMILY_OF_KIND[validation.kinds]
+    truth = validation.truth
+    variables = validation.structure.variables
+    record = validation.holdouts.record
+    errors = predictor.types.errors(truth, predicted)
+    rows = variables.of(truth.indices)
+    weights = validation.relevance.copy()
+    families = FAMILY_OF_KIND[validation.kinds]
     if (wanted := validation.gaps_by_variable) is not None:
         weights *= (wanted / (np.bincount(rows, weights, len(wanted)) + 1e-9))[rows]
     weights *= (validation.holdouts.real_gaps[1] + 1e-3 if record else 1) / (weights.sum() + 1e-300)
-    absolute, squared, lines = (
-        np.abs(errors),
-        errors**2,
-        _interpolation_errors(predictor, validation),
-    )
+    absolute = np.abs(errors)
+    squared = errors**2
+    lines = _interpolation_errors(predictor, validation)
     for family, cells, count in _beyond_reach(predictor, validation) if record else ():
         fills, ends = predictor.estimate(cells, _LEVELS)
         absolute = np.append(absolute, np.abs(ends - fills).mean(axis=0))
         squared = np.append(squared, ((ends - fills) ** 2).mean(axis=0))
-        rows, families = (
-            np.append(rows, variables.of(cells)),
-            np.append(families, [family] * len(cells)),
-        )
+        rows = np.append(rows, variables.of(cells))
+        families = np.append(families, [family] * len(cells))
         weights = np.append(weights, np.full(len(cells), count / len(cells)))
 
     def summary(part: np.ndarray, own: np.ndarray = weights) -> dict[str, Any]:
-        held, own = part[part < len(truth)], own + 1e-12 * (own.mean() or 1)
+        held = part[part < len(truth)]
+        own = own + 1e-12 * (own.mean() or 1)
         compared = lines is not None and len(held)
         return {
             "entries": len(held),
@@ -142,7 +143,9 @@ def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray)
 
 def _interpolation_errors(predictor: Predictor, validation: Validation) -> np.ndarray | None:
     """Of straight lines with flat ends, and of the mean in an empty series."""
-    truth, structure, train = validation.truth, validation.structure, validation.folds[0].known.data
+    truth = validation.truth
+    structure = validation.structure
+    train = validation.folds[0].known.data
     if not structure.axes or len(train) > _MAX_COMPARED_ENTRIES:
         return None
     means = structure.variables.spread(
@@ -151,7 +154,7 @@ def _interpolation_errors(predictor: Predictor, validation: Validation) -> np.nd
     lines = np.concatenate(
         [x.known.interpolate(structure.axes[0], x.valid.indices, True) for x in validation.folds]
     )
-    return predictor.meanings.errors(truth, np.where(np.isnan(lines), means, lines))
+    return predictor.types.errors(truth, np.where(np.isnan(lines), means, lines))
 
 
 def _beyond_reach(

@@ -20,13 +20,16 @@ def draw(predictor: Predictor, cells: np.ndarray, count: int, seed: int) -> np.n
             "this model comes from a version 1 file, which lacks what sampling needs; "
             "it needs refitting"
         )
-    rng, within = np.random.default_rng(seed), predictor.within(cells)
-    queries, ahead = Queries(within, predictor.known, predictor.gaps), (cells - within).max(axis=1)
-    alone, widths = (queries.kinds & ALONE > 0) | (ahead > 0), gap_widths(queries) + 2 * ahead
+    rng = np.random.default_rng(seed)
+    within = predictor.within(cells)
+    queries = Queries(within, predictor.known, predictor.gaps)
+    ahead = (cells - within).max(axis=1)
+    alone = (queries.kinds & ALONE > 0) | (ahead > 0)
+    widths = gap_widths(queries) + 2 * ahead
     noise = predictor.dependence.noise(cells, predictor.shape, alone, widths, count, rng)
     values = predictor.estimate(cells, 2 * scipy.special.ndtr(noise) - 1, ahead=True)[1]
-    if predictor.known and len(at := predictor.meanings.of_kind(cells, "cumulative")):
+    if predictor.known and len(at := predictor.types.of_kind(cells, "cumulative")):
         values[:, at] = sorted_within_gaps(
             predictor.known, predictor.gaps.axis, cells[at], values[:, at]
         )
-    return np.array([predictor.meanings.allowed(cells, copy) for copy in values])
+    return np.array([predictor.types.allowed(cells, copy) for copy in values])

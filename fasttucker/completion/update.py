@@ -96,7 +96,7 @@ def apply(
     origin = None
     if axis and batch.is_in_place and not batch.is_unrelated:
         later = batch.data.indices[steps_along(batch.data.indices, shape, axis) > metadata.span[1]]
-        variables = batch.meanings.variables
+        variables = batch.types.variables
         is_blank = not np.isin(variables.of(cells), variables.of(later)).all()
         if len(later) and (is_given or (is_blank and steps.max() > metadata.span[1] + MIN_LEVEL)):
             origin = metadata.span[1]
@@ -138,16 +138,14 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         np.vstack([before.indices, data.indices]), np.append(before.values, data.values)
     )
     cells = readings.indices
-    if batch.meanings.contradicted(SeriesIndex(readings, {}), axis, options):
+    if batch.types.contradicted(SeriesIndex(readings, {}), axis, options):
         # A total's constraint goes at once, and a fit is due, as other kinds change the codes.
         kinds = [
             options.kind_of(at) or x.replace("cumulative", "number")
-            for at, x in enumerate(batch.meanings.kinds)
+            for at, x in enumerate(batch.types.kinds)
         ]
         outdated = replace(fitted, metadata=replace(fitted.metadata, fitted_entries=0))
-        batch = replace(
-            batch, fitted=outdated, meanings=replace(batch.meanings, kinds=tuple(kinds))
-        )
+        batch = replace(batch, fitted=outdated, types=replace(batch.types, kinds=tuple(kinds)))
     # Verdicts stay open for a week, and the week before that shows what is usual.
     opened = batch.rows.start - week
     shifts = batch.shifts
@@ -158,7 +156,7 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         at, columns, sizes = level_shifts(table, alone=True)
         starts = at_steps(heads[columns], data.shape, axis, at + steps.start)
         is_open = starts[:, records] >= opened
-        is_open[batch.meanings.of_kind(starts, "angle", "category")] = False
+        is_open[batch.types.of_kind(starts, "angle", "category")] = False
         shifts = shifts.take(shifts.cells[:, records] < opened)
         shifts += Interventions(starts, np.nan_to_num(table[at, columns]), sizes).take(is_open)
     levelled = readings.with_values(readings.values - shifts.total(cells, data.shape, axis))
@@ -171,7 +169,7 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
 
     expected = np.full(len(cells), np.nan)
     if options.is_robust:
-        expected = outlier_candidates(levelled, batch.meanings)
+        expected = outlier_candidates(levelled, batch.types)
 
     def predict(asked: np.ndarray) -> np.ndarray:
         trial = without(~np.isnan(expected))
@@ -181,10 +179,8 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
     if not np.isnan(expected[is_news]).all():
         expected = confirmed_outliers(SeriesIndex(levelled, {}), axis, expected, predict)
     # A category that the fit never saw has no code, so it waits for the next fit.
-    for variable, seen in batch.meanings.categories.items():
-        is_unseen = (batch.meanings.variables.of(cells) == variable) & ~np.isin(
-            levelled.values, seen
-        )
+    for variable, seen in batch.types.categories.items():
+        is_unseen = (batch.types.variables.of(cells) == variable) & ~np.isin(levelled.values, seen)
         expected[is_unseen] = levelled.values[is_unseen]
     aside = is_news & ~np.isnan(expected)
     outliers = batch.outliers.take(matches(cells[is_news], batch.outliers.cells) < 0)

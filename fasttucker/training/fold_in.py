@@ -16,9 +16,10 @@ from torch import Tensor
 
 from fasttucker.checks import check_level
 from fasttucker.data.observations import Observations, to_numpy
-from fasttucker.kernels.spec import Entries, Loss, StepSettings
+from fasttucker.kernels.spec import LOSSES, Entries, Loss, StepSettings
 from fasttucker.models import TGL, TensorModel
 from fasttucker.models.base import sample_rows
+from fasttucker.models.overrides import overrides
 from fasttucker.ops import cp_dot
 from fasttucker.training import checks
 from fasttucker.training.objective import batch_losses
@@ -56,6 +57,8 @@ def fold_in(
     """
     if not isinstance(model, TensorModel):
         raise TypeError(f"model must be one of fasttucker's, not {type(model).__name__}")
+    if isinstance(model, TGL) and overrides(model):
+        raise TypeError("fold_in needs TGL's own equation, which this subclass replaces")
     check_level("quantile", quantile)
     if noise is not None and not 0 <= noise < math.inf:
         raise ValueError(f"noise must be non-negative and finite, not {noise}")
@@ -88,7 +91,8 @@ def fold_in(
 def _checked_rows(rows: Mapping[int, Any], shape: tuple[int, ...]) -> dict[int, np.ndarray]:
     named = {}
     for mode, numbers in rows.items():
-        mode, own = checks.mode_number("rows", mode, len(shape)), to_numpy(numbers).ravel()
+        mode = checks.mode_number("rows", mode, len(shape))
+        own = to_numpy(numbers).ravel()
         if own.size and own.dtype.kind not in "iu":
             raise TypeError(f"the rows of mode {mode} must be whole numbers, not {own.dtype}")
         if own.size and not 0 <= own.min() <= own.max() < shape[mode]:
@@ -110,8 +114,10 @@ def _prior(
         picks = torch.as_tensor(numbers, dtype=torch.int64, device=tables[0].device)
         tables = peers = [model.unlink(mode, picks)]
     elif like is not None:
-        peers, named = [table.detach() for table in like.row_tables()[mode]], named[:0]
-    spread, size = sample_rows(len(peers[0])), model.shape[mode]
+        peers = [table.detach() for table in like.row_tables()[mode]]
+        named = named[:0]
+    spread = sample_rows(len(peers[0]))
+    size = model.shape[mode]
     others = spread[~np.isin(spread, named)]
     later = others[(others > 0) & ~np.isin(others - 1, named)] if is_ordered else others[:0]
     if len(later) > sum(table.shape[1] for table in tables):
@@ -128,9 +134,12 @@ class _Rows:
     def __init__(
         self, model: TensorModel, mode: int, numbers: Any, entries: Entries, settings: StepSettings
     ) -> None:
-        self._model, self._mode, self._settings = model, mode, settings
+        self._model = model
+        self._mode = mode
+        self._settings = settings
         self._tables = [table.detach() for table in model.row_tables()[mode]]
-        first, order = self._tables[0], np.argsort(entries.indices[:, mode], kind="stable")
+        first = self._tables[0]
+        order = np.argsort(entries.indices[:, mode], kind="stable")
         indices = entries.indices[order]
         self._counts = np.diff(np.searchsorted(indices[:, mode], numbers, "right"), prepend=0)
         indices[:, mode] = np.arange(len(indices))
@@ -153,7 +162,9 @@ class _Rows:
 
     @torch.enable_grad()
     def _linearised(self, predict: Callable[..., Tensor], rows: np.ndarray) -> Linearised:
-        model, settings, values = self._model, self._settings, self._values
+        model = self._model
+        settings = self._settings
+        values = self._values
         each = torch.from_numpy(rows.repeat(self._counts, axis=0)).to(self._tables[0])
         tables = [part.contiguous().requires_grad_() for part in self._split(each)]
         prediction = predict(*tables).to(values.dtype)
@@ -161,9 +172,10 @@ class _Rows:
         prediction = prediction.detach().requires_grad_()
         losses = batch_losses(model, settings, prediction, values)
         (pull,) = torch.autograd.grad(losses.sum(), prediction)
-        prediction, targets = prediction.detach(), values.reshape(len(values), -1)[:, 0]
+        prediction = prediction.detach()
+        targets = values.reshape(len(values), -1)[:, 0]
         errors = prediction - targets
-        if settings.loss == "logistic" and not model.sigmoid_output:  # The prediction is a logit.
+        if LOSSES[settings.loss].takes_logits and not model.sigmoid_output:
             chance = prediction.sigmoid()
             errors = (chance - targets) / (chance * (1 - chance)).clamp(min=1e-6)
         parts = losses.detach(), pull, errors, torch.cat([x.to_dense() for x in slopes], dim=1)

@@ -23,7 +23,9 @@ def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.
     A precision follows Wishart((PRIOR_SCATTER I + scatter)⁻¹, rank + rows), and the prior on an
     unordered mode's mean counts as one row of zeros.
     """
-    (count, width), steps, size = rows.shape, np.array([0, *lags], np.int64), len(lags) + 1
+    count, width = rows.shape
+    steps = np.array([0, *lags], np.int64)
+    size = len(lags) + 1
     lengths = (
         1,
         size * size,
@@ -31,14 +33,16 @@ def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.
         size * width,
         2 * width + max(kernels.BLOCK, size * size),
     )
-    memory, ends = padded(sum(lengths), width), list(itertools.accumulate(lengths))
+    memory = padded(sum(lengths), width)
+    ends = list(itertools.accumulate(lengths))
     mean, filters, precisions, bartlett, work = (
         memory[e - n : e] for n, e in zip(lengths, ends, strict=True)
     )
     filters[::size, :rank] = 1
     evidence = count - steps
     evidence[:-1] = evidence[:-1].clip(max=_EARLY_ROWS)
-    triangles, above = bartlett.reshape(size, -1), _above_diagonal(rank, width)
+    triangles = bartlett.reshape(size, -1)
+    above = _above_diagonal(rank, width)
     triangles[:, above] = rng.standard_normal((size, len(above)), np.float32)
     freedom = evidence[:, None] + np.arange(1, rank + 1)
     triangles[:, : rank * (width + 1) : width + 1] = np.sqrt(rng.chisquare(freedom))
@@ -67,8 +71,10 @@ def stationary(lags: np.ndarray, filters: np.ndarray) -> np.ndarray:
 
 def padded_prior(prior: Prior, rank: int) -> Prior:
     """A checked copy in this processor's padding. Kernels check no shape."""
-    lags, size = np.array(prior.lags, np.int64), len(prior.lags)
-    mean, filters = prior.mean[..., :rank], prior.filters[..., :rank]
+    lags = np.array(prior.lags, np.int64)
+    size = len(prior.lags)
+    mean = prior.mean[..., :rank]
+    filters = prior.filters[..., :rank]
     precisions = prior.precisions[:, :rank, :rank]
     shapes = lags.shape, mean.shape, filters.shape, precisions.shape
     expected = (size,), (rank,), (size, size, rank), (size, rank, rank)
@@ -78,7 +84,9 @@ def padded_prior(prior: Prior, rank: int) -> Prior:
     parts = [
         np.zeros(shape, np.float32) for shape in (width, (size, size, width), (size, width, width))
     ]
-    parts[0][:rank], parts[1][..., :rank], parts[2][:, :rank, :rank] = mean, filters, precisions
+    parts[0][:rank] = mean
+    parts[1][..., :rank] = filters
+    parts[2][:, :rank, :rank] = precisions
     return Prior(lags, *parts)
 
 

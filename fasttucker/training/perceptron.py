@@ -75,7 +75,8 @@ def fit_perceptron(
     if not (0 < lr < math.inf and 0 < loss_scale < math.inf and 0 <= weight_decay < math.inf):
         raise ValueError("lr and loss_scale must be positive, and weight_decay non-negative")
     data = _checked_rows(_as_features(features, start.inputs if start else None), targets, weights)
-    (count, inputs), rng = data[0].shape, np.random.default_rng(seed)
+    count, inputs = data[0].shape
+    rng = np.random.default_rng(seed)
     network = RowNetwork(start.tables if start else _initial_tables(inputs, hidden, rng))
     batch_size = min(check_whole("batch_size", batch_size, 1), count)
     steps = -(-count // batch_size)

@@ -21,7 +21,8 @@ class Independent:
     is_joint = False
 
     def __init__(self, centres: np.ndarray, peers: np.ndarray) -> None:
-        self._centres, self.covariance = centres, _covariance(peers)
+        self._centres = centres
+        self.covariance = _covariance(peers)
         self.precision = np.linalg.inv(self.covariance)
 
     def cost(self, rows: np.ndarray) -> np.ndarray:
@@ -53,29 +54,35 @@ class Chain:
         after: np.ndarray,
         pairs: np.ndarray,
     ) -> None:
-        width, joint = before.shape[1], _covariance(pairs)
-        self._mean, self.covariance = pairs[:, :width].mean(0), joint[:width, :width]
+        width = before.shape[1]
+        joint = _covariance(pairs)
+        self._mean = pairs[:, :width].mean(0)
+        self.covariance = joint[:width, :width]
         self._rule = np.linalg.solve(self.covariance, joint[:width, width:])
         surprise = joint[width:, width:] - joint[width:, :width] @ self._rule
         # The rule was fitted to these pairs, so it errs more on others.
         surprise *= (len(pairs) + width) / max(len(pairs) - width, 1)
-        self._precision, self._first = np.linalg.inv(surprise), np.linalg.inv(self.covariance)
-        self._before, self._after = before - self._mean, after - self._mean
-        self._is_first, self._has_next = numbers[0] == 0, numbers < size - 1
+        self._precision = np.linalg.inv(surprise)
+        self._first = np.linalg.inv(self.covariance)
+        self._before = before - self._mean
+        self._after = after - self._mean
+        self._is_first = numbers[0] == 0
+        self._has_next = numbers < size - 1
         self._linked = np.append(np.diff(numbers) == 1, False)  # To the next row being fitted.
 
     def _terms(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The surprise at each row and at the next, and those times their precisions."""
-        own, before, after = rows - self._mean, self._before.copy(), self._after.copy()
+        own = rows - self._mean
+        before = self._before.copy()
+        after = self._after.copy()
         before[np.roll(self._linked, 1)] = own[self._linked]
         after[self._linked] = own[np.roll(self._linked, 1)]
-        here, ahead = (
-            own - before @ self._rule,
-            (after - own @ self._rule) * self._has_next[:, None],
-        )
+        here = own - before @ self._rule
+        ahead = (after - own @ self._rule) * self._has_next[:, None]
         weighted = here @ self._precision
         if self._is_first:
-            here[0], weighted[0] = own[0], own[0] @ self._first
+            here[0] = own[0]
+            weighted[0] = own[0] @ self._first
         return here, ahead, weighted, ahead @ self._precision
 
     def cost(self, rows: np.ndarray) -> np.ndarray:
@@ -87,7 +94,8 @@ class Chain:
         return weighted - weighted_ahead @ self._rule.T
 
     def step(self, gram: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, float]:
-        (count, width), coupling = pull.shape, self._precision @ self._rule.T
+        count, width = pull.shape
+        coupling = self._precision @ self._rule.T
         # Each row's block, above its coupling to the next row, above padding.
         strips = np.zeros((count, 3 * width, width))
         blocks = strips[:, :width]
@@ -95,7 +103,8 @@ class Chain:
         blocks[self._has_next] += self._rule @ coupling
         blocks[0] += (self._first - self._precision) * self._is_first
         strips[self._linked, width : 2 * width] = -coupling
-        columns, depth = np.arange(width), min(2, count) * width
+        columns = np.arange(width)
+        depth = min(2, count) * width
         bands = strips[:, np.arange(depth)[:, None] + columns, columns].swapaxes(0, 1)
         step = scipy.linalg.solveh_banded(
             bands.reshape(depth, -1), pull.ravel(), lower=True, check_finite=False

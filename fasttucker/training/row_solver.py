@@ -11,7 +11,8 @@ _MOST_STEPS = 20
 _SETTLED = 0.05  # The mean gain for a row, in noise variances, below which a step is not worth it.
 # Until entries show the noise, it is taken as this share of the variance among the rows.
 _NOISE_SHARE = 0.2
-_GUESSED_EVIDENCE, _GIVEN_EVIDENCE = 4, 30  # In entries.
+_GUESSED_EVIDENCE = 4
+_GIVEN_EVIDENCE = 30  # In entries.
 _LEAST_DISPERSION = 1e-12  # Less would drown the prior in rounding errors.
 
 
@@ -33,13 +34,17 @@ def solve_rows(
     noise: float | None,
 ) -> np.ndarray:
     """The most probable rows, given the prior and `counts` entries each."""
-    seen, outer_sums = counts > 0, _OuterSums(counts[counts > 0])
-    starts, state, lengths = (np.cumsum(counts) - counts)[seen], linearise(rows), np.ones(len(rows))
+    seen = counts > 0
+    outer_sums = _OuterSums(counts[counts > 0])
+    starts = (np.cumsum(counts) - counts)[seen]
+    state = linearise(rows)
+    lengths = np.ones(len(rows))
     evidence = _GUESSED_EVIDENCE if noise is None else _GIVEN_EVIDENCE
     if noise is None:
         variances = (state.slopes @ prior.covariance * state.slopes).sum(1)
         noise = _NOISE_SHARE * float(variances.mean())
-    least_error, dispersion = max(0.01 * np.sqrt(noise), 1e-12), 0.0
+    least_error = max(0.01 * np.sqrt(noise), 1e-12)
+    dispersion = 0.0
 
     def for_all_rows(sums: np.ndarray) -> np.ndarray:
         spread = np.zeros((len(rows), *sums.shape[1:]))
@@ -69,7 +74,8 @@ def solve_rows(
         lengths = np.where(better, np.minimum(1, 2 * lengths), lengths / 4)
         # The errors that are left, less the share that the rows can absorb, show the noise.
         squares = float(np.abs(state.pulls * state.errors).sum()) / 2 + evidence * expected
-        before, dispersion = dispersion, squares / (max(len(weights) - decided, 0) + evidence)
+        before = dispersion
+        dispersion = squares / (max(len(weights) - decided, 0) + evidence)
         dispersion = max(dispersion, _LEAST_DISPERSION)
         left = np.where(better, gain, -(step * pull).sum(1))
         if left.mean() < _SETTLED * rows.shape[1] and abs(np.log(dispersion / before)) < 0.2:
@@ -83,7 +89,8 @@ class _OuterSums:
     def __init__(self, counts: np.ndarray) -> None:
         self._size = -(-counts.sum() // len(counts))
         blocks = -(-counts // self._size)
-        self._blocks, self._firsts = blocks.sum(), np.cumsum(blocks) - blocks
+        self._blocks = blocks.sum()
+        self._firsts = np.cumsum(blocks) - blocks
         shifts = self._firsts * self._size - (np.cumsum(counts) - counts)
         self._places = np.arange(counts.sum()) + shifts.repeat(counts)
 

@@ -13,7 +13,8 @@ _PASSES = 4
 
 def fill_empty_rows(table: np.ndarray, seen: np.ndarray, ordered: bool) -> None:
     """Interpolate unseen rows between their neighbours, or else give them the average row."""
-    have, lack = np.flatnonzero(seen), np.flatnonzero(~seen)
+    have = np.flatnonzero(seen)
+    lack = np.flatnonzero(~seen)
     if not len(have) or not len(lack):
         return
     if not ordered:
@@ -21,7 +22,8 @@ def fill_empty_rows(table: np.ndarray, seen: np.ndarray, ordered: bool) -> None:
         return
     place = np.interp(lack, have, np.arange(len(have)))
     share = (place % 1).reshape(-1, *[1] * (table.ndim - 1))
-    before, after = have[np.floor(place).astype(int)], have[np.ceil(place).astype(int)]
+    before = have[np.floor(place).astype(int)]
+    after = have[np.ceil(place).astype(int)]
     table[lack] = (1 - share) * table[before] + share * table[after]
 
 
@@ -68,7 +70,8 @@ def backfit(
     shrinkage = [0.0] * len(shape)
     for mode in modes * passes:
         sums: np.ndarray = np.bincount(rows[mode], residuals, shape[mode])
-        seen, old = counts[mode] > 0, effects[mode]
+        seen = counts[mode] > 0
+        old = effects[mode]
         within = (
             np.einsum("e,e", residuals, residuals) - (sums[seen] ** 2 / counts[mode][seen]).sum()
         )
@@ -98,7 +101,8 @@ def cross_fit_sizes(
 
 def _shrinkage(sums: np.ndarray, counts: np.ndarray, within: float) -> float:
     """Empirical Bayes, with the variances of a one-way analysis of variance."""
-    total, groups = counts.sum(), len(counts)
+    total = counts.sum()
+    groups = len(counts)
     if total == groups or groups == 1:
         return 1.0
     noise = max(within, 0) / (total - groups)

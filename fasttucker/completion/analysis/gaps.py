@@ -9,7 +9,11 @@ from fasttucker.completion.analysis.series import Axis, Neighbours, SeriesIndex,
 
 # A kind is LONG + ALONE + one of the other three, each if it applies. ALONE means that no series
 # has an entry at that step, FAR is deep inside a long gap, and END is beyond a series' entries.
-LONG, ALONE, FAR, END, EMPTY = 1, 2, 4, 8, 12
+LONG = 1
+ALONE = 2
+FAR = 4
+END = 8
+EMPTY = 12
 KINDS = 16
 # The octaves of depth into a gap that are told apart.
 DEPTHS = 12
@@ -69,10 +73,12 @@ class Queries:
     def kinds(self) -> np.ndarray:
         if self.known is None or not (axis := self.gaps.axis):
             return self.long
-        around, busy = self.neighbours(axis), self.known.along(axis).busy[0]
+        around = self.neighbours(axis)
+        busy = self.known.along(axis).busy[0]
         steps = steps_along(self.indices, self.known.data.shape, axis)
         alone = busy[np.minimum(np.searchsorted(busy, steps), len(busy) - 1)] != steps
-        distance, limit = around.distance, dict(self.gaps.limits).get(axis, ANY_DISTANCE)
+        distance = around.distance
+        limit = dict(self.gaps.limits).get(axis, ANY_DISTANCE)
         reach = np.where(distance > _FAR_FACTOR * limit, FAR, 0)
         reach[np.isinf(around.since + around.until)] = END
         reach[np.isinf(distance)] = EMPTY

@@ -67,13 +67,13 @@ class Interventions:
         return totals[len(self) :]
 
 
-def outlier_candidates(data: Observations, meanings: VariableTypes) -> np.ndarray:
+def outlier_candidates(data: Observations, types: VariableTypes) -> np.ndarray:
     """What the rows' added effects expect of each entry beyond the fence, and NaN for the rest."""
-    variables = meanings.variables
+    variables = types.variables
     found = np.full(len(data), np.nan)
     # A dry spell says nothing of how hard it can rain, and a code has no size.
-    plain = (data.values != 0) | (variables.spread(meanings.dry, data.indices) == 0)
-    plain[meanings.of_kind(data.indices, "angle", "category")] = False
+    plain = (data.values != 0) | (variables.spread(types.dry, data.indices) == 0)
+    plain[types.of_kind(data.indices, "angle", "category")] = False
     plain &= variables.spread(variables.counts(data.indices[plain]), data.indices) >= _MIN_ENTRIES
     if not plain.any():
         return found
@@ -201,7 +201,7 @@ class ConstantRuns:
     Resting on a bound, or at one value again and again, is a habit that the blend has learnt.
     """
 
-    def __init__(self, known: SeriesIndex, axis: Axis, meanings: VariableTypes) -> None:
+    def __init__(self, known: SeriesIndex, axis: Axis, types: VariableTypes) -> None:
         series = self._series = known.along(axis)
         values = known.data.values[series.order]
         is_first = np.diff(values, prepend=np.nan) != 0
@@ -213,10 +213,10 @@ class ConstantRuns:
         if len(firsts):
             held = values[firsts]
             cells = known.data.indices[series.order[firsts]]
-            low, high = (meanings.variables.spread(x, cells) for x in (meanings.low, meanings.high))
+            low, high = (types.variables.spread(x, cells) for x in (types.low, types.high))
             recurs = pd.DataFrame([series.numbers[firsts], held]).T.duplicated(keep=False)
             is_odd = (low < held) & (held < high) & ~recurs.to_numpy()
-            is_odd[meanings.of_kind(cells, "angle", "category")] = False
+            is_odd[types.of_kind(cells, "angle", "category")] = False
             firsts, lengths = (x[is_odd] for x in (firsts, lengths))
         self._firsts = firsts
         self._lengths = lengths

@@ -64,7 +64,8 @@ class Metadata:
         for mode, alike in self.donor_modes.items():
             counts = row_counts[mode]
             limit = np.median(counts[counts > 0]) // SPARSE_RATIO if counts.any() else 0
-            sparse, donors = counts <= limit * alike, np.flatnonzero(counts > limit)
+            sparse = counts <= limit * alike
+            donors = np.flatnonzero(counts > limit)
             if sparse.any() and 2 <= len(donors) <= _MAX_DONORS:
                 yield mode, sparse, donors, self.features.get(mode)
 

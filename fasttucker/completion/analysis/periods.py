@@ -7,12 +7,16 @@ import scipy
 from fasttucker.completion.analysis.series import Axis, SeriesIndex, ranges
 from fasttucker.completion.analysis.variables import ranks_of
 
-_MIN_CYCLES, _LONGEST, _HARMONICS = 2.5, 2200, 6
+_MIN_CYCLES = 2.5
+_LONGEST = 2200
+_HARMONICS = 6
 # A line of the spectrum stands this far above its surroundings, which chance does once in 250.
 _LINE = 8.0
-_PADDING, _SURROUNDINGS = 8, 24
+_PADDING = 8
+_SURROUNDINGS = 24
 _MAX_CELLS = 1 << 17
-_MOST_CYCLES, _MIN_DIP = 14, 0.03
+_MOST_CYCLES = 14
+_MIN_DIP = 0.03
 
 
 def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
@@ -22,7 +26,8 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
     if not 12 <= span <= 50 * len(busy):
         return ()
     series = _ranked_series(known, axis)
-    prominence, span = _prominence(series[0]), min(span, _MAX_CELLS)
+    prominence = _prominence(series[0])
+    span = min(span, _MAX_CELLS)
     periods = np.arange(2, min(int(span / _MIN_CYCLES), _LONGEST) + 1)
     harmonics = np.arange(1, _HARMONICS + 1)[:, None]
     bins = np.rint(2 * (len(prominence) - 1) * harmonics / periods).astype(int)
@@ -90,20 +95,16 @@ def _explained(series: np.ndarray, period: int) -> float:
     """The share of the variance that a profile of this period explains, beyond chance."""
     padded = np.pad(series, [(0, 0), (0, 0), (0, -series.shape[2] % period)])
     sums, counts = padded.reshape(2, len(series[0]), -1, period).sum(axis=2)
-    fitted, used = (
-        (sums**2 / counts.clip(1)).sum() / counts.sum(),
-        np.count_nonzero(counts) / counts.sum(),
-    )
+    fitted = (sums**2 / counts.clip(1)).sum() / counts.sum()
+    used = np.count_nonzero(counts) / counts.sum()
     return float((fitted - used) / max(1 - used, 0.1))
 
 
 def _repeats_after(series: np.ndarray, period: int) -> int:
     """The number of cycles after which values are more alike than a cycle sooner or later."""
     cycles = series.shape[2] // period
-    most, (values, seen) = (
-        min(_MOST_CYCLES, int(cycles / 2.1)),
-        series[..., : cycles * period].reshape(2, -1, cycles, period),
-    )
+    most = min(_MOST_CYCLES, int(cycles / 2.1))
+    values, seen = series[..., : cycles * period].reshape(2, -1, cycles, period)
     if most < 2:
         return 1
 
@@ -116,7 +117,8 @@ def _repeats_after(series: np.ndarray, period: int) -> int:
     found = [spreads(apart) for apart in range(1, most + 2)]
     depths = np.zeros(most + 1)
     for apart in range(2, most + 1):
-        own, gains = found[apart - 1], (found[apart - 2] + found[apart]) / 2 - found[apart - 1]
+        own = found[apart - 1]
+        gains = (found[apart - 2] + found[apart]) / 2 - found[apart - 1]
         # Weeks are so common that less evidence will do.
         is_clear = gains.mean() * np.sqrt(cycles) > (1.5 if apart == 7 else 4) * gains.std()
         if is_clear and own.mean() < min(found[apart - 2].mean(), found[apart].mean()):

@@ -42,9 +42,13 @@ class GapPattern:
     """
 
     def __init__(self, series: Series) -> None:
-        self.series, busy = series, series.busy[0]
-        self.first, self.span = int(busy[0]), int(busy[-1] - busy[0] + 1)
-        count, lengths, steps = len(series.heads), series.lengths, series.steps
+        self.series = series
+        busy = series.busy[0]
+        self.first = int(busy[0])
+        self.span = int(busy[-1] - busy[0] + 1)
+        count = len(series.heads)
+        lengths = series.lengths
+        steps = series.steps
         self.density = len(steps) / (count * self.span)
         self.empty_cells = float(series.possible - count) * self.span
         # One gap before each entry and one after each series' last, in steps and in busy steps.
@@ -54,7 +58,9 @@ class GapPattern:
         following = np.append(steps, np.full(count, busy[-1] + 1))
         self.usual = usual = lengths > min(np.median(lengths), 255) / SPARSE_RATIO
         at = np.flatnonzero((following - previous > 1) & usual[number])
-        number, start, stop = number[at], previous[at] + 1, following[at]
+        number = number[at]
+        start = previous[at] + 1
+        stop = following[at]
         self.all = Runs(number, start, stop - start, at)
         own = np.searchsorted(busy, stop) - np.searchsorted(busy, start)
         is_end = (start == self.first) | (stop > busy[-1])
@@ -118,7 +124,8 @@ def _beyond_chance(lengths: np.ndarray, places: float, rate: float) -> np.ndarra
     """The gaps from that length on at which there are clearly more than cells that each go
     missing at this rate would leave in so many places."""
     sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
-    expected, found = places * rate ** sizes.astype(float), np.cumsum(counts[::-1])[::-1]
+    expected = places * rate ** sizes.astype(float)
+    found = np.cumsum(counts[::-1])[::-1]
     clear = found > 2 * expected + 3 * np.sqrt(expected)
     return lengths >= sizes[clear.argmax()] if clear.any() else np.zeros(len(lengths), bool)
 
@@ -129,13 +136,15 @@ def find_blocks(data: Observations, choice: str) -> Blocks | None:
         return None
     # Rows with no entry at all are no gap in any fibre.
     rows = [np.unique(column, return_inverse=True) for column in data.indices.T]
-    indices, shape = np.column_stack([ranks for _, ranks in rows]), [len(seen) for seen, _ in rows]
+    indices = np.column_stack([ranks for _, ranks in rows])
+    shape = [len(seen) for seen, _ in rows]
     runs = [_missing_runs(indices, shape, mode) for mode in range(data.order)]
     shares = [((lengths == 0).sum() / max(pairs, 1), max(pairs, 1)) for lengths, pairs in runs]
     # Two standard errors less, because a short mode offers few pairs.
     densities = [share - math.sqrt(share / pairs) for share, pairs in shares]
     mode = int(np.argmax(densities))
-    density, missing = max(densities[mode], 1e-9), math.prod(shape) - len(data)
+    density = max(densities[mode], 1e-9)
+    missing = math.prod(shape) - len(data)
     scattered = len(data) * (1 / density - 1)
     if choice == "auto" and scattered >= (1 - _CLUSTERED_SHARE) * missing:
         return None

@@ -107,7 +107,9 @@ class Series:
         period: int = 1,
         order: np.ndarray | None = None,
     ) -> None:
-        self.axis, self.shape, self._period = axis, data.shape, period
+        self.axis = axis
+        self.shape = data.shape
+        self._period = period
         self._positions = positions.get(axis[0]) if len(axis) == period == 1 else None
         self._others = other_modes(data.order, axis)
         self.length = -(-axis_length(data.shape, axis) // period)
@@ -122,7 +124,8 @@ class Series:
         self.order = (
             np.argsort(keys * self.length + steps, kind="stable") if order is None else order
         )
-        keys, self.steps = keys[self.order], steps[self.order]
+        keys = keys[self.order]
+        self.steps = steps[self.order]
         firsts = np.flatnonzero(np.diff(keys, prepend=-1))
         self.starts = np.append(firsts, len(data))
         self.times = self._times(self.steps)
@@ -157,9 +160,11 @@ class Series:
 
     def neighbours(self, queries: np.ndarray) -> Neighbours:
         names, steps = self._split(queries)
-        number, times = self._find(names), self._times(steps)
+        number = self._find(names)
+        times = self._times(steps)
         cut = np.searchsorted(self.keys, number * self.length + steps, side="right")
-        before, after = np.maximum(cut - 1, 0), np.minimum(cut, len(self.keys) - 1)
+        before = np.maximum(cut - 1, 0)
+        after = np.minimum(cut, len(self.keys) - 1)
         has_before = (number >= 0) & (cut > self.starts[number])
         has_after = (number >= 0) & (cut < self.starts[number + 1])
         since = np.where(has_before, times - self.times[before], np.inf)
@@ -169,7 +174,8 @@ class Series:
 
     def interpolate(self, values: np.ndarray, around: Neighbours, flat_ends: bool) -> np.ndarray:
         """Straight lines between entries, and NaN in an empty series or beyond its ends."""
-        left, right = values[self.order[around.before]], values[self.order[around.after]]
+        left = values[self.order[around.before]]
+        right = values[self.order[around.after]]
         left = np.where(np.isinf(around.since), right, left).astype(np.float64)
         width = around.since + around.until
         share = np.divide(around.since, width, out=np.zeros(len(width)), where=np.isfinite(width))
@@ -188,7 +194,8 @@ class Series:
 
     def _find(self, names: np.ndarray) -> np.ndarray:
         if self._is_small:
-            known, asked = self._head_keys, flat_keys(names, self._sizes)
+            known = self._head_keys
+            asked = flat_keys(names, self._sizes)
         else:  # Keys that would overflow only compare within one call.
             keys = flat_keys(np.concatenate([self._split(self.heads)[0], names]), self._sizes)
             known, asked = np.split(keys, [len(self.heads)])
@@ -213,7 +220,8 @@ class SeriesIndex:
         """The entries in these rows of a mode. Each whole block of entries keeps its least and
         greatest row, so that the latest entries of a long record are found without reading it."""
         rows = self.data.indices[:, mode]
-        extents, whole = self._extents.get(mode, np.zeros((2, 0), np.int32)), len(rows) // _BLOCK
+        extents = self._extents.get(mode, np.zeros((2, 0), np.int32))
+        whole = len(rows) // _BLOCK
         if (done := extents.shape[1]) < whole:
             blocks = rows[done * _BLOCK : whole * _BLOCK].reshape(-1, _BLOCK)
             more = [blocks.min(axis=1), blocks.max(axis=1)]
@@ -254,7 +262,9 @@ class SeriesIndex:
     def with_values(self, values: np.ndarray) -> "SeriesIndex":
         """Other values at the same coordinates, which share their arrangements."""
         other = SeriesIndex(self.data.with_values(values), self.positions)
-        other._series, other._whole, other._extents = self._series, self._whole, self._extents
+        other._series = self._series
+        other._whole = self._whole
+        other._extents = self._extents
         return other
 
     def interpolate(self, axis: Axis, queries: np.ndarray, flat_ends: bool = False) -> np.ndarray:

@@ -157,7 +157,8 @@ def _has_smooth_effects(effects: np.ndarray) -> bool:
 def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) -> bool:
     """Whether an entry is nearer in value to its close successor than to others of its series."""
     series = known.along((mode,))
-    values, first = known.data.values[series.order], _consecutive(series)
+    values = known.data.values[series.order]
+    first = _consecutive(series)
     if not len(first):
         return False
     steps = series.times[first + 1] - series.times[first]
@@ -165,7 +166,8 @@ def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) 
     number = series.numbers[first]
     other = series.starts[number] + rng.integers(series.lengths[number] - 1)
     other += other >= first
-    near, far = np.abs(values[first] - values[first + 1]), np.abs(values[first] - values[other])
+    near = np.abs(values[first] - values[first + 1])
+    far = np.abs(values[first] - values[other])
     # Pairs that share a row are not independent, so rows are the units of the test.
     _, rows = np.unique(series.times[first], return_inverse=True)
     gains = np.bincount(rows, far - near) / np.sqrt(np.bincount(rows))
@@ -180,7 +182,8 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
         if data.shape[slow] * data.shape[fast] * len(data) >= 2**63:
             continue
         series = Series(data, (slow, fast), {})
-        values, rows = data.values[series.order], data.indices[series.order, slow]
+        values = data.values[series.order]
+        rows = data.indices[series.order, slow]
         number = series.numbers
         heads = np.flatnonzero(
             (np.diff(rows, prepend=-1) != 0) | (np.diff(number, prepend=-1) != 0)
@@ -190,12 +193,14 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
         onward = np.abs(values[tails[joins]] - values[heads[joins + 1]])
         backward = np.abs(values[heads[joins]] - values[tails[joins + 1]])
         if _is_positive(backward - onward) and onward.mean() < best_ratio * backward.mean():
-            best, best_ratio = (slow, fast), onward.mean() / backward.mean()
+            best = slow, fast
+            best_ratio = onward.mean() / backward.mean()
     return best
 
 
 def _roughness(series: Series, values: np.ndarray) -> float:
     """The mean step between consecutive entries; one with no successor steps to a random entry."""
-    first, ranked = _consecutive(series), values[series.order]
+    first = _consecutive(series)
+    ranked = values[series.order]
     alone = (len(values) - len(first)) * np.abs(values - values.mean()).mean()
     return float((np.abs(ranked[first + 1] - ranked[first]).sum() + alone) / len(values))

@@ -38,7 +38,9 @@ class Effects(RowEffects):
         found = replace(self, effects=tuple(effects))
         modes = [m for m, free in enumerate(new.free) if free.any() and len(effects[m])]
         for mode in modes * min(len(modes), 3):
-            rows, own, free = working.indices[:, mode], effects[mode], new.free[mode]
+            rows = working.indices[:, mode]
+            own = effects[mode]
+            free = new.free[mode]
             counts = np.bincount(rows, minlength=len(own))
             sums = np.bincount(rows, working.values - found.predict(working.indices), len(own))
             own[free] = (sums + counts * own)[free] / (counts[free] + self.shrinkage[mode] + 1e-9)
@@ -70,10 +72,12 @@ class Means(Corrected):
 class Local(Means):
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        validation, structure = search.validation, search.validation.structure
+        validation = search.validation
+        structure = search.validation.structure
         if not search.options.corrects:
             return None
-        smoothest, directions = (*structure.axes, ())[0], directions_of(structure)
+        smoothest = (*structure.axes, ())[0]
+        directions = directions_of(structure)
 
         def loss(transform: Transform) -> float:
             trial = cls.of_effects(
@@ -100,7 +104,8 @@ class Profiles:
 
     @classmethod
     def fit(cls, working: Observations, axis: Axis, periods: list[int]) -> "Profiles":
-        shape, others = working.shape, other_modes(working.order, axis)
+        shape = working.shape
+        others = other_modes(working.order, axis)
         sizes = [shape[mode] for mode in others]
         count = math.prod(sizes)
         steps, series = places(working.indices, shape, axis)
@@ -135,8 +140,11 @@ class Seasonal(Corrected):
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        validation, structure, data = search.validation, search.validation.structure, search.data
-        axis, transform = structure.axis, search.candidates[search.stand_in].transform
+        validation = search.validation
+        structure = search.validation.structure
+        data = search.data
+        axis = structure.axis
+        transform = search.candidates[search.stand_in].transform
         count = math.prod(data.shape) // axis_length(data.shape, axis)
         periods = [x for x in structure.periods if count * x <= 4 * len(data)]
         if not periods or transform is None or not search.options.corrects:

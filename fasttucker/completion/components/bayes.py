@@ -22,13 +22,17 @@ from fasttucker.training.gibbs_priors import stationary
 from fasttucker.training.history import History
 
 _RANKS = (4, 16, 32, 64)
-_PILOT_ENTRIES, _NOISE_ENTRIES = 200_000, 50_000
+_PILOT_ENTRIES = 200_000
+_NOISE_ENTRIES = 50_000
 # The factors drift slowly, so a mean over consecutive sweeps predicts as well as its members do.
-_KEPT_SAMPLES, _KEPT_BYTES = 10, 64 << 20
-_MIN_GAIN, _CLOSE_FIT = 0.01, 1.15
+_KEPT_SAMPLES = 10
+_KEPT_BYTES = 64 << 20
+_MIN_GAIN = 0.01
+_CLOSE_FIT = 1.15
 # A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
 # and risks large errors later, so they must lower its error by about 6% and 4%.
-_LOG_MARGIN, _NOISE_MARGIN = 0.12, 0.08
+_LOG_MARGIN = 0.12
+_NOISE_MARGIN = 0.08
 
 
 class Bayes(Corrected):
@@ -39,7 +43,8 @@ class Bayes(Corrected):
         # Steps that are never observed leave its autoregression free to put anything there.
         if search.validation.structure.has_unseen_steps and search.candidates:
             return None
-        validation, chains = search.validation, _Chains(search)
+        validation = search.validation
+        chains = _Chains(search)
         best = chains.best
         lags = {str(mode): list(lags) for mode, lags in best.sampler.lags.items()}
         search.choices |= {"rank": best.sampler.rank, "lags": lags}
@@ -81,21 +86,26 @@ class _Chains:
     """Chooses on the first fold, then serves the other folds and the whole data."""
 
     def __init__(self, search: Search) -> None:
-        self._search, self._options, self._validation = search, search.options, search.validation
+        self._search = search
+        self._options = search.options
+        self._validation = search.validation
         self._rows = SampledRows(search.data, search.validation.structure.ordered)
         # The budget's sweeps are for up to 100,000 entries. More entries need fewer.
         self._share = float(np.clip((1e5 / len(search.data)) ** (1 / 3), 0.4, 1))
         self._trial = round(self._options.budget.trial_sweeps * self._share)
-        self._train, self._sweeps = search.validation.folds[0].known.data, itertools.count()
+        self._train = search.validation.folds[0].known.data
+        self._sweeps = itertools.count()
         pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
         self._lags = self._choose_lags(pilot)
         self.best = self._choose(pilot)
-        self._samplers, self.leads = [self.best.sampler], False
+        self._samplers = [self.best.sampler]
+        self.leads = False
 
     def in_fold(self, data: Observations) -> Posterior:
         """The chosen model on another fold's entries. The chosen chain has seen the ones that this
         fold hides, so it must first forget them."""
-        model, working = self.best.sampler, self._working(data, self.best.transform)
+        model = self.best.sampler
+        working = self._working(data, self.best.transform)
         longest = int(np.argmax(working.shape))
         is_small = len(data) < 20 * model.rank * sum(sorted(working.shape)[:-1]) / working.order
         # A whole fibre leaves its level in the other modes' rows, however large the data.
@@ -112,7 +122,8 @@ class _Chains:
 
     def final(self, data: Observations) -> Posterior:
         """The independent chains go on with all the data, and their samples are pooled."""
-        working, first = self._working(data, self.best.transform), self.best.sampler
+        working = self._working(data, self.best.transform)
+        first = self.best.sampler
         kept = max(1, min(_KEPT_SAMPLES, _KEPT_BYTES // first.table.nbytes))
         # Chains settle on different factors, so their mean beats one long chain by a few percent.
         wanted = min(
@@ -122,7 +133,8 @@ class _Chains:
             if not (sampler := self._another(working)):
                 break
             self._samplers.append(sampler)
-        samplers, samples = self._samplers[: min(kept, 5)], []
+        samplers = self._samplers[: min(kept, 5)]
+        samples = []
         sweeps = self._options.sweeps or round(
             self._options.budget.final_sweeps * self._share * min(len(samplers), 3) ** 0.4
         )
@@ -138,21 +150,24 @@ class _Chains:
     def _weights(self, samples: list[_Sample], working: Observations) -> np.ndarray:
         """The rows' weights, for new rows. In a table, a sweep may hold a column's noise in a
         factor of its own, which the mean of sweeps loses, so the means' errors count too."""
-        sampler, structure = self.best.sampler, self._validation.structure
+        sampler = self.best.sampler
+        structure = self._validation.structure
         if structure.axis or structure.variables.mode is None:
             return sampler.weights
         working = thinned(working, _NOISE_ENTRIES, 0)
         places = (working.indices + sampler.first_rows[:-1]).astype(np.int32)
         errors = [working.values - sum_of_products(pad(x.mean), places) for x in samples]
         squares = np.mean(np.square(errors), axis=0) * sampler.weights[places].prod(axis=1) ** 2
-        rows, size = places[:, structure.variables.mode], len(sampler.weights)
+        rows = places[:, structure.variables.mode]
+        size = len(sampler.weights)
         excess = sampler.precision * np.bincount(rows, squares, size)
         excess /= np.bincount(rows, minlength=size) + 1
         return sampler.weights / np.sqrt(excess.clip(1), dtype=np.float32)
 
     def _another(self, working: Observations) -> Sampler | None:
         """A chain from another start, if it soon fits as closely as the chosen one."""
-        model, seed = self.best.sampler, self._options.seed + next(self._sweeps)
+        model = self.best.sampler
+        seed = self._options.seed + next(self._sweeps)
         sampler = Sampler(working, min(model.rank, _RANKS[1]), seed, model.lags, model.noise_modes)
         self._sample(sampler, self._trial // 2, 1, 1)
         sampler = sampler.grown(model.rank)
@@ -163,7 +178,9 @@ class _Chains:
         return None
 
     def _choose(self, pilot: Observations) -> _Chain:
-        search, budget, ranks = self._search, self._options.budget, self._ranks()
+        search = self._search
+        budget = self._options.budget
+        ranks = self._ranks()
         rivals = [x for x in search.candidates.values() if x.stands_in and x.transform]
         variable_mode = self._validation.structure.variables.mode
         start = ranks[min(1, len(ranks) - 1)]
@@ -187,7 +204,8 @@ class _Chains:
             rival_loss = np.inf  # A local model's lead in short gaps says little about long ones.
         best = self._choose_rank(best, ranks, rival_loss)
         for _ in range(budget.settling):
-            last, best = best, self._advance(best.sampler, best.transform)
+            last = best
+            best = self._advance(best.sampler, best.transform)
             if last.loss - best.loss < 4 * _MIN_GAIN:
                 break
         return best
@@ -244,7 +262,8 @@ class _Chains:
         )
 
     def _advance(self, sampler: Sampler, transform: Transform) -> _Chain:
-        asked, half = self._validation.folds[0].valid.indices, self._trial // 2
+        asked = self._validation.folds[0].valid.indices
+        half = self._trial // 2
         samples = self._sample(sampler, half, half, 2)
         halves = [self._posterior([sample]).predict(asked) for sample in samples]
         whole, *parts = (
@@ -253,7 +272,8 @@ class _Chains:
         )
         # So few sweeps leave noise, and more at a higher rank. The final run has next to none, and
         # each half of these has twice as much as both.
-        posterior, loss = self._posterior(samples), whole - 0.8 * (float(np.mean(parts)) - whole)
+        posterior = self._posterior(samples)
+        loss = whole - 0.8 * (float(np.mean(parts)) - whole)
         return _Chain(sampler, transform, posterior, loss)
 
     def _working(self, data: Observations, transform: Transform) -> Observations:
@@ -268,7 +288,8 @@ class _Chains:
         return self._rows.posterior([sample.mean for sample in samples], hyperparameters)
 
     def _sample(self, sampler: Sampler, burn_in: int, sweeps: int, kept: int) -> list[_Sample]:
-        rank, samples = sampler.rank, []
+        rank = sampler.rank
+        samples = []
         kept = max(1, min(kept, sweeps, _KEPT_BYTES // sampler.table.nbytes))
         for _ in range(burn_in):
             self._sweep(sampler)

@@ -85,14 +85,17 @@ class Corrected:
         build = in_fold or refit
         bases = [first_base] if first_base else []
         bases += [build(fold.known.data) for fold in validation.folds[len(bases) :]]
-        folds, variables, truth = validation.folds, validation.structure.variables, validation.truth
+        folds = validation.folds
+        variables = validation.structure.variables
+        truth = validation.truth
         pairs = list(zip(bases, folds, strict=True))
         errors = np.concatenate([_residuals(base, transform, fold.valid) for base, fold in pairs])
         stages: tuple[Stage, ...] = ()
         if directions:
             residuals = [_residuals(base, transform, fold.known.data) for base, fold in pairs]
             stages, errors = fit_correction(validation, residuals, errors, directions)
-        working, variance = transform.forward(truth).values - errors, np.zeros((2, variables.count))
+        working = transform.forward(truth).values - errors
+        variance = np.zeros((2, variables.count))
         # A median maps back as it is.
         if unbias and transform.name != "none" and validation.options.metric == "rmse":
             variance = _variance(validation, transform, working, errors)
@@ -148,9 +151,11 @@ def _variance(
     validation: Validation, transform: Transform, working: np.ndarray, errors: np.ndarray
 ) -> np.ndarray:
     """The lift that held-out errors ask for, up to what their working variance explains."""
-    indices, means = validation.truth.indices, validation.structure.variables.means
+    indices = validation.truth.indices
+    means = validation.structure.variables.means
     values = transform.inverse(indices, working)
-    lift, shortfall = transform.lift(indices, values), validation.truth.values - values
+    lift = transform.lift(indices, values)
+    shortfall = validation.truth.values - values
     rows = []
     for part in (validation.long == 0, validation.long == 1):
         weights = validation.importance[part] / (

@@ -98,19 +98,19 @@ def fit_correction(
                 attempt = _attempt(validation, residuals, errors, direction)
             if attempt.gain > _MIN_GAIN:
                 stages.append(attempt.stage)
-                residuals, errors = attempt.residuals, attempt.errors
+                residuals = attempt.residuals
+                errors = attempt.errors
     return tuple(stages), errors
 
 
 def _attempt(
     validation: Validation, residuals: list[np.ndarray], errors: np.ndarray, direction: Direction
 ) -> _Attempt:
-    structure, first, (axis, period, _, rough) = (
-        validation.structure,
-        validation.folds[0].known,
-        direction,
-    )
-    ordered, short = axis in structure.axes, structure.shape[axis[0]] <= MAX_ACROSS_ROWS
+    structure = validation.structure
+    first = validation.folds[0].known
+    axis, period, _, rough = direction
+    ordered = axis in structure.axes
+    short = structure.shape[axis[0]] <= MAX_ACROSS_ROWS
     rough |= not validation.options.budget.searches
     smoother: AlongSeries | AcrossFibres
     if not ordered and short and first.along(axis).lengths.mean() <= _MAX_ACROSS_ENTRIES:
@@ -119,12 +119,15 @@ def _attempt(
         smoother = fit_along_series(
             first, residuals[0], axis, structure.variables, ordered, period, rough
         )
-    outputs, left = [], []
+    outputs = []
+    left = []
     for fold, own in zip(validation.folds, residuals, strict=True):
         smoothed, passed = smoother.condition(fold.known, own)
         outputs.append(smoothed(fold.queries))
         left.append(passed)
-    long, output, weights = validation.long, np.concatenate(outputs), validation.balanced(errors)
+    long = validation.long
+    output = np.concatenate(outputs)
+    weights = validation.balanced(errors)
     after = validation.balanced(errors - output)
     gains = [_gain(output * (long == x), errors, after, validation.runs) for x in (0, 1)]
     stage = Stage(smoother, np.array(gains))

@@ -21,7 +21,8 @@ from fasttucker.kernels.cpu.bayes import surroundings as kernels
 from fasttucker.kernels.cpu.runtime.threads import run_tasks
 
 # Partners are sought among this many neighbouring series, and judged on this many cells.
-_BLOCK, _SAMPLED_CELLS = 1024, 1 << 20
+_BLOCK = 1024
+_SAMPLED_CELLS = 1 << 20
 _BEND_STEPS = (1, 6)
 _NAMED_SERIES = 48
 _TASK = 4096
@@ -31,8 +32,11 @@ class DenseSeries:
     """Every series at every step, in working units, with straight lines across the gaps."""
 
     def __init__(self, known: SeriesIndex, axis: Axis, transform: Transform) -> None:
-        self.known, self.axis, data = known, axis, known.data
-        self._others, series = other_modes(data.order, axis), known.along(axis)
+        self.known = known
+        self.axis = axis
+        data = known.data
+        self._others = other_modes(data.order, axis)
+        series = known.along(axis)
         shape = math.prod(data.shape) // series.length, series.length
         self.filled = np.zeros(shape, np.float32)
         self.distances = np.full(shape, kernels.FAR, np.uint8)
@@ -62,7 +66,8 @@ class Features:
     origin: int = 0
 
     def __post_init__(self) -> None:
-        count, side = math.prod(self.sizes), kernels.PARTNERS + 1
+        count = math.prod(self.sizes)
+        side = kernels.PARTNERS + 1
         shapes = self.partners.shape, self.covariances.shape, self.means.shape, self.names.shape
         expected = (count, side - 1), (count, kernels.COVARIANCES, side, side), (count,), (count,)
         if shapes != expected or self.partners.max() >= count:
@@ -75,7 +80,8 @@ class Features:
 
     @classmethod
     def of(cls, grid: DenseSeries, periods: tuple[int, ...], near: float) -> "Features":
-        (count, length), side = grid.filled.shape, kernels.PARTNERS + 1
+        count, length = grid.filled.shape
+        side = kernels.PARTNERS + 1
         partners = np.full((count, side - 1), -1, np.int32)
         covariances = np.zeros((count, kernels.COVARIANCES, side, side), np.float32)
         means = np.zeros(count, np.float32)
@@ -103,22 +109,24 @@ class Features:
     ) -> tuple[np.ndarray, ...]:
         """The features that are differences from the guesses, the others, and a mask of the cells
         whose series are known to this."""
-        series, around = grid.known.along(self.axis), queries.neighbours(self.axis)
-        rows, steps = (
-            grid.rows(queries.indices),
-            steps_along(queries.indices, grid.known.data.shape, self.axis),
-        )
-        has_left, has_right = np.isfinite(around.since), np.isfinite(around.until)
+        series = grid.known.along(self.axis)
+        around = queries.neighbours(self.axis)
+        rows = grid.rows(queries.indices)
+        steps = steps_along(queries.indices, grid.known.data.shape, self.axis)
+        has_left = np.isfinite(around.since)
+        has_right = np.isfinite(around.until)
         right = np.where(has_right, series.steps[around.after], steps)
         left = np.where(has_left, series.steps[around.before], right)
         cells = np.column_stack([rows, steps, left, np.where(has_right, right, left)])
-        first, last = (*self.periods, 0)[0], (0, *self.periods)[-1]
+        first = (*self.periods, 0)[0]
+        last = (0, *self.periods)[-1]
         shifts = np.outer([first, 2 * first, last if last > first else 3 * first], [-1, 1]).ravel()
         out = np.zeros((len(cells), kernels.DIFFERENCES + kernels.PLAIN), np.float32)
         tables = grid.filled, grid.distances, self.partners, self.covariances, self.means, shifts
 
         def task(number: int) -> None:
-            part, side = slice(number * _TASK, (number + 1) * _TASK), kernels.PARTNERS + 4
+            part = slice(number * _TASK, (number + 1) * _TASK)
+            side = kernels.PARTNERS + 4
             room = np.zeros((side, side), np.float32)
             kernels.describe(*tables, cells[part], guesses[part], out[part], room)
 
@@ -151,7 +159,8 @@ class Features:
         old = np.arange(len(self.means)).reshape(self.sizes)
         for at, mode in enumerate(other_modes(len(new.rows), self.axis)):
             old = new.take(mode, old, at, new=-1)
-        sizes, old = old.shape, old.ravel()
+        sizes = old.shape
+        old = old.ravel()
         moved = np.full(len(self.means) + 1, -1, np.int32)
         moved[old] = np.arange(len(old))
         moved[-1] = -1
@@ -170,16 +179,15 @@ def _covariances(
     filled: np.ndarray, distances: np.ndarray, steps: np.ndarray, near: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the values and of their bends, over the cells near an entry; and the values' means."""
-    good, values, last = (
-        (distances[:, steps] < near).astype(np.float32),
-        filled[:, steps],
-        filled.shape[1] - 1,
-    )
+    good = (distances[:, steps] < near).astype(np.float32)
+    values = filled[:, steps]
+    last = filled.shape[1] - 1
     means = (values * good).sum(axis=1) / (good.sum(axis=1) + 1)
     sides = (
         (filled[:, (steps - x).clip(0)], filled[:, (steps + x).clip(max=last)]) for x in _BEND_STEPS
     )
-    pairs, matrices = good @ good.T, []
+    pairs = good @ good.T
+    matrices = []
     for part in (values - means[:, None], *(values - (left + right) / 2 for left, right in sides)):
         part *= good
         # Pairs with few steps in common count as unrelated.

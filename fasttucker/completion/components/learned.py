@@ -60,7 +60,8 @@ class Learned:
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        budget, transform = search.options.budget, search.candidates[search.stand_in].transform
+        budget = search.options.budget
+        transform = search.candidates[search.stand_in].transform
         if not budget.learned_rows or len(search.data) < _MIN_ENTRIES or transform is None:
             return None
         if search.validation.structure.has_unseen_steps:
@@ -78,8 +79,11 @@ class Learned:
 
     @classmethod
     def _trained(cls, search: Search, transform: Transform, pilot: bool) -> Candidate | None:
-        validation, mixture, answers = search.validation, search.mixture(), search.answers
-        truth, structure = validation.truth, validation.structure
+        validation = search.validation
+        mixture = search.mixture()
+        answers = search.answers
+        truth = validation.truth
+        structure = validation.structure
         blend = mixture.combine(truth.indices, validation.kinds, answers)
         ends = (transform.to_working(truth.indices, x) for x in (truth.values, blend))
         floor = float(np.abs(np.subtract(*ends)).mean()) + 1e-6
@@ -136,7 +140,8 @@ class Learned:
         return blend + unit * _correction(self.networks, both)
 
     def condition(self, new: NewData) -> Self:
-        transform, facts = new.transform(self.transform), {}
+        transform = new.transform(self.transform)
+        facts = {}
         for mode, table in self.row_facts.items():
             facts[mode] = new.take(mode, table)
             if new.free[mode].any():
@@ -155,17 +160,20 @@ class Learned:
         return grid
 
     def _rows(self, queries: Queries) -> _Rows:
-        indices, working = queries.indices, self.transform.to_working
+        indices = queries.indices
+        working = self.transform.to_working
         blend = self.mixture.combine(indices, queries.kinds, queries.answers)
         guess = working(indices, blend)
         others = [working(indices, self.mixture.answer(queries.answers, x)) for x in self.inputs]
         differences = (np.column_stack(others) - guess[:, None]).astype(np.float32)
         plain = [guess[:, None], queries.long[:, None]]
         plain += [facts[indices[:, mode]] for mode, facts in self.row_facts.items()]
-        telling, understood = differences.shape[1], np.ones(len(indices), bool)
+        telling = differences.shape[1]
+        understood = np.ones(len(indices), bool)
         if self.surroundings:
             around, *more, understood = self.surroundings.describe(self._grid, queries, guess)
-            differences, telling = np.hstack([differences, around]), telling + TELLING
+            differences = np.hstack([differences, around])
+            telling = telling + TELLING
             plain += more
             # An empty series has no surroundings, and the few tried would be learnt by heart.
             understood &= queries.kinds < EMPTY
@@ -181,7 +189,8 @@ class Learned:
 
 
 def _row_facts(working: Observations, mode: int) -> np.ndarray:
-    rows, size = working.indices[:, mode], working.shape[mode]
+    rows = working.indices[:, mode]
+    size = working.shape[mode]
     counts = np.bincount(rows, minlength=size)
     means = np.bincount(rows, working.values, size) / (counts + 1)
     squares = (np.bincount(rows, (working.values - means[rows]) ** 2, size) + 1) / (counts + 1)
@@ -190,7 +199,8 @@ def _row_facts(working: Observations, mode: int) -> np.ndarray:
 
 def _parts(validation: Validation) -> np.ndarray:
     """Deal out stretches of time, so that no network has seen the weather that it is judged on."""
-    truth, axis = validation.truth, validation.structure.axis
+    truth = validation.truth
+    axis = validation.structure.axis
     if not axis:
         return np.unique(flat_keys(truth.indices, truth.shape), return_inverse=True)[1] % _PARTS
     steps = steps_along(truth.indices, truth.shape, axis)
@@ -207,7 +217,8 @@ def _with_mirror_image(features: np.ndarray, signs: np.ndarray) -> np.ndarray:
     to learn, and keeps it from recalling a gap by its date.
     """
     both = np.empty((2, len(features), len(signs) + 1), np.float32)
-    both[0, :, :-1], both[..., -1] = features, [[1], [-1]]
+    both[0, :, :-1] = features
+    both[..., -1] = [[1], [-1]]
     np.multiply(features, signs, out=both[1, :, :-1])
     return both
 
@@ -222,25 +233,32 @@ def _train(
     rows: _Rows, signs: np.ndarray, search: Search, count: int
 ) -> tuple[tuple[Perceptron, ...], np.ndarray] | None:
     """The networks and their out-of-sample predictions, or None if the first two do not help."""
-    validation, options = search.validation, search.options
-    truth, variables = validation.truth, validation.structure.variables
-    errors, power = truth.values - rows.blend, 1 if options.metric == "mae" else 2
+    validation = search.validation
+    options = search.options
+    truth = validation.truth
+    variables = validation.structure.variables
+    errors = truth.values - rows.blend
+    power = 1 if options.metric == "mae" else 2
     targets = np.divide(errors, rows.unit, out=np.zeros(len(errors)), where=rows.unit > 0)
     typical = variables.spread(variables.means(truth.indices, rows.unit), truth.indices) + 1e-300
     spread = np.float32(np.average(np.abs(targets), weights=validation.importance) + 1e-9)
     # The full weights of a squared error would leave a few storms to teach everything.
     weights = validation.importance * np.minimum(rows.unit / typical, 10)
-    clean, rng = _with_mirror_image(rows.features, signs), np.random.default_rng(options.seed)
+    clean = _with_mirror_image(rows.features, signs)
+    rng = np.random.default_rng(options.seed)
     noise = rng.standard_normal((1021, len(signs) + 1), np.float32) * np.append(
         np.where(signs < 0, *_NOISE), 0
     ).astype(np.float32)
-    parts, corrections, networks = _parts(validation), np.zeros(len(errors)), []
+    parts = _parts(validation)
+    corrections = np.zeros(len(errors))
+    networks = []
     # Few rows are gone over more often, and a pilot less.
     budget = options.budget
     epochs = budget.epochs * np.clip(budget.learned_rows / len(errors), 1, 2) * count / _PARTS
     epochs = round(float(epochs))
     for part in range(count):
-        own, rest = np.flatnonzero(parts == part), np.flatnonzero(parts != part)
+        own = np.flatnonzero(parts == part)
+        rest = np.flatnonzero(parts != part)
         if not len(own) or not weights[rest].any():
             return None
         features = clean.take(rest, axis=1).reshape(2 * len(rest), -1)

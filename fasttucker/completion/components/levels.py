@@ -24,7 +24,8 @@ from fasttucker.completion.analysis.series import (
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
 
-_MIN_SERIES, _MAX_SERIES = 30, 1600
+_MIN_SERIES = 30
+_MAX_SERIES = 1600
 _ROUNDS = 8
 
 
@@ -38,7 +39,9 @@ class Levels:
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        validation, data, axis = search.validation, search.data, search.validation.structure.axis
+        validation = search.validation
+        data = search.data
+        axis = search.validation.structure.axis
         sizes = [data.shape[mode] for mode in other_modes(data.order, axis)]
         if not (axis and len(sizes) == 2 and validation.holdouts.hides_whole(axis[-1])):
             return None
@@ -57,7 +60,8 @@ class Levels:
 
     def predict(self, queries: Queries) -> np.ndarray:
         assert self.known is not None
-        indices, (overall, by_row, by_column) = queries.indices, self._activity
+        indices = queries.indices
+        overall, by_row, by_column = self._activity
         rows, columns = np.delete(indices, self.axis, axis=1).T
         steps = steps_along(indices, self.known.data.shape, self.axis)
         activity = overall[steps] * by_row[rows, steps] * by_column[columns, steps]
@@ -74,12 +78,12 @@ class Levels:
         """At each step, the values over the levels: of all series, and beyond that of each row's
         and each column's. An average series that does as expected steadies each."""
         assert self.known is not None
-        data, found = self.known.data, []
-        cells, length = (
-            np.delete(data.indices, self.axis, axis=1).T,
-            axis_length(data.shape, self.axis),
-        )
-        steps, expected = steps_along(data.indices, data.shape, self.axis), self.table[*cells]
+        data = self.known.data
+        found = []
+        cells = np.delete(data.indices, self.axis, axis=1).T
+        length = axis_length(data.shape, self.axis)
+        steps = steps_along(data.indices, data.shape, self.axis)
+        expected = self.table[*cells]
         prior = np.median(self.table) + 1e-300
         for rows, size in ((0, 1), *zip(cells.astype(np.intp), self.table.shape, strict=True)):
             keys = rows * length + steps
@@ -93,7 +97,8 @@ class Levels:
 
 def _means(known: SeriesIndex, axis: Axis) -> np.ndarray:
     """Of each series, or 0 if it has no entry."""
-    series, data = known.along(axis), known.data
+    series = known.along(axis)
+    data = known.data
     table = np.zeros([data.shape[mode] for mode in other_modes(data.order, axis)])
     totals = np.bincount(series.numbers, data.values[series.order])
     table[*np.delete(series.heads, axis, axis=1).T] = totals / series.lengths
@@ -103,8 +108,10 @@ def _means(known: SeriesIndex, axis: Axis) -> np.ndarray:
 def _kriged(means: np.ndarray, shares: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The table with its zeros estimated, and each kernel's variance, unless those are given."""
     seen = means > 0
-    at, logs = np.flatnonzero(seen), np.log(means[seen])
-    kernels, centred = _kernels(np.log(np.where(seen, means, 1)), seen), logs - logs.mean()
+    at = np.flatnonzero(seen)
+    logs = np.log(means[seen])
+    kernels = _kernels(np.log(np.where(seen, means, 1)), seen)
+    centred = logs - logs.mean()
     if shares is None:
         own = kernels[:, at]
         shares = np.full(len(own), centred.var() / len(own) + 1e-9)
@@ -127,7 +134,8 @@ def _kernels(logs: np.ndarray, seen: np.ndarray) -> np.ndarray:
     their_rows, their_columns = np.nonzero(seen)
     kernels = [rows == their_rows, columns == their_columns]
     kernels.append(kernels[0] & kernels[1])
-    rest, counts = logs * seen, seen.astype(float)
+    rest = logs * seen
+    counts = seen.astype(float)
     for mode in (0, 1) * 3:
         rest -= seen * rest.sum(mode, keepdims=True) / seen.sum(mode, keepdims=True).clip(1)
     if seen.shape[0] == seen.shape[1]:

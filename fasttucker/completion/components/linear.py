@@ -26,7 +26,8 @@ class Linear:
         return Candidate(predicted, lambda *_: lines, lambda _: lines, incumbent=True)
 
     def predict(self, queries: Queries) -> np.ndarray:
-        around, known = queries.neighbours(self.axis), queries.known
+        around = queries.neighbours(self.axis)
+        known = queries.known
         assert known is not None
         return known.along(self.axis).interpolate(known.data.values, around, self.flat_ends)
 

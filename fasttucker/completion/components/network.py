@@ -25,11 +25,16 @@ from fasttucker.training.progress import Report
 
 # An epoch of small data has few steps. Without these floors a model stops on its starting plateau,
 # or later on the noise in its validation loss.
-_BATCH_SIZE, _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 1024, 32, 8
-_PATIENCE, _MIN_PATIENT_STEPS = 20, 5000
-_MIN_COLLAPSE_ENTRIES, _COLLAPSE_SAMPLE = 50, 10_000
+_BATCH_SIZE = 1024
+_MIN_BATCH_SIZE = 32
+_MIN_STEPS_PER_EPOCH = 8
+_PATIENCE = 20
+_MIN_PATIENT_STEPS = 5000
+_MIN_COLLAPSE_ENTRIES = 50
+_COLLAPSE_SAMPLE = 10_000
 
-_SHIFT_PASSES, _MARGIN = 4, 0.2
+_SHIFT_PASSES = 4
+_MARGIN = 0.2
 
 
 class _Recipe(NamedTuple):
@@ -81,7 +86,9 @@ class TorchModel:
 
     @classmethod
     def from_state(cls, state: State) -> "TorchModel":
-        name, arguments, weights = state["name"], state["arguments"], state["weights"]
+        name = state["name"]
+        arguments = state["arguments"]
+        weights = state["weights"]
         # On the meta device nothing is allocated before the weights are seen to match.
         with torch.device("meta"):
             module = _RECIPES[name].build(**arguments, seed=0)
@@ -168,7 +175,8 @@ class TorchModel:
 
     def _within_range(self, working: Observations, mode: int, new: NewData) -> Observations:
         """What is left for the module, once the mode's free rows are shifted into its range."""
-        rows, size = working.indices[:, mode], working.shape[mode]
+        rows = working.indices[:, mode]
+        size = working.shape[mode]
         for _ in range(_SHIFT_PASSES):
             left = self._shifted(working.indices, working.values, -1)
             if not (beyond := left.clip(0, 1 if self.module.sigmoid_output else None) - left).any():
@@ -210,7 +218,8 @@ def _seen_rows(data: Observations) -> list[np.ndarray]:
 def paper_transform(
     train: Observations, units: Variables, options: Options, signed: bool
 ) -> Transform:
-    recipe, name = _RECIPES[options.model], options.transform
+    recipe = _RECIPES[options.model]
+    name = options.transform
     if name == "auto":
         name = "none" if signed else recipe.transform
     return fit_transform(name, train, units, recipe.scaling)

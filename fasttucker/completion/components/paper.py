@@ -18,12 +18,16 @@ class PaperModel(Corrected):
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        options, validation = search.options, search.validation
-        structure, known, valid = validation.structure, *validation.folds[0][:2]
+        options = search.options
+        validation = search.validation
+        structure = validation.structure
+        known, valid = validation.folds[0][:2]
         if options.tune:
             tuning = Tuning(search)
             best = tuning.run()
-            network, transform, search.history = best.network, best.transform, best.history
+            network = best.network
+            transform = best.transform
+            search.history = best.history
             search.choices["trials"] = tuning.table
         else:
             network = TorchModel.untrained(search.data.shape, options)

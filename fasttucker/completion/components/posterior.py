@@ -125,7 +125,8 @@ def _start(samples: np.ndarray, unknown: np.ndarray, priors: Sequence[Prior]) ->
     """Give rows their priors' means, which for an ordered mode carry on from the rows before."""
     if not len(unknown):
         return
-    lags, mean = priors[0].lags, np.array([prior.mean for prior in priors])
+    lags = priors[0].lags
+    mean = np.array([prior.mean for prior in priors])
     samples[:, unknown] = mean[:, None]
     if len(lags) > 1:
         filters = np.array([prior.filters for prior in priors])
@@ -139,7 +140,8 @@ class SampledRows:
     """The rows worth sampling. Any other borrows its nearest neighbour or the average row."""
 
     def __init__(self, data: Observations, ordered: Sequence[int]) -> None:
-        self.places, sizes = [], []
+        self.places = []
+        sizes = []
         for mode, size in enumerate(data.shape):
             seen = np.bincount(data.indices[:, mode], minlength=size) > 0
             # Lags only make sense with every step in place.

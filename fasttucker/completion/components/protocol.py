@@ -81,7 +81,8 @@ class Search:
 
     @cached_property
     def transforms(self) -> list[Transform]:
-        trusted, units = self.validation.holdouts.known.data, self.validation.structure.units
+        trusted = self.validation.holdouts.known.data
+        units = self.validation.structure.units
         return candidate_transforms(self.options.transform, trusted, units)
 
     @property
@@ -120,7 +121,8 @@ class Search:
 
     def mixture(self) -> Mixture:
         """Weights for the candidates so far."""
-        variables, names = self.validation.structure.variables, list(self.candidates)
+        variables = self.validation.structure.variables
+        names = list(self.candidates)
         mixture = Mixture({}, variables, self.stand_in)
         weights = np.ones((KINDS, variables.count, 1))
         if len(names) > 1:

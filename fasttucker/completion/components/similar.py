@@ -11,8 +11,12 @@ from fasttucker.completion.analysis.transforms import Transform
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
 
-_MAX_COLUMNS, _MIN_DENSITY, _MAX_EXAMPLES = 1000, 0.25, 3000
-_NEIGHBOURS, _SHARPNESS, _CHUNK = 24, (1.0, 3.0, 8.0), 512
+_MAX_COLUMNS = 1000
+_MIN_DENSITY = 0.25
+_MAX_EXAMPLES = 3000
+_NEIGHBOURS = 24
+_SHARPNESS = 1.0, 3.0, 8.0
+_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,10 @@ class Similar:
 
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        validation, data = search.validation, search.data
-        records, transform = validation.structure.records, search.transforms[0]
+        validation = search.validation
+        data = search.data
+        records = validation.structure.records
+        transform = search.transforms[0]
         is_dense = len(data) >= _MIN_DENSITY * data.shape[0] * data.shape[1]
         if (
             data.order > 2
@@ -59,18 +65,22 @@ class Similar:
     def predict(self, queries: Queries) -> np.ndarray:
         assert queries.known is not None
         rows, row = np.unique(queries.indices[:, self.records], return_inverse=True)
-        columns, found = queries.indices[:, 1 - self.records], np.zeros(len(queries))
+        columns = queries.indices[:, 1 - self.records]
+        found = np.zeros(len(queries))
         units = np.broadcast_to(
             self.transform.scale / self.transform.scale.max() if self.raw else 1.0,
             self.seen.shape[1],
         )
-        examples, seen = self.examples * units, self.seen.astype(np.float64)
-        order, count = np.argsort(row, kind="stable"), min(_NEIGHBOURS, len(seen))
+        examples = self.examples * units
+        seen = self.seen.astype(np.float64)
+        order = np.argsort(row, kind="stable")
+        count = min(_NEIGHBOURS, len(seen))
         for first in range(0, len(rows), _CHUNK):
             values, given = _table(
                 queries.known, self.transform, self.records, rows[first : first + _CHUNK]
             )
-            values, shared = values * units, given @ seen.T
+            values = values * units
+            shared = given @ seen.T
             squares = values**2 @ seen.T + given @ examples.T**2 - 2 * values @ examples.T
             # Rows that share few columns may look alike by chance.
             distances = (np.maximum(squares, 0) + np.mean(units**2)) / (shared + 1e-3)
@@ -96,14 +106,14 @@ def _table(
     known: SeriesIndex, transform: Transform, records: int, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """These rows' working values, with zeros in the gaps, and a mask of their entries."""
-    series, heads = known.along((1 - records,)), np.column_stack([rows, rows])
+    series = known.along((1 - records,))
+    heads = np.column_stack([rows, rows])
     numbers = series.find(heads)
     lengths = np.where(numbers < 0, 0, series.lengths[numbers])
     entries = known.data.take(series.order[ranges(series.starts[numbers], lengths)])
     cells = np.repeat(np.arange(len(rows)), lengths), entries.indices[:, 1 - records]
-    values, seen = (
-        np.zeros((len(rows), series.length), np.float32),
-        np.zeros((len(rows), series.length), bool),
-    )
-    values[cells], seen[cells] = transform.forward(entries).values, True
+    values = np.zeros((len(rows), series.length), np.float32)
+    seen = np.zeros((len(rows), series.length), bool)
+    values[cells] = transform.forward(entries).values
+    seen[cells] = True
     return values, seen

@@ -14,9 +14,11 @@ from fasttucker.completion.new_data import NewData
 from fasttucker.kernels.cpu.bayes import smoothing as kernels
 
 MAX_ACROSS_ROWS = 256
-_LIKELIHOOD_ENTRIES, _PIECE = 10_000, 500
+_LIKELIHOOD_ENTRIES = 10_000
+_PIECE = 500
 # A variable has its own covariance if there are few variables and it has enough entries.
-_MAX_OWN_TERMS, _MIN_OWN_ENTRIES = 16, 200
+_MAX_OWN_TERMS = 16
+_MIN_OWN_ENTRIES = 200
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,21 @@ class AlongSeries:
 
     def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
         """The function that smooths these residuals, and their leave-one-out errors."""
-        series, record = known.along(self.axis, self.period), np.empty((len(residuals), 8))
+        series = known.along(self.axis, self.period)
+        record = np.empty((len(residuals), 8))
         groups = np.arange(len(self.terms))[self.variables.of(series.heads)]
         ranked = residuals[series.order]
         kernels.filter_series(series.times, ranked, series.starts, groups, self.terms, record)
         kernels.smooth_series(series.starts, record)
 
         def predict(queries: Queries) -> np.ndarray:
-            terms, indices = self.variables.spread(self.terms, queries.indices), queries.indices
+            terms = self.variables.spread(self.terms, queries.indices)
+            indices = queries.indices
             around = (
                 queries.neighbours(self.axis) if self.period == 1 else series.neighbours(indices)
             )
-            rates, weights = terms[..., :3], terms[..., 3:6]
+            rates = terms[..., :3]
+            weights = terms[..., 3:6]
             past = record[around.before, :3] * np.exp(-rates * around.since[:, None])
             future = record[around.after, 3:6] * np.exp(-rates * around.until[:, None])
             return (weights * (past + future)).sum(axis=1)
@@ -93,20 +98,24 @@ class AcrossFibres:
         return AcrossFibres(self.mode, covariance)
 
     def condition(self, known: SeriesIndex, residuals: np.ndarray) -> tuple[Smoothed, np.ndarray]:
-        series, size = known.along(self.axis), known.data.shape[self.mode]
+        series = known.along(self.axis)
+        size = known.data.shape[self.mode]
         if size > 4 * MAX_ACROSS_ROWS:
             raise ValueError(f"mode {self.mode} has grown too long for this model; fit again")
-        rows, ranked = known.data.indices[series.order, self.mode], residuals[series.order]
+        rows = known.data.indices[series.order, self.mode]
+        ranked = residuals[series.order]
         if (covariance := self.covariance) is None:
             covariance = row_covariance(rows, ranked, series.starts, size)
         if covariance.shape != (size, size):
             raise ValueError(f"a covariance does not fit mode {self.mode}")
-        work, (alpha, errors) = np.empty((size + 2, size)), np.empty((2, len(rows)))
+        work = np.empty((size + 2, size))
+        alpha, errors = np.empty((2, len(rows)))
         matrices = np.array([covariance, np.linalg.inv(covariance)])
         kernels.condition_fibres(rows, ranked, series.starts, matrices, work, alpha, errors)
 
         def predict(queries: Queries) -> np.ndarray:
-            asked, out = queries.indices[:, self.mode].astype(np.int32), np.empty(len(queries))
+            asked = queries.indices[:, self.mode].astype(np.int32)
+            out = np.empty(len(queries))
             fibres = series.find(queries.indices)
             kernels.predict_fibres(rows, alpha, series.starts, covariance, fibres, asked, out)
             return out
@@ -138,7 +147,8 @@ def row_covariance(
     deviations = np.sqrt(squares / (np.bincount(rows, minlength=size) + 10))
     scores = (values / deviations[rows]).clip(-4, 4)
     scores /= np.sqrt(np.mean(scores**2)) + 1e-200
-    sums, counts = pair_sums(scores), pair_sums(np.ones(len(rows)))
+    sums = pair_sums(scores)
+    counts = pair_sums(np.ones(len(rows)))
     common = sums.sum() / (counts.sum() + 1)
     excess = ((sums - common * counts) ** 2 - 1.5 * counts).sum() / ((counts**2).sum() + 1)
     evidence = 1.5 / max(excess, 1e-6)
@@ -163,7 +173,8 @@ def fit_along_series(
     A `rough` fit looks at fewer entries.
     """
     series = known.along(axis, period)
-    ranked, members = residuals[series.order], np.ones(len(residuals), bool)
+    ranked = residuals[series.order]
+    members = np.ones(len(residuals), bool)
     if not ordered or variables.mode in axis or variables.count > _MAX_OWN_TERMS:
         variables = Variables()
     groups = variables.of(known.data.indices)[series.order]
@@ -198,7 +209,8 @@ def _likeliest_terms(
 ) -> np.ndarray:
     times, values, starts = _sample_pieces(series, ranked, members, size)
     values = values / (np.sqrt(np.mean(values**2)) + 1e-200)
-    groups, record = np.zeros(len(starts) - 1, np.int64), np.empty((len(values), 8))
+    groups = np.zeros(len(starts) - 1, np.int64)
+    record = np.empty((len(values), 8))
 
     def deviance(terms: np.ndarray) -> float:
         logs, squares = kernels.filter_series(times, values, starts, groups, terms[None], record)

@@ -31,12 +31,14 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
     "lr": (0.003, 0.01, 0.03, 0.1),
     "length": (1, 3, 9),
 }
-_LEAST_STEPS, _LEAST_EPOCHS = 3000, 20  # Of a trial of length 1.
+_LEAST_STEPS = 3000
+_LEAST_EPOCHS = 20  # Of a trial of length 1.
 _LARGEST_CORE = 32**3
 # A trial's stages: the share of its learning rate and of its epochs, and by how much its loss may
 # then exceed the best trial's at that stage.
 _STAGES = ((1.0, 0.25, 0.5), (1.0, 0.3, 0.25), (0.3, 0.3, 0.06), (0.1, 0.15, math.inf))
-_LEAST_GAIN, _NEAR_TIE = 0.002, 0.02
+_LEAST_GAIN = 0.002
+_NEAR_TIE = 0.02
 _MOST_TRIALS = 48
 
 Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
@@ -71,7 +73,8 @@ class Trial:
 def _in_stage(options: Options, stage: int) -> Options:
     rate, share, _ = _STAGES[stage]
     epochs = math.ceil(share * (options.epochs or 1))
-    lr, seed = rate * (options.lr or 0), (options.seed + stage) % 2**63
+    lr = rate * (options.lr or 0)
+    seed = (options.seed + stage) % 2**63
     return replace(options, lr=lr, epochs=epochs, patience=options.patience or epochs, seed=seed)
 
 
@@ -79,9 +82,11 @@ class Tuning:
     """`run` gives the best trial, and leaves a row for each in `table`."""
 
     def __init__(self, search: Search) -> None:
-        self._search, self._options = search, search.options
+        self._search = search
+        self._options = search.options
         known, self._valid = search.validation.folds[0][:2]
-        self._train, self._structure = known.data, search.validation.structure
+        self._train = known.data
+        self._structure = search.validation.structure
         self._ladders = self._open_ladders()
         start = {
             "transform": "sqrt",
@@ -143,11 +148,10 @@ class Tuning:
 
     def _climb(self, name: Any) -> bool:
         """Goes on past a near tie, which may be a plateau or noise."""
-        ladder, start = self._ladders[name], self._best_setting
-        place, allowed = (
-            ladder.index(start[name]),
-            _MOST_TRIALS - len(_LADDERS["length"]) * (name != "length"),
-        )
+        ladder = self._ladders[name]
+        start = self._best_setting
+        place = ladder.index(start[name])
+        allowed = _MOST_TRIALS - len(_LADDERS["length"]) * (name != "length")
         for values in (ladder[place + 1 :], ladder[:place][::-1]):
             for value in values if self._best_setting is start else ():
                 if (
@@ -167,10 +171,12 @@ class Tuning:
     def _try(self, setting: Setting) -> float:
         trial = self._untrained(setting)
         errors = self._train_in_stages(trial)
-        options, is_whole = trial.options, trial.loss < math.inf
+        options = trial.options
+        is_whole = trial.loss < math.inf
         is_best = is_whole and (self._best is None or trial.loss < self._best.loss - _LEAST_GAIN)
         if is_best:
-            self._best, self._best_setting = trial, setting
+            self._best = trial
+            self._best_setting = setting
             for row in self.table:
                 row["chosen"] = False
         self.table.append(
@@ -195,7 +201,8 @@ class Tuning:
         return trial.loss
 
     def _untrained(self, setting: Setting) -> Trial:
-        options, train = self._options, self._train
+        options = self._options
+        train = self._train
         chosen = {name: setting[name] for name in ("transform", "lr") if name in setting}
         if "rank" in setting:
             ranks = self._ranks(setting["rank"])
@@ -223,12 +230,10 @@ class Tuning:
 
     def _train_in_stages(self, trial: Trial) -> dict[str, float | None]:
         """Leaves the trial at its best stage, and returns that stage's held-out errors."""
-        valid, transform, network, history = (
-            self._valid,
-            trial.transform,
-            trial.network,
-            trial.history,
-        )
+        valid = self._valid
+        transform = trial.transform
+        network = trial.network
+        history = trial.history
         train, watched = (for_training(transform, part, network) for part in (self._train, valid))
         errors: dict[str, float | None] = {"mae": None, "rmse": None}
         for stage, (_, _, margin) in enumerate(_STAGES):
@@ -246,7 +251,8 @@ class Tuning:
             predicted = transform.inverse(valid.indices, filled.predict(valid.indices))
             loss = self._search.validation.loss(predicted)
             if loss < min(trial.losses, default=math.inf):
-                trial.network, history.best_epoch = filled, done + part.best_epoch
+                trial.network = filled
+                history.best_epoch = done + part.best_epoch
                 errors = {x.__name__: x(valid.values, predicted) for x in (mae, rmse)}
             trial.losses.append(loss)
             trial.best_epochs.append(part.best_epoch + 1)

@@ -15,8 +15,12 @@ _IS_LONG = np.arange(16) % 2
 def _version_1_to_2(content: State, arrays: dict[str, np.ndarray]) -> State:
     """Version 1 tagged every object with a `type`, and kept weights in its members' order."""
     model = {key: _untagged(part) for key, part in content["pipeline"].items()}
-    ensemble, history, report = model["ensemble"], model["history"], model["report"]
-    known, axis, count = ensemble["known"], ensemble["axis"], ensemble["variables"]["count"]
+    ensemble = model["ensemble"]
+    history = model["history"]
+    report = model["report"]
+    known = ensemble["known"]
+    axis = ensemble["axis"]
+    count = ensemble["variables"]["count"]
     predictor = {
         "shape": model["shape"],
         "blends": [_blend(ensemble)],
@@ -116,7 +120,8 @@ def _limits(pattern: State) -> list[Any]:
 
 def _intervals(old: State) -> State:
     """Clues were unnamed, two were in units of the typical error, and intervals were symmetric."""
-    ones, largest = np.ones((len(old["unit"]), 1)), np.finfo(float).max
+    ones = np.ones((len(old["unit"]), 1))
+    largest = np.finfo(float).max
     scales = {
         "level": old["unit"][:, None],
         "thinnest": ones,
@@ -144,6 +149,7 @@ def _version_2_to_3(content: State, arrays: dict[str, np.ndarray]) -> State:
     if entries:
         entries["data"] = entries["indices"], entries["values"], model["shape"]
     model["known"] = entries
+    model["types"] = model["meanings"]
     model["calibration"] = model["intervals"] | {"edges": model["intervals"]["clues"]}
     model["metadata"] = old | {
         "fitted_entries": content["data"]["entries"],

@@ -13,7 +13,8 @@ from fasttucker.completion.persistence.codec import State
 from fasttucker.completion.persistence.migrations import MIGRATIONS
 from fasttucker.io.atomic import atomic
 
-FORMAT, VERSION = "fasttucker", len(MIGRATIONS) + 1
+FORMAT = "fasttucker"
+VERSION = len(MIGRATIONS) + 1
 _READABLE = [str(version) for version in range(1, VERSION + 1)]
 Arrays = dict[str, np.ndarray]
 

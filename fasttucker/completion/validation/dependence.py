@@ -69,10 +69,13 @@ class Dependence:
         steps, series = places(indices, shape, self.axis)
         order = np.lexsort((series, steps))
         number = np.unique(series, return_inverse=True)[1]
-        state, last = np.zeros((number.max() + 1, count)), np.full(number.max() + 1, -np.inf)
+        state = np.zeros((number.max() + 1, count))
+        last = np.full(number.max() + 1, -np.inf)
         noise = np.empty((len(indices), count))
         for at in np.split(order, np.flatnonzero(np.diff(steps[order])) + 1):
-            kind, own, step = int(alone[at[0]]), number[at], steps[at[0]]
+            kind = int(alone[at[0]])
+            own = number[at]
+            step = steps[at[0]]
             fresh = rng.standard_normal((len(at), 2 * count))
             if self.across.ndim == 1:
                 shared = self.across[kind]
@@ -84,10 +87,8 @@ class Dependence:
                     np.linalg.cholesky(self.across[kind][np.ix_(series[at], series[at])]) @ fresh
                 )
             kept = np.exp((last[own] - step) / (self.reach[kind] * widths[at]))[:, None]
-            state[own], last[own] = (
-                kept * state[own] + np.sqrt(1 - kept**2) * fresh[:, :count],
-                step,
-            )
+            state[own] = kept * state[own] + np.sqrt(1 - kept**2) * fresh[:, :count]
+            last[own] = step
             lasting = self.lasting[kind]
             noise[at] = np.sqrt(lasting) * state[own] + np.sqrt(1 - lasting) * fresh[:, count:]
         return noise.T
@@ -126,7 +127,8 @@ def _across(scores: np.ndarray, moments: np.ndarray, series: np.ndarray, count: 
         return np.clip(shared, 0, 1)
     table = np.zeros((2, min(len(sums), (1 << 21) // count), count), np.float32)
     kept = moments < table.shape[1]
-    table[0, moments[kept], series[kept]], table[1, moments[kept], series[kept]] = scores[kept], 1
+    table[0, moments[kept], series[kept]] = scores[kept]
+    table[1, moments[kept], series[kept]] = 1
     products, pairs = (x.T @ x for x in table)
     matrix = (products + 20 * shared) / (pairs + 20.0)
     np.fill_diagonal(matrix, 1)

@@ -15,10 +15,13 @@ from fasttucker.completion.options import Options
 from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.data.observations import Observations
 
-_SHARE, _LATER_SHARE, _MAX_ENTRIES = 0.1, 0.14, 100_000
+_SHARE = 0.1
+_LATER_SHARE = 0.14
+_MAX_ENTRIES = 100_000
 # Small data is held out several times over, to reach about this many entries and long runs.
 _FULL_SIZE = 250_000
-_WANTED_ENTRIES, _WANTED_RUNS = 2000, 200
+_WANTED_ENTRIES = 2000
+_WANTED_RUNS = 200
 _MAX_RELEVANCE = 12.0
 
 
@@ -62,7 +65,8 @@ class Validation:
         """How many folds would give enough entries, and enough runs of each kind that matters."""
         if len(self.holdouts.known.data) < 5:
             return 1
-        real, runs = self.relevance / len(self.truth), self.runs
+        real = self.relevance / len(self.truth)
+        runs = self.runs
         # A few long runs carry the information of only a few entries.
         independent = 1 / (np.bincount(runs, real) ** 2).sum()
         wanted = max(_WANTED_ENTRIES / len(self.truth), _WANTED_RUNS / independent)
@@ -88,7 +92,8 @@ class Validation:
         folds = []
         for fold in self.folds:
             kept = values if len(fold.known.data) == len(values) else np.delete(values, fold.hidden)
-            known, valid = fold.known.with_values(kept), fold.valid.with_values(values[fold.hidden])
+            known = fold.known.with_values(kept)
+            valid = fold.valid.with_values(values[fold.hidden])
             folds.append(
                 fold._replace(
                     known=known,
@@ -117,7 +122,9 @@ class Validation:
     def runs(self) -> np.ndarray:
         """Numbers, from 0, that entries share if they were hidden together."""
         keys = [fold.runs * len(self.folds) + turn for turn, fold in enumerate(self.folds)]
-        runs, axis, truth = np.concatenate(keys), self.holdouts.axis, self.truth
+        runs = np.concatenate(keys)
+        axis = self.holdouts.axis
+        truth = self.truth
         if len(at := np.flatnonzero((self.kinds >= END) & (self.long > 0))):
             # The end of a series is one event, however many folds hide it.
             is_late = 2 * truth.indices[at, axis[0]] >= truth.shape[axis[0]]
@@ -146,7 +153,8 @@ class Validation:
     def balanced(self, errors: np.ndarray) -> np.ndarray:
         """Weights for squared errors like these. Each variable counts alike, and a kind of gap
         that the data lacks keeps its small say however large its errors are."""
-        variables, indices = self.structure.variables, self.truth.indices
+        variables = self.structure.variables
+        indices = self.truth.indices
         largest = np.zeros(variables.count)
         np.maximum.at(largest, variables.of(indices), np.abs(errors))
         unit = variables.spread(np.where(largest > 1e-140, largest, 1), indices)
@@ -190,7 +198,8 @@ class Validation:
         # The entries of one run tell less than as many single ones.
         weights = self.importance[part] / np.bincount(self.runs)[self.runs[part]] ** 0.25
         weights *= self._varies[groups // 2]
-        counts, errors = np.bincount(groups, weights), np.abs(predicted - self.truth.values[part])
+        counts = np.bincount(groups, weights)
+        errors = np.abs(predicted - self.truth.values[part])
         real = weights * (self.relevance[part] / self.importance[part] + 1e-9)
         absolute, squared = (
             np.bincount(groups, real * x) / (np.bincount(groups, real) + 1e-300)
@@ -202,15 +211,14 @@ class Validation:
     @cached_property
     def _real(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The real gaps' shares by stratum and by variable, or None if they are not known."""
-        record, known, variables = (
-            self.holdouts.record,
-            self.holdouts.known,
-            self.structure.variables,
-        )
+        record = self.holdouts.record
+        known = self.holdouts.known
+        variables = self.structure.variables
         if record is None:
             return None
         cells, total = self.holdouts.real_gaps
-        queries, each = Queries(cells, known, self.holdouts.gaps), total / max(len(cells), 1)
+        queries = Queries(cells, known, self.holdouts.gaps)
+        each = total / max(len(cells), 1)
         strata = each * np.bincount(_strata(queries), minlength=KINDS * DEPTHS)
         strata[(EMPTY + LONG + 1) * DEPTHS - 1] += self.holdouts.empty_cells
         if not strata.any():
@@ -221,7 +229,8 @@ class Validation:
     def _fold(self, turn: int) -> Fold:
         data = self.holdouts.known.data
         if len(data) < 5:  # Too few to spare one, so errors are measured on the training entries.
-            known, hidden = self.holdouts.known, np.arange(len(data))
+            known = self.holdouts.known
+            hidden = np.arange(len(data))
             runs = hidden
         else:
             share = min(_SHARE if turn == 0 else _LATER_SHARE, _MAX_ENTRIES / len(data))

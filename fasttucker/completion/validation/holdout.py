@@ -24,8 +24,10 @@ from fasttucker.data.groups import gap_groups
 from fasttucker.data.observations import Observations
 
 # Kinds of gap that the data lacks are still tried a little, as new data may have them.
-_RARE, _SINGLE = 0.12, 0.5
-_SAMPLED_GAPS, _UNSEEN_SHARE = 20_000, 0.1
+_RARE = 0.12
+_SINGLE = 0.5
+_SAMPLED_GAPS = 20_000
+_UNSEEN_SHARE = 0.1
 
 
 class Cut(NamedTuple):
@@ -58,7 +60,8 @@ class Holdouts:
     def like(
         cls, known: SeriesIndex, structure: Structure, choice: str, wanted: np.ndarray | None = None
     ) -> "Holdouts":
-        axis, data = structure.axis, known.data
+        axis = structure.axis
+        data = known.data
         if choice == "random" or len(data) < 50:
             return cls.single_entries(known, axis)
         blocks = find_blocks(data, choice)
@@ -84,7 +87,8 @@ class Holdouts:
     @cached_property
     def real_gaps(self) -> tuple[np.ndarray, float]:
         """A sample of the cells to fill within the record's series, and their number."""
-        record, shape = self.record, self.known.data.shape
+        record = self.record
+        shape = self.known.data.shape
         assert record is not None
         if (cells := self.wanted) is None:
             number, steps = record.missing(_SAMPLED_GAPS, np.random.default_rng(0))
@@ -92,10 +96,8 @@ class Holdouts:
                 record.all.length.sum()
             )
         sample = np.unique(cells[:: 1 + len(cells) // _SAMPLED_GAPS], axis=0)
-        steps, number = (
-            steps_along(sample, shape, self.axis) - record.first,
-            record.series.find(sample),
-        )
+        steps = steps_along(sample, shape, self.axis) - record.first
+        number = record.series.find(sample)
         inside = (steps >= 0) & (steps < record.span) & (number >= 0) & record.usual[number]
         return sample[inside], len(cells) * float(inside.sum()) / max(len(sample), 1)
 
@@ -119,7 +121,8 @@ class Holdouts:
             or not (rhythm := find_rhythm(self.known, self.axis))
         ):
             return structure
-        series, phases = self.known.along(self.axis), self.known.along(self.axis, rhythm)
+        series = self.known.along(self.axis)
+        phases = self.known.along(self.axis, rhythm)
         unseen = (phases.find(cells) < 0) & (
             series.lengths[series.find(cells)] > 2 * rhythm * self.record.density
         )
@@ -164,21 +167,26 @@ class Holdouts:
     def shares(self) -> dict[str, float]:
         """The share of the hidden entries that each way of cutting gets. The root of its share of
         the real gaps leaves enough of the rarer ones to learn from."""
-        data, record = self.known.data, self.record
+        data = self.known.data
+        record = self.record
         cells = record.cells if record else {"cells": float(len(data))}
         floors = dict.fromkeys(cells, _RARE) | {"cells": _SINGLE}
         if self.blocks:
-            cells, floors["blocks"] = cells | {"blocks": min(self.blocks.cells, len(data))}, 0.5
+            cells = cells | {"blocks": min(self.blocks.cells, len(data))}
+            floors["blocks"] = 0.5
         elif self.empty_cells:
-            cells, floors["series"] = cells | {"series": min(self.empty_cells, len(data))}, _RARE
+            cells = cells | {"series": min(self.empty_cells, len(data))}
+            floors["series"] = _RARE
         total = sum(cells.values()) + 1e-9
         shares = {name: max(math.sqrt(cells[name] / total), floors[name]) for name in cells}
         return {name: share / sum(shares.values()) for name, share in shares.items()}
 
     def cut(self, share: float, seed: int, turn: int = 0, real_only: bool = False) -> Cut:
         """Hide about this share of the entries. Successive turns hide other single entries."""
-        count, rng = len(self.known.data), np.random.default_rng([seed, turn])
-        runs, shares = np.full(count, -1), self.shares
+        count = len(self.known.data)
+        rng = np.random.default_rng([seed, turn])
+        runs = np.full(count, -1)
+        shares = self.shares
         if real_only and self.record and (total := sum(self.record.cells.values())):
             scale = sum(shares[name] for name in self.record.cells) / total
             shares = shares | {name: x * scale for name, x in self.record.cells.items()}
@@ -227,7 +235,8 @@ class Holdouts:
             return Cut(entries, self._groups[entries])
         assert self.record is not None
         draw = {"runs": self._runs, "outages": self._outages, "ends": self._ends}[name]
-        runs, series = draw(self.record, quota / self.record.density, rng), self.record.series
+        runs = draw(self.record, quota / self.record.density, rng)
+        series = self.record.series
         first, last = (
             np.searchsorted(series.keys, runs.series * series.length + step.clip(0, series.length))
             for step in (runs.start, runs.start + runs.length)
@@ -239,8 +248,10 @@ class Holdouts:
         other series, so that every series is tried."""
         real = record.runs or record.typical(rng.integers(len(record.series.heads), size=64), rng)
         runs = _drawn(real, cells, rng)
-        events, shape = runs.event.max(initial=-1) + 1, self.known.data.shape
-        heads, others = record.series.heads[runs.series], set(range(len(shape))) - set(self.axis)
+        events = runs.event.max(initial=-1) + 1
+        shape = self.known.data.shape
+        heads = record.series.heads[runs.series]
+        others = set(range(len(shape))) - set(self.axis)
         if others:
             mode = max(others, key=shape.__getitem__)
             turns = rng.integers(shape[mode], size=events) * rng.integers(2, size=events)
@@ -263,17 +274,16 @@ class Holdouts:
         chosen = rng.permutation(len(series.heads))[: len(runs.start)][
             : -(-2 * len(series.heads) // 5)
         ]
-        first, last = (
-            series.steps[series.starts[chosen]],
-            series.steps[series.starts[chosen + 1] - 1],
-        )
+        first = series.steps[series.starts[chosen]]
+        last = series.steps[series.starts[chosen + 1] - 1]
         length = np.minimum(runs.length[: len(chosen)], (last - first) * 0.9).astype(np.int64)
         start = np.where(rng.random(len(chosen)) < 0.5, first, last + 1 - length)
         return Runs(chosen, start, length, np.arange(len(chosen)))
 
     def _placed(self, runs: Runs, record: GapPattern, rng: np.random.Generator) -> Runs:
         """Moved to random places, at the same point of the cycle."""
-        length, period = np.minimum(runs.length, max(record.span // 4, 1)), self.period
+        length = np.minimum(runs.length, max(record.span // 4, 1))
+        period = self.period
         share = rng.random(runs.event.max(initial=-1) + 1)[runs.event]
         start = record.first + 1 + (share * (record.span - length - 1)).astype(np.int64)
         if 8 * period <= record.span:

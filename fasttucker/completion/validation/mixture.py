@@ -22,7 +22,8 @@ class Mixture:
     def combine(
         self, indices: np.ndarray, kinds: np.ndarray, answers: dict[str, np.ndarray]
     ) -> np.ndarray:
-        total, at = np.zeros(len(indices)), (kinds, self.variables.of(indices))
+        total = np.zeros(len(indices))
+        at = kinds, self.variables.of(indices)
         for name, weights in self.weights.items():
             total += weights[at] * self.answer(answers, name)
         return total

@@ -33,13 +33,12 @@ class Scores:
         cls, errors: np.ndarray, runs: np.ndarray, weights: np.ndarray | None = None
     ) -> "Scores":
         weights = np.ones(len(errors)) if weights is None else weights
-        count, kept = independent(runs), min(len(errors), _KEPT)
+        count = independent(runs)
+        kept = min(len(errors), _KEPT)
         levels = np.arange(1, kept + 1) / (kept + 1)
         own = count / (count + _SIDE_EVIDENCE)
-        both, weights = (
-            np.append(errors, -errors),
-            np.append((1 + own) * weights, (1 - own) * weights),
-        )
+        both = np.append(errors, -errors)
+        weights = np.append((1 + own) * weights, (1 - own) * weights)
         order = np.argsort(both)
         shares = np.cumsum(weights[order]) / weights.sum()
         low, high = (

@@ -9,7 +9,8 @@ from fasttucker.completion.analysis.gaps import ALONE, KINDS, LONG
 from fasttucker.completion.validation.folds import Validation
 
 # How many independent errors' worth of the wider group's evidence each narrower group borrows.
-_KIND_EVIDENCE, _VARIABLE_EVIDENCE = 6.0, 20.0
+_KIND_EVIDENCE = 6.0
+_VARIABLE_EVIDENCE = 20.0
 _MIN_WEIGHT = 0.02
 # With more variables than this, they all share their weights.
 _MAX_OWN_WEIGHTS = 256
@@ -38,7 +39,8 @@ class _Evidence:
 
     def best_weights(self) -> np.ndarray:
         # The ridge spreads the weight over members that so few entries cannot tell apart.
-        scales, size = np.sqrt(self.moments.diagonal()), len(self.moments)
+        scales = np.sqrt(self.moments.diagonal())
+        size = len(self.moments)
         ridge = np.eye(size) * (0.5 / self.count + 1e-9)
         root = np.linalg.cholesky(self.moments / np.outer(scales, scales) + ridge)
         # Minimising w'Mw on the simplex is this non-negative least squares, rescaled.
@@ -54,12 +56,11 @@ def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | 
 
     The `incumbent` member gives up weight in short gaps only as far as the evidence is clear.
     """
-    variables, indices, kinds = (
-        validation.structure.variables,
-        validation.truth.indices,
-        validation.kinds,
-    )
-    rows, errors = variables.of(indices), predicted - validation.truth.values[:, None]
+    variables = validation.structure.variables
+    indices = validation.truth.indices
+    kinds = validation.kinds
+    rows = variables.of(indices)
+    errors = predicted - validation.truth.values[:, None]
     largest = np.zeros(variables.count)
     np.maximum.at(largest, rows, np.abs(errors).max(axis=1))
     errors /= largest[rows, None] + 1e-300
@@ -79,7 +80,8 @@ def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | 
         scales = balance / (sizes + 0.5 * sizes.mean() + 1e-100)
         weights = _least_squares(validation, errors * np.sqrt(scales)[:, None])
     if incumbent is not None and (short := np.flatnonzero(kinds == 0)).size:
-        errors, rows = errors[short] * np.sqrt(balance[short, None]), rows[short]
+        errors = errors[short] * np.sqrt(balance[short, None])
+        rows = rows[short]
         pair = np.column_stack([(errors * weights[0, rows]).sum(axis=1), errors[:, incumbent]])
         shares = np.full(variables.count, _clearest_share(pair))
         for row in np.flatnonzero(np.bincount(rows) >= _MIN_OWN_TEST)[:_MAX_OWN_WEIGHTS]:
@@ -91,7 +93,9 @@ def fit_weights(validation: Validation, predicted: np.ndarray, incumbent: int | 
 
 def _least_squares(validation: Validation, errors: np.ndarray) -> np.ndarray:
     """Each group of errors borrows from a wider one: all, long or short, the kind, the variable."""
-    variables, kinds, runs = validation.structure.variables, validation.kinds, validation.runs
+    variables = validation.structure.variables
+    kinds = validation.kinds
+    runs = validation.runs
     rows = variables.of(validation.truth.indices)
     weights = np.empty((KINDS, variables.count, errors.shape[1]))
     overall = _Evidence(np.eye(errors.shape[1]), 0).with_errors(errors, runs, 1e-9)

@@ -21,7 +21,10 @@ def filter_series(
     log_sum = square_sum = 0.0
     for series in range(len(starts) - 1):
         term = terms[groups[series]]
-        w0, w1, w2, noise = term[3], term[4], term[5], term[6]
+        w0 = term[3]
+        w1 = term[4]
+        w2 = term[5]
+        noise = term[6]
         # The state's mean, and how far its covariance is below the stationary diag(w).
         m0 = m1 = m2 = s00 = s01 = s02 = s11 = s12 = s22 = 0.0
         step = d0 = d1 = d2 = -1.0
@@ -30,25 +33,49 @@ def filter_series(
             gap = times[at] - times[max(at - 1, starts[series])]
             if gap != step:
                 step = gap
-                d0, d1 = math.exp(-term[0] * gap), math.exp(-term[1] * gap)
+                d0 = math.exp(-term[0] * gap)
+                d1 = math.exp(-term[1] * gap)
                 d2 = math.exp(-term[2] * gap)
-            m0, m1, m2 = d0 * m0, d1 * m1, d2 * m2
-            s00, s01, s02 = d0 * d0 * s00, d0 * d1 * s01, d0 * d2 * s02
-            s11, s12, s22 = d1 * d1 * s11, d1 * d2 * s12, d2 * d2 * s22
-            c0, c1, c2 = w0 - s00 - s01 - s02, w1 - s01 - s11 - s12, w2 - s02 - s12 - s22
+            m0 = d0 * m0
+            m1 = d1 * m1
+            m2 = d2 * m2
+            s00 = d0 * d0 * s00
+            s01 = d0 * d1 * s01
+            s02 = d0 * d2 * s02
+            s11 = d1 * d1 * s11
+            s12 = d1 * d2 * s12
+            s22 = d2 * d2 * s22
+            c0 = w0 - s00 - s01 - s02
+            c1 = w1 - s01 - s11 - s12
+            c2 = w2 - s02 - s12 - s22
             variance = max(c0 + c1 + c2, 0.0) + noise
-            precision, error = 1 / variance, values[at] - m0 - m1 - m2
-            k0, k1, k2 = c0 * precision, c1 * precision, c2 * precision
-            m0, m1, m2 = m0 + k0 * error, m1 + k1 * error, m2 + k2 * error
-            s00, s01, s02 = s00 + k0 * c0, s01 + k0 * c1, s02 + k0 * c2
-            s11, s12, s22 = s11 + k1 * c1, s12 + k1 * c2, s22 + k2 * c2
+            precision = 1 / variance
+            error = values[at] - m0 - m1 - m2
+            k0 = c0 * precision
+            k1 = c1 * precision
+            k2 = c2 * precision
+            m0 = m0 + k0 * error
+            m1 = m1 + k1 * error
+            m2 = m2 + k2 * error
+            s00 = s00 + k0 * c0
+            s01 = s01 + k0 * c1
+            s02 = s02 + k0 * c2
+            s11 = s11 + k1 * c1
+            s12 = s12 + k1 * c2
+            s22 = s22 + k2 * c2
             square_sum += error * error * precision
             product *= variance
             if not 1e-100 < product < 1e100:  # One logarithm serves many entries.
-                log_sum, product = log_sum + math.log(product), 1.0
-            record[at, 0], record[at, 1], record[at, 2] = d0, d1, d2
-            record[at, 3], record[at, 4], record[at, 5] = k0, k1, k2
-            record[at, 6], record[at, 7] = error * precision, precision
+                log_sum = log_sum + math.log(product)
+                product = 1.0
+            record[at, 0] = d0
+            record[at, 1] = d1
+            record[at, 2] = d2
+            record[at, 3] = k0
+            record[at, 4] = k1
+            record[at, 5] = k2
+            record[at, 6] = error * precision
+            record[at, 7] = precision
         log_sum += math.log(product)
     return log_sum, square_sum
 
@@ -63,19 +90,34 @@ def smooth_series(starts: Any, record: Any) -> None:
     for series in range(len(starts) - 1):
         r0 = r1 = r2 = n00 = n01 = n02 = n11 = n12 = n22 = 0.0
         for at in range(starts[series + 1] - 1, starts[series] - 1, -1):
-            d0, d1, d2 = record[at, 0], record[at, 1], record[at, 2]
-            k0, k1, k2 = record[at, 3], record[at, 4], record[at, 5]
+            d0 = record[at, 0]
+            d1 = record[at, 1]
+            d2 = record[at, 2]
+            k0 = record[at, 3]
+            k1 = record[at, 4]
+            k2 = record[at, 5]
             alpha = record[at, 6] - k0 * r0 - k1 * r1 - k2 * r2
-            g0, g1 = n00 * k0 + n01 * k1 + n02 * k2, n01 * k0 + n11 * k1 + n12 * k2
+            g0 = n00 * k0 + n01 * k1 + n02 * k2
+            g1 = n01 * k0 + n11 * k1 + n12 * k2
             g2 = n02 * k0 + n12 * k1 + n22 * k2
             diagonal = record[at, 7] + k0 * g0 + k1 * g1 + k2 * g2
-            r0, r1, r2 = r0 + alpha, r1 + alpha, r2 + alpha
-            record[at, 3], record[at, 4], record[at, 5] = r0, r1, r2
-            record[at, 6], record[at, 7] = alpha, alpha / diagonal
-            r0, r1, r2 = d0 * r0, d1 * r1, d2 * r2
-            n00, n01 = d0 * d0 * (n00 + diagonal - g0 - g0), d0 * d1 * (n01 + diagonal - g0 - g1)
-            n02, n11 = d0 * d2 * (n02 + diagonal - g0 - g2), d1 * d1 * (n11 + diagonal - g1 - g1)
-            n12, n22 = d1 * d2 * (n12 + diagonal - g1 - g2), d2 * d2 * (n22 + diagonal - g2 - g2)
+            r0 = r0 + alpha
+            r1 = r1 + alpha
+            r2 = r2 + alpha
+            record[at, 3] = r0
+            record[at, 4] = r1
+            record[at, 5] = r2
+            record[at, 6] = alpha
+            record[at, 7] = alpha / diagonal
+            r0 = d0 * r0
+            r1 = d1 * r1
+            r2 = d2 * r2
+            n00 = d0 * d0 * (n00 + diagonal - g0 - g0)
+            n01 = d0 * d1 * (n01 + diagonal - g0 - g1)
+            n02 = d0 * d2 * (n02 + diagonal - g0 - g2)
+            n11 = d1 * d1 * (n11 + diagonal - g1 - g1)
+            n12 = d1 * d2 * (n12 + diagonal - g1 - g2)
+            n22 = d2 * d2 * (n22 + diagonal - g2 - g2)
         for term in range(3):
             total = 0.0
             for at in range(starts[series], starts[series + 1]):
@@ -93,7 +135,8 @@ def condition_fibres(
     """
     for fibre in range(len(starts) - 1):
         own = slice(starts[fibre], starts[fibre + 1])
-        size, count = matrices.shape[1], starts[fibre + 1] - starts[fibre]
+        size = matrices.shape[1]
+        count = starts[fibre + 1] - starts[fibre]
         if size * ((size - count) ** 2 + 2 * size) < 2 * count**3:
             _from_the_inverse(rows[own], values[own], matrices[1], work, alpha[own], errors[own])
         else:
@@ -124,7 +167,8 @@ def _by_inversion(
         total = 0.0
         for j in range(count):
             total += work[i, j] * values[j]
-        alpha[i], errors[i] = total, total / work[i, i]
+        alpha[i] = total
+        errors[i] = total / work[i, i]
 
 
 @helper
@@ -132,12 +176,17 @@ def _from_the_inverse(
     rows: Any, values: Any, inverse: Any, work: Any, alpha: Any, errors: Any
 ) -> None:
     """K⁻¹ is the whole inverse less one outer product for each absent row."""
-    size, present, absent = len(inverse), 0, 0
-    product, diagonal = work[size], work[size + 1]
+    size = len(inverse)
+    present = 0
+    absent = 0
+    product = work[size]
+    diagonal = work[size + 1]
     for j in range(size):
-        product[j], diagonal[j] = 0.0, inverse[j, j]
+        product[j] = 0.0
+        diagonal[j] = inverse[j, j]
     for i in range(len(rows)):
-        value, line = values[i], inverse[rows[i]]
+        value = values[i]
+        line = inverse[rows[i]]
         for j in range(size):
             product[j] += value * line[j]
     for row in range(size):
@@ -148,17 +197,20 @@ def _from_the_inverse(
         for j in range(size):
             vector[j] = inverse[row, j]
         for earlier in range(absent):
-            factor, line = work[earlier, row], work[earlier]
+            factor = work[earlier, row]
+            line = work[earlier]
             for j in range(size):
                 vector[j] -= factor * line[j]
         scale = 1 / math.sqrt(vector[row])
-        along, absent = product[row] * scale, absent + 1
+        along = product[row] * scale
+        absent = absent + 1
         for j in range(size):
             vector[j] *= scale
             product[j] -= along * vector[j]
             diagonal[j] -= vector[j] * vector[j]
     for i in range(len(rows)):
-        alpha[i], errors[i] = product[rows[i]], product[rows[i]] / diagonal[rows[i]]
+        alpha[i] = product[rows[i]]
+        errors[i] = product[rows[i]] / diagonal[rows[i]]
 
 
 @kernel
@@ -183,13 +235,16 @@ def running_means(
     `totals` and `weights` are lag rows of zeros. NaN is skipped, and as the values grow stale the
     mean gives way to `fallback`, which may be a single row. All is float32.
     """
-    one, tiny = float32(1), float32(1e-20)  # The latter keeps slow denormal numbers away.
+    one = float32(1)
+    tiny = float32(1e-20)  # The latter keeps slow denormal numbers away.
     for row in range(len(values)):
-        phase, other = row % len(totals), row % len(fallback)
+        phase = row % len(totals)
+        other = row % len(fallback)
         for at in range(values.shape[1]):
             value = values[row, at]
             total = decay * totals[phase, at] + (tiny if math.isnan(value) else value + tiny)
             weight = decay * weights[phase, at] + (tiny if math.isnan(value) else one)
-            totals[phase, at], weights[phase, at] = total, weight
+            totals[phase, at] = total
+            weights[phase, at] = weight
             spare = float32(0.02) * max(one - weight, float32(0))
             out[row, at] = (total + spare * fallback[other, at]) / (weight + spare)

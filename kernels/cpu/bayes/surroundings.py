@@ -8,7 +8,10 @@ import numpy as np
 from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 
 FAR = 255
-PARTNERS, CLOSEST, COVARIANCES, SHIFTS = 12, 4, 3, 6
+PARTNERS = 12
+CLOSEST = 4
+COVARIANCES = 3
+SHIFTS = 6
 _OWN_STEPS = (0, 1, 2, 4)
 # The columns that `describe` writes: differences, of which the first few say how large an error
 # to expect, and then plain numbers.
@@ -25,7 +28,9 @@ def interpolate_rows(
     """Lay series out in these rows of `filled`, with straight lines across gaps and flat ends."""
     length = filled.shape[1]
     for series in range(len(rows)):
-        row, at, last = rows[series], starts[series], starts[series + 1] - 1
+        row = rows[series]
+        at = starts[series]
+        last = starts[series + 1] - 1
         for step in range(length):
             while at < last and steps[at + 1] <= step:
                 at += 1
@@ -84,18 +89,21 @@ def describe(
     `partners[s]` are the series most like s, or −1. `covariances[s, c]` is among them and, last, s:
     of the values, and of their short and long bends. `room` is scratch, PARTNERS + 4 rows square.
     """
-    length, weights, present = (
-        filled.shape[1],
-        room[PARTNERS + 1],
-        room[PARTNERS + 2].view(np.int32),
-    )
+    length = filled.shape[1]
+    weights = room[PARTNERS + 1]
+    present = room[PARTNERS + 2].view(np.int32)
     bends = room[PARTNERS + 3]
     for query in range(len(cells)):
-        own, step, left, right = cells[query, 0], cells[query, 1], cells[query, 2], cells[query, 3]
-        row, guess = out[query], guesses[query]
+        own = cells[query, 0]
+        step = cells[query, 1]
+        left = cells[query, 2]
+        right = cells[query, 3]
+        row = out[query]
+        guess = guesses[query]
         share = (step - left) / (right - left) if right > left else 0.0
         line = (1 - share) * filled[own, left] + share * filled[own, right] - guess
-        row[0], row[1] = filled[own, left] - guess, filled[own, right] - guess
+        row[0] = filled[own, left] - guess
+        row[1] = filled[own, right] - guess
         for back in range(6):
             row[2] += abs(_at(filled, own, left - back) - _at(filled, own, left - back - 1)) / 6
             row[3] += abs(_at(filled, own, right + back) - _at(filled, own, right + back + 1)) / 6
@@ -104,14 +112,16 @@ def describe(
             row[TELLING + at + 2] = _at(filled, own, right + _OWN_STEPS[at]) - guess
 
         # A partner helps if it has an entry much nearer than the cell's own series has.
-        count, reach = 0, max(1.0, 0.5 * distances[own, step])
+        count = 0
+        reach = max(1.0, 0.5 * distances[own, step])
         for number in range(PARTNERS):
             other = partners[own, number]
             if other < 0 or distances[other, step] >= reach:
                 continue
             now = filled[other, step]
             bend = now - (1 - share) * filled[other, left] - share * filled[other, right]
-            present[count], bends[count] = number, bend
+            present[count] = number
+            bends[count] = bend
             count += 1
             if number < CLOSEST:
                 sign = math.copysign(1.0, covariances[own, 0, PARTNERS, number])
@@ -126,9 +136,11 @@ def describe(
             row[DIFFERENCES + kind] = _regress(
                 covariances[own, kind], present, count, room, weights
             )
-            row[4 + kind], column = line, TELLING + 6
+            row[4 + kind] = line
+            column = TELLING + 6
             for at in range(count):
-                other, weight = partners[own, present[at]], weights[at]
+                other = partners[own, present[at]]
+                weight = weights[at]
                 row[4 + kind] += weight * bends[at]
                 if kind == 0:  # What the partners say of the cell, and of the gap's two ends.
                     row[column] += weight * (filled[other, step] - means[other])
@@ -149,8 +161,10 @@ def describe(
         for number in range(SHIFTS):
             shift = shifts[number]
             if shift and 0 <= step + shift < length and distances[own, step + shift] <= reach:
-                then, column = filled[own, step + shift], TELLING + 13 + 2 * number
+                then = filled[own, step + shift]
+                column = TELLING + 13 + 2 * number
                 ends = (1 - share) * _at(filled, own, left + shift)
                 ends += share * _at(filled, own, right + shift)
-                row[column], row[column + 1] = line + then - ends, then - guess
+                row[column] = line + then - ends
+                row[column + 1] = then - guess
                 row[DIFFERENCES + COVARIANCES + number] = 1
