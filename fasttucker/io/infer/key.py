@@ -9,75 +9,62 @@ import numpy as np
 
 from fasttucker.io.infer.columns import Columns
 from fasttucker.io.text.categories import is_declared
-from fasttucker.io.text.cells import listing, name_key
+from fasttucker.io.text.cells import as_text, listing, matches, name_key
 from fasttucker.io.text.names import TIME_WORDS, is_identifier, is_year, time_rank
 from fasttucker.io.text.numbers import parse_numbers
 from fasttucker.io.time import parts
 
 _ZONE = r"tz|tz cd|time ?zone"
 _PLACE = r"(?i)depth|dist|height|alti|elev|level|press|pos|wave|freq|age\b|^[xyz]\b|^k?m\b"
+_YEAR = r"\s*(1[89]|20)\d\d(\.0)?\s*"
 _FEWEST_ROWS = 12
 _MOST_NUMBER_LABELS = 8
 # A label of series tells at least this share of the rows apart.
 _CLEARLY_LABELS = 0.25
 
 
-def find_key(
-    columns: Columns, values: Sequence[str], time: list[tuple[str, ...]]
-) -> list[tuple[str, ...]]:
+def find_key(columns: Columns, values: Sequence[str], time: list[Any]) -> list[Any]:
     """The columns of each mode, given any that are known to be `values` or `time`."""
     others = [name for name in columns.frame.columns if name not in values]
-    # Unless it is named, some column has to be the values.
-    numeric = [name for name in (others if values else others[:-1]) if name in columns.numeric]
-    whole = [name for name in numeric if name in columns.whole and not name.isdecimal()]
-    whole = [name for name in whole if is_identifier(name) or columns.codes(name).all()]
-    dates = [name for name in others if columns.are_dates(name)]
-    times = _times(columns, [n for n in others if not any(n in x for x in time)], dates, time)
-    if not times:
-        timed = [name for name in numeric if name_key(name) in TIME_WORDS and name != "T"]
-        timed += [n for n in others[-1:] if timed and n not in timed and name_key(n) in TIME_WORDS]
-        timed = timed or [n for n in whole if _are_years(columns, n)][:1]
-        times = [(name,) for name in timed]
+    times = _dated(columns, others, time) or _counted(columns, others)
     clock = [name for mode in times for name in mode]
-    whole = [name for name in whole if name not in clock + dates]
-    words = [
-        name
-        for name in others
-        if name not in columns.numeric and name not in clock + dates
-        if not re.fullmatch(_ZONE, name_key(name))
-    ]
-    named = any(map(is_identifier, whole))
+    free = [name for name in others if name not in clock and not columns.are_dates(name)]
+    words = [n for n in free if n not in columns.numeric and not re.fullmatch(_ZONE, name_key(n))]
+    # Unless it is named, some column has to be the values.
+    whole = [n for n in free if n in columns.whole and (values or n != others[-1])]
+    whole = [n for n in whole if is_identifier(n) or (not n.isdecimal() and columns.codes(n).all())]
     if not clock:
         words = [name for name in words if name not in columns.gappy or is_identifier(name)]
-        few = 10 * columns.count(*words) < len(columns.frame)
-        if few and not named and whole != others[:-1] and all(_is_trait(columns, n) for n in words):
-            words = []
-    if not (words or clock or values or named):
-        if len(whole) > 1 and whole[:2] == others[:2] and _is_panel(columns, whole[:2]):
-            return [(name,) for name in whole[:2]]
-        if len(whole) > 1 and whole == others[:-1]:
-            raise ValueError(f"cannot tell whether {listing(whole)} are labels; name the `modes`")
-        return []
+    if not clock and not any(map(is_identifier, whole)):
+        few = 10 * columns.count(*words) < len(columns.frame) and whole != others[:-1]
+        words = [] if few and all(_is_trait(columns, name) for name in words) else words
+        if not (words or values):
+            return _panel(columns, whole, others)
     whole = sorted(whole, key=lambda name: not is_identifier(name))[:_MOST_NUMBER_LABELS]
-    key = [name for name in others if name in {*words, *whole}]
+    key = [name for name in free if name in words + whole]
     # A column that numbers the rows is their key only if the others are far from being one.
-    counters = [name for name in key if columns.count(name) > 0.9 * len(columns.frame)]
-    rest = [name for name in key if name not in counters]
-    if counters and _coverage(columns, rest, clock) < 0.2:  # Readings tell rows apart by chance.
-        rest = [name for name in rest if name in words or is_identifier(name)]
-    if counters and columns.count(*rest, *clock) > (1 - _CLEARLY_LABELS) * len(columns.frame):
-        key = rest
-    elif columns.count(*counters[:1]) == len(columns.frame) > 1 and not time:
-        return [(counters[0],)]
+    rows = len(columns.frame)
+    if counters := [name for name in key if columns.count(name) > 0.9 * rows]:
+        rest = [name for name in key if name not in counters]
+        if _coverage(columns, rest, clock) < 0.2:  # Readings tell rows apart by chance.
+            rest = [name for name in rest if name in words or is_identifier(name)]
+        first = counters[0]
+        if columns.count(*rest, *clock) >= rows * (1 - _CLEARLY_LABELS * bool(clock)) > 1:
+            key = rest
+        elif (
+            not time
+            and (first in (others[0], *words) or is_identifier(first))
+            and columns.count(first) == rows
+        ):
+            return [(first,)]
     key = _smallest(columns, key, clock)
     readings = [name for name in (*values, *columns.numbers) if name not in key + clock]
     key = _without_remarks(columns, key, clock, readings[:_MOST_NUMBER_LABELS])
-    modes = [*((name,) for name in key), *times]
     # The time that the user named goes last.
-    return sorted(modes, key=lambda mode: (mode in time, min(map(others.index, mode))))
+    return sorted([*zip(key), *times], key=lambda x: (x in time, min(map(others.index, x))))
 
 
-def find_sequence(columns: Columns) -> tuple[list[tuple[str, ...]], bool]:
+def find_sequence(columns: Columns) -> tuple[list[Any], bool]:
     """The first column, if it runs one way in uneven steps, and whether it holds places or IDs."""
     frame = columns.frame
     name, *rest = frame.columns[:2]
@@ -91,11 +78,10 @@ def find_sequence(columns: Columns) -> tuple[list[tuple[str, ...]], bool]:
     return [(name,)], name not in columns.whole or bool(re.search(_PLACE, name))
 
 
-def _times(
-    columns: Columns, names: list[str], dates: list[str], given: list[tuple[str, ...]]
-) -> list[tuple[str, ...]]:
+def _dated(columns: Columns, others: list[str], given: list[Any]) -> list[Any]:
     """The modes that are time, less any that the others determine, as a start does an end."""
-    dates = [name for name in dates if name in names]
+    names = [name for name in others if not any(name in mode for mode in given)]
+    dates = list(filter(columns.are_dates, names))
     clocks = [n for n in dates if re.match(r"\s*\d\d?:\d\d", str(columns.sample[n].iloc[-1]))]
     days = [name for name in dates if name not in clocks]
     known = dict.fromkeys(days[1:], "") | dict.fromkeys(days[:1], "date")
@@ -123,9 +109,18 @@ def _times(
     return modes
 
 
-def _are_years(columns: Columns, name: str) -> bool:
-    years = columns.sample[name].astype(str).str.fullmatch(r"\s*(1[89]|20)\d\d(\.0)?\s*")
-    return is_year(name) and years.mean() > 0.9
+def _counted(columns: Columns, others: list[str]) -> list[Any]:
+    """Without dates, the numbers that are named like a time, or else like years."""
+    numbers = [name for name in others if name in columns.numeric and name != "T"]
+    timed = [name for name in numbers if name_key(name) in TIME_WORDS]
+    if timed[-1:] == others[-1:] and (len(timed) < 2 or timed == numbers):
+        timed = timed[:-1]  # A duration, as the table's values.
+    years = [
+        n
+        for n in numbers[:-1]
+        if is_year(n) and matches(as_text(columns.sample[n]), _YEAR).mean() > 0.9
+    ]
+    return list(zip(timed or years[:1]))
 
 
 def _is_trait(columns: Columns, name: str) -> bool:
@@ -136,10 +131,15 @@ def _is_trait(columns: Columns, name: str) -> bool:
     return is_declared(columns.frame[name].dtype) or (repeats < 0.9 and not is_identifier(name))
 
 
-def _is_panel(columns: Columns, names: list[str]) -> bool:
-    """Whether two columns give each row a pair of its own, and most pairs a row."""
-    rows = len(columns.frame)
-    return _FEWEST_ROWS <= rows == columns.count(*names) and _coverage(columns, names) > 0.5
+def _panel(columns: Columns, whole: list[str], others: list[str]) -> list[Any]:
+    """The first two columns, if they give each row a pair of its own and most pairs a row."""
+    pair = whole[:2]
+    is_key = pair == others[:2] and _FEWEST_ROWS <= len(columns.frame) == columns.count(*pair)
+    if is_key and _coverage(columns, pair) > 0.5:
+        return list(zip(pair))
+    if len(whole) > 1 and whole == others[:-1]:
+        raise ValueError(f"cannot tell whether {listing(whole)} are labels; name the `modes`")
+    return []
 
 
 def _coverage(columns: Columns, names: list[str], clock: Sequence[str] = ()) -> float:
@@ -156,13 +156,7 @@ def _smallest(columns: Columns, key: list[str], clock: list[str]) -> list[str]:
     def first_to_go(name: str) -> tuple[object, ...]:
         known = is_identifier(name) or time_rank(name) is not None
         measured = name in columns.whole and not known
-        return (
-            sizes[name] <= 0.9 * rows,
-            not measured,
-            known,
-            sizes[name] * (1 - 2 * measured),
-            name,
-        )
+        return not measured, known, -sizes[name] if measured else sizes[name], name
 
     most = columns.count(*key, *clock)
     shared = [clock] * (columns.count(*clock) <= 0.9 * rows)

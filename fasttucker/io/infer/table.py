@@ -142,7 +142,8 @@ def _derived(columns: Columns, schema: Schema, names: list[str], day_first: Any)
                         derived[name] = "offset"
                 elif role := parts.part_held(sample[name], starts):
                     derived[name] = role
-    return derived
+    # The sample may have missed a blank, which a new row could not be spelled like.
+    return {name: role for name, role in derived.items() if columns.codes(name).all()}
 
 
 def _constants(

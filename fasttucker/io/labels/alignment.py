@@ -1,8 +1,7 @@
 """Putting new data on a fitted model's axes, which grow to hold it."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,46 +16,30 @@ from fasttucker.io.time.grid import find_grid, longest_gap, without_strays
 _YEAR = pd.Timedelta(days=330)
 
 
-class _Growth(NamedTuple):
-    """`axis` builds the grown axis, which takes as long as the axis is."""
-
-    axis: Callable[[], Axis]
-    size: int
-    rows: Rows
-    moved: Rows | None = None
+# A grown axis, the rows on it of the new data's, and those of the fitted rows if they moved.
+_Growth = tuple[Axis, Any, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Alignment:
+class Alignment(NamedTuple):
     """How new data lies on the grown axes. Everything is in the order of the fitted modes.
 
     Attributes:
         modes: The new data's own mode for each.
         by_position: Whether one side only counts, so that nothing shows if the rows are the same.
+        axes: The grown axes. One that gained no row is the fitted object itself.
+        rows: The grown row of each of the new data's rows.
+        moved: The grown row of each fitted row, or None where they all stay.
     """
 
     modes: tuple[int, ...]
     by_position: tuple[bool, ...]
-    _growths: tuple[_Growth, ...]
-
-    @cached_property
-    def axes(self) -> tuple[Axis, ...]:
-        """The grown axes. One that gained no row is the fitted object itself."""
-        return tuple(growth.axis() for growth in self._growths)
+    axes: tuple[Axis, ...]
+    rows: tuple[Rows, ...]
+    moved: tuple[Rows | None, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(growth.size for growth in self._growths)
-
-    @property
-    def rows(self) -> tuple[Rows, ...]:
-        """The grown row of each of the new data's rows."""
-        return tuple(growth.rows for growth in self._growths)
-
-    @property
-    def moved(self) -> tuple[Rows | None, ...]:
-        """The grown row of each fitted row, or None where they all stay."""
-        return tuple(growth.moved for growth in self._growths)
+        return tuple(map(len, self.axes))
 
     def coordinates(self, indices: np.ndarray) -> np.ndarray:
         """Coordinates on the grown axes, for `indices` into the new data's."""
@@ -79,17 +62,14 @@ def align(
     """
     modes = matching_modes(axes, data.axes)
     pairs = [(axis, data.axes[mode]) for axis, mode in zip(axes, modes, strict=True)]
-    for axis, own in pairs:
-        if lasting and axis.kind == own.kind == "date" and axis.grid:
-            _refuse_strays(axis, _as_kind(axis, own))
     by_position = tuple("index" in (a.kind, own.kind) and not _start(a, own) for a, own in pairs)
     growths = [
         _by_position(axis, own, mode in following, data.is_laid_out)
         if "index" in (axis.kind, own.kind)
-        else _by_label(axis, own, mode in ordered)
+        else _by_label(axis, own, mode in ordered, lasting)
         for mode, (axis, own) in enumerate(pairs)
     ]
-    return Alignment(modes, by_position, tuple(growths))
+    return Alignment(modes, by_position, *zip(*growths, strict=True))
 
 
 def matching_modes(axes: Sequence[Axis], own: Sequence[Axis]) -> tuple[int, ...]:
@@ -133,52 +113,48 @@ def _by_position(axis: Axis, own: Axis, follows: bool, laid_out: bool) -> _Growt
     if own.given is not None and len(own.given) == count and not follows:
         rows = rows[np.argsort(own.given)]
     if extra <= 0:
-        return _Growth(lambda: axis, len(axis), Rows(rows))
+        return axis, rows, None
     if axis.kind != "index" and not axis.time:
         raise ValueError(
             f"the model knows {len(axis):,} of {axis.name!r} and the data has {count:,}; "
             "give it labels, to say which are new"
         )
-
-    def grown() -> Axis:
-        if axis.kind != "index":
-            return _with_labels(axis, replace(axis, time=False).extended(extra), axis.even)
-        start = axis.labels[0]
-        return replace(axis, labels=Labels(pd.RangeIndex(start, start + len(axis) + extra)))
-
-    return _Growth(grown, len(axis) + extra, Rows(rows))
+    if axis.kind != "index":
+        return _with_labels(axis, replace(axis, time=False).extended(extra), axis.even), rows, None
+    counting = Axis.counting(0, len(axis) + extra, axis.labels[0])
+    return replace(axis, labels=counting.labels), rows, None
 
 
-def _by_label(axis: Axis, own: Axis, ordered: bool) -> _Growth:
+def _by_label(axis: Axis, own: Axis, ordered: bool, lasting: bool) -> _Growth:
     if axis.kind == "number" and own.kind == "text" and not axis.time:
         # Stations 1 and 2 are joined by station 2b.
         text = Labels(parsing.read_text(axis.labels))
         axis = replace(axis, kind="text", labels=text, even=True, case_sensitive=True)
-    labels = axis.snap(_as_kind(axis, own))
+    labels = own.labels
+    if own.kind != axis.kind or (axis.kind == "date" and labels.dtype != axis.labels.dtype):
+        labels = axis.parse(pd.DataFrame({axis.name: labels}))
+    labels = axis.snap(labels)
     rows = axis.rows_of(labels)
     if rows.min() >= 0:
-        return _Growth(lambda: axis, len(axis), rows)
-    new: pd.Index = labels[rows < 0].unique()
+        return axis, rows, None
+    if lasting and axis.kind == "date" and axis.grid:
+        _refuse_strays(axis, labels, axis.grid.length)
+    new: Any = labels[rows < 0].unique()
     even = axis.even
     in_order = axis.kind != "text" and (ordered or axis.time or axis.labels.dtype.kind != "i")
     if in_order:
         new, even = _with_steps(axis, new.sort_values())
     if not in_order or new[0] > axis.labels[-1]:
-        places = labels[rows < 0]
-        found = new.searchsorted(places) if in_order else new.get_indexer(places)
-        rows[rows < 0] = len(axis) + found
-        return _Growth(lambda: _with_labels(axis, Labels(new), even), len(axis) + len(new), rows)
-    merged = axis.labels.append(new).sort_values()
-    moved = Rows(merged.get_indexer(axis.labels))
-    given = moved if axis.given is None else Rows(moved[axis.given])
-    grown = replace(axis, labels=Labels(merged), even=even).given_as(given)
-    return _Growth(lambda: grown, len(grown), Rows(merged.get_indexer(labels)), moved)
-
-
-def _as_kind(axis: Axis, own: Axis) -> Labels:
-    if own.kind == axis.kind and (axis.kind != "date" or own.labels.dtype == axis.labels.dtype):
-        return own.labels
-    return axis.parse(pd.DataFrame({axis.name: own.labels}))
+        rows[rows < 0] = len(axis) + new.get_indexer(labels[rows < 0])
+        return _with_labels(axis, new, even), rows, None
+    merged: Any = axis.labels.append(new).sort_values()
+    moved = merged.get_indexer(axis.labels)
+    grown = replace(axis, labels=merged, even=even)
+    return (
+        grown.given_as(moved if axis.given is None else moved[axis.given]),
+        merged.get_indexer(labels),
+        moved,
+    )
 
 
 def _with_labels(axis: Axis, new: Labels, even: bool) -> Axis:
@@ -204,7 +180,7 @@ def _with_steps(axis: Axis, new: pd.Index) -> tuple[pd.Index, bool]:
     if grid is None:
         return new, axis.even and is_even(both)
     limit = max(MAX_NEW_STEPS, longest_gap(len(axis)))
-    steps = grid.distance(both[:1].append([fitted[[0, -1]], both[-1:]]))
+    steps = np.diff(grid.ticks(both[:1].append([fitted[[0, -1]], both[-1:]]))) / grid.length
     if steps[0] + steps[2] > limit + 20 * len(new):
         raise ValueError(
             f"{axis.name} {both[0 if steps[0] > steps[2] else -1]!s} lies "
@@ -218,14 +194,13 @@ def _with_steps(axis: Axis, new: pd.Index) -> tuple[pd.Index, bool]:
     return new, even and axis.even and len(both) == len(fitted) + len(new) - len(added)
 
 
-def _refuse_strays(axis: Axis, labels: Any) -> None:
+def _refuse_strays(axis: Axis, labels: Any, step: float) -> None:
     """Dates that go on after a long outage come with others near them; a mistyped one does not."""
-    assert axis.grid
     first, last = axis.labels[axis.body][[0, -1]]
-    far = max(_YEAR, pd.Timedelta(10 * axis.grid.length, "us"))
-    outside = (labels < first - far) | (labels > last + far)
-    body = labels[without_strays(labels)]
-    strays = labels[outside & (~labels.isin(body) | (outside.sum() == 1))] if outside.any() else []
+    far = max(_YEAR, pd.Timedelta(10 * step, "us"))
+    strays = labels[(labels < first - far) | (labels > last + far)]
+    if len(strays) > 1:
+        strays = strays.difference(labels[without_strays(labels)])
     if len(strays):
         raise ValueError(
             f"{axis.name} {strays[0]!s} lies far from the fitted times, {first!s} to {last!s}; "

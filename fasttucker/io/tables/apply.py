@@ -152,9 +152,12 @@ def _carry(
     carried = {}
     for name, subject in schema.constants.items():
         subjects = cell_codes(frame[subject].iloc[rows])
-        known = cell_codes(frame[name].iloc[rows], schema.missing or ()) >= 0
+        cells = cell_codes(frame[name].iloc[rows], schema.missing or ())
+        known = cells >= 0
         donors = first_rows(subjects[known], subjects.max() + 1)[subjects]
-        if not (filled := ~known & (donors >= 0)).any():
+        filled = ~known & (donors >= 0)
+        # In new data, a fitted constant may have changed.
+        if not filled.any() or np.any(cells[known] != cells[known][donors[known]]):
             continue
         carried[name] = rows[filled]
         sources = np.arange(len(frame))

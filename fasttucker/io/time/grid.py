@@ -87,10 +87,6 @@ class TimeGrid:
             tried *= 4
         return steps[:count]
 
-    def distance(self, labels: Any) -> np.ndarray:
-        """The steps from each label to the next."""
-        return np.diff(self.ticks(labels)) / self.length
-
     @property
     def length(self) -> float:
         """The usual ticks between steps."""
