@@ -64,6 +64,10 @@ class Batch:
         return range(rows.min(), rows.max() + 1) if len(rows) else range(0)
 
     @property
+    def grown_modes(self) -> set[int]:
+        return set(np.flatnonzero(np.not_equal(self.data.shape, self.fitted.shape)))
+
+    @property
     def is_in_place(self) -> bool:
         return all(rows is None for rows in self.moved)
 

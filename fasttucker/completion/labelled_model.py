@@ -75,11 +75,7 @@ class LabelledModel:
         batch = self._aligned(given, options, (records,))[1]
         cells = align(self.axes, blank).coordinates(cells)
         values = values_at(batch.data, cells)
-        if batch.data.shape != (
-            *self.predictor.shape[:records],
-            batch.data.shape[records],
-            *self.predictor.shape[records + 1 :],
-        ):
+        if batch.grown_modes - {records}:
             raise ValueError("`given` has a label that the model lacks")
         if not batch.is_in_place or np.isnan(values).all():
             raise ValueError("`given` must hold values for the steps that are forecast")
@@ -107,8 +103,11 @@ class LabelledModel:
             # The record grows by a share between fits, so their mean cost follows the new entries.
             is_due = entries >= _GROWTH * predictor.metadata.fitted_entries
             if refit and is_due and options.model not in NETWORKS:
-                predictor, record = _refitted(predictor, axes, schema, options)
-                notes.append(f"fitted again, on all {entries:,} values")
+                try:
+                    predictor, record = _refitted(predictor, axes, schema, options)
+                    notes.append(f"fitted again, on all {entries:,} values")
+                except ValueError as error:  # The new entries must still be kept.
+                    notes.append(Assumption(f"could not fit again: {error}"))
         data.notes += notes
         summary = self.summary | {
             "shape": list(predictor.shape),

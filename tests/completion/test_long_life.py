@@ -87,6 +87,14 @@ def test_it_fits_again_each_time_the_record_has_grown_by_half():
     assert ages == [6, 9, 14] and entries(completer) == 15 * 96
 
 
+def test_a_fit_that_cannot_be_repeated_loses_no_update():
+    frame = TRUTH[:96] + 20
+    completer = ft.Completer("interpolate", transform="log", effort="fast").fit(frame[:48])
+    frame.iloc[60, 0] = -5
+    with pytest.warns(ft.ReadWarning, match="could not fit again.*-5"):
+        assert entries(completer.update(frame[48:])) == 96 * 4
+
+
 def test_no_autoregression_can_run_away():
     rng, lags = np.random.default_rng(0), np.array([0, 1, 2, 24])
     filters = np.ones((4, 4, 100), np.float32)
@@ -241,6 +249,8 @@ def test_columns_that_are_known_ahead_improve_forecasts_and_fills():
     assert 0.8 < days.demand.between(told.demand_low, told.demand_high).mean() < 0.99
     np.testing.assert_allclose(told[given.columns], given)
     np.testing.assert_allclose(completer.complete(days.assign(demand=np.nan)).demand, told.demand)
+    later = days.assign(demand=days.demand[:48])
+    assert rms((completer.complete(later) - days).demand[48:]) < 1
     assert completer.forecast(6, given=given[:3]).notna().all(axis=None)
     for wrong, message in [
         (frame[-99:-96], "steps that are forecast"),
