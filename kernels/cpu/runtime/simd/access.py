@@ -1,12 +1,12 @@
 """Moving tiles between memory and registers. No access touches an element past the width."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.memory import element_pointer
 from fasttucker.kernels.cpu.runtime.simd.tile import (
     FUSE,
@@ -48,7 +48,8 @@ def _wants_mask(used: int) -> bool:
 
 
 def _load_part(builder: Any, tile: Tile, row: Any, part: int) -> Any:
-    pointer, used = builder.gep(row, [INT32(part * tile.lanes)]), tile.used(part)
+    pointer = builder.gep(row, [INT32(part * tile.lanes)])
+    used = tile.used(part)
     if _wants_mask(used):
         return _masked_load(builder, tile, pointer, first_lanes(tile.lanes, used))
     narrow = ir.VectorType(tile.scalar, used)
@@ -57,7 +58,8 @@ def _load_part(builder: Any, tile: Tile, row: Any, part: int) -> Any:
 
 
 def _store_part(builder: Any, tile: Tile, row: Any, part: int, value: Any) -> None:
-    pointer, used = builder.gep(row, [INT32(part * tile.lanes)]), tile.used(part)
+    pointer = builder.gep(row, [INT32(part * tile.lanes)])
+    used = tile.used(part)
     if _wants_mask(used):
         _masked_store(builder, pointer, value, first_lanes(tile.lanes, used))
     else:
@@ -154,7 +156,8 @@ def add_to(_: Any, target: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
         (row,) = _row_pointers(context, builder, call, arguments, vector)
         for part, register in enumerate(vector.unpack(builder, arguments[2])[0]):
-            pieces, lane = _pieces(vector.used(part)), 0
+            pieces = _pieces(vector.used(part))
+            lane = 0
             if HAS_MASKS and len(pieces) > 2:
                 summed = builder.fadd(_load_part(builder, vector, row, part), register, flags=FUSE)
                 _store_part(builder, vector, row, part, summed)
@@ -185,13 +188,17 @@ class PartialRows:
     """Emits loads and stores of the first `count` elements of a tile's rows."""
 
     def __init__(self, builder: Any, tile: Tile, count: Any) -> None:
-        self._builder, self._tile, width = builder, tile, count.type(tile.width)
+        self._builder = builder
+        self._tile = tile
+        width = count.type(tile.width)
         self.count = builder.select(builder.icmp_signed("<", count, width), count, width)
         self._masks = {at: self._mask(at) for at in range(0, tile.width, tile.lanes)}
 
     def _mask(self, start: int) -> Any:
         """Narrow for a short last part, since even masked lanes fetch their cache lines."""
-        builder, tile, word = self._builder, self._tile, self.count.type
+        builder = self._builder
+        tile = self._tile
+        word = self.count.type
         lanes = Tile(tile.dtype, 1, tile.width - start).lanes
         if not HAS_MASKS:
             limit = splat(builder, builder.trunc(self.count, INT32), lanes)
@@ -203,45 +210,69 @@ class PartialRows:
         bits = builder.trunc(builder.sub(builder.shl(word(1), left), word(1)), ir.IntType(lanes))
         return builder.bitcast(bits, first_lanes(lanes, 0).type)
 
-    def _access(self, emit: Callable[[dict[int, Any]], Any]) -> Any:
-        """`emit(masks)`. A CPU without masks tests each lane, so whole rows take a branch there."""
+    def load(self, rows: list[Any]) -> Any:
+        """A CPU without masked loads tests each lane, so whole rows take a branch there."""
+        builder = self._builder
+        tile = self._tile
+
+        def emit(masks: dict[int, Any]) -> Any:
+            places = ((builder.gep(row, [INT32(at)]), masks[at]) for row in rows for at in masks)
+            return tile.pack(builder, [[_masked_load(builder, tile, *place) for place in places]])
+
         if VECTOR_BYTES > 16:
             return emit(self._masks)
-        builder, tile, results = self._builder, self._tile, []
+        results = []
         whole = {at: first_lanes(tile.lanes, tile.width - at) for at in self._masks}
         is_whole = builder.icmp_signed("==", self.count, self.count.type(tile.width))
         with builder.if_else(is_whole) as branches:
             for branch, masks in zip(branches, (whole, self._masks), strict=True):
                 with branch:
                     results.append((emit(masks), builder.block))
-        if results[0][0] is None:
-            return None
         merged = builder.phi(results[0][0].type)
         for result in results:
             merged.add_incoming(*result)
         return merged
 
-    def load(self, rows: list[Any]) -> Any:
-        builder, tile = self._builder, self._tile
-
-        def emit(masks: dict[int, Any]) -> Any:
-            places = ((builder.gep(row, [INT32(at)]), masks[at]) for row in rows for at in masks)
-            return tile.pack(builder, [[_masked_load(builder, tile, *place) for place in places]])
-
-        return self._access(emit)
-
     def store_row(self, row: Any, registers: list[Any]) -> None:
-        def emit(masks: dict[int, Any]) -> None:
-            for (at, mask), register in zip(masks.items(), registers, strict=True):
-                _masked_store(self._builder, self._builder.gep(row, [INT32(at)]), register, mask)
+        """AVX2's masked store takes a dozen cycles on Zen 2 and 3, so only AVX-512's is used."""
+        builder = self._builder
+        for (at, mask), register in zip(self._masks.items(), registers, strict=True):
+            pointer = builder.gep(row, [INT32(at)])
+            if HAS_MASKS:
+                _masked_store(builder, pointer, register, mask)
+            else:
+                _store_lanes(
+                    builder, pointer, register, builder.sub(self.count, self.count.type(at))
+                )
 
-        self._access(emit)
+
+def _store_lanes(builder: Any, pointer: Any, register: Any, count: Any) -> None:
+    """The whole register, or one exact piece for each bit of `count` if that is positive."""
+    word = count.type
+    size = register.type.count
+    with builder.if_else(builder.icmp_signed(">=", count, word(size)), True) as (whole, partial):
+        with whole:
+            builder.store(register, builder.bitcast(pointer, register.type.as_pointer()), align=4)
+        with partial, builder.if_then(builder.icmp_signed(">", count, word(0))):
+            spilled = builder.bitcast(cgutils.alloca_once_value(builder, register), pointer.type)
+            while size := size // 2:
+                piece = ir.VectorType(register.type.element, size).as_pointer()
+                done = [builder.and_(count, word(-2 * size))]
+                with builder.if_then(cgutils.is_true(builder, builder.and_(count, word(size)))):
+                    value = builder.load(
+                        builder.bitcast(builder.gep(spilled, done), piece), align=4
+                    )
+                    builder.store(
+                        value, builder.bitcast(builder.gep(pointer, done), piece), align=4
+                    )
 
 
 def _emit_masked_load(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
     """Arguments start with the memory, the offset, the count and, for several rows, the stride."""
-    (memory, offset, count), tile = arguments[:3], call.return_type
-    rows, offsets = PartialRows(builder, tile, count), [offset]
+    memory, offset, count = arguments[:3]
+    tile = call.return_type
+    rows = PartialRows(builder, tile, count)
+    offsets = [offset]
     for _ in range(1, tile.height):
         offsets.append(builder.add(offsets[-1], arguments[3]))
     kind = call.args[0]

@@ -96,7 +96,8 @@ class _FloatFormat:
     """Constants and bit layout for the floats in one register."""
 
     def __init__(self, builder: Any, vector: Any) -> None:
-        self.builder, self.vector = builder, vector
+        self.builder = builder
+        self.vector = vector
         self.single = isinstance(vector.element, ir.FloatType)
         self.mantissa, self.bias = (23, 127) if self.single else (52, 1023)
         self.words = ir.VectorType(ir.IntType(32 if self.single else 64), vector.count)
@@ -118,7 +119,8 @@ class _FloatFormat:
 
 
 # ln 2 in two parts; the first has so few bits that its product with the exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469058277e-4
 
 
 def _exp(builder: Any, x: Any) -> Any:

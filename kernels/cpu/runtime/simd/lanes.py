@@ -18,7 +18,8 @@ def sum_neighbours(_: Any, vector: Any, count: Any) -> Any:
     """Each lane gets the sum over its run of `count` lanes, a power of two."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        ((summed,),), distance = _VECTOR.unpack(builder, arguments[0]), _LANES
+        ((summed,),) = _VECTOR.unpack(builder, arguments[0])
+        distance = _LANES
         while distance := distance // 2:
             partner = shuffle(builder, summed, summed, (lane ^ distance for lane in range(_LANES)))
             wanted = builder.icmp_signed(">", arguments[1], arguments[1].type(distance))
@@ -58,7 +59,8 @@ def pick(_: Any, source: Any, indices: Any) -> Any:
     """The source's elements at a register's worth of indices."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        vector, word = _VECTOR.register(None), ir.IntType(64)
+        vector = _VECTOR.register(None)
+        word = ir.IntType(64)
         for lane in range(_LANES):
             at = builder.load(element_pointer(context, builder, indices, arguments[1], word(lane)))
             pointer = element_pointer(

@@ -33,7 +33,8 @@ def _transposed_sums(builder: Any, registers: list[Any], lanes: int) -> Any:
         spread //= 2
         merged = []
         for start in range(0, len(registers), 2):
-            first, second = registers[start], registers[min(start + 1, len(registers) - 1)]
+            first = registers[start]
+            second = registers[min(start + 1, len(registers) - 1)]
             span = 2 * width if len(registers) > 1 else first.type.count
             low = [lane for lane in range(span) if not lane & spread]
             high = [lane + spread for lane in low]
@@ -109,7 +110,8 @@ def transpose(_: Any, tile: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        rows, bit = [joined(builder, row) for row in tile.unpack(builder, arguments[0])], size
+        rows = [joined(builder, row) for row in tile.unpack(builder, arguments[0])]
+        bit = size
         while bit := bit // 2:
             low = [size + lane - bit if lane & bit else lane for lane in range(size)]
             high = [pick + bit for pick in low]

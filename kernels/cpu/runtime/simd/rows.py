@@ -14,7 +14,8 @@ from fasttucker.kernels.cpu.runtime.memory import element_pointer
 from fasttucker.kernels.cpu.runtime.simd.access import PartialRows, add_piece
 from fasttucker.kernels.cpu.runtime.simd.tile import FUSE, Tile, are_literal, joined, shuffle, splat
 
-_INT, _BIT = types.int64, ir.IntType(1)
+_INT = types.int64
+_BIT = ir.IntType(1)
 _WIDEST_UPDATE = 32  # Bytes. Reading back a wider store takes longer than two of these.
 SEQUENCE = 8
 
@@ -26,7 +27,8 @@ def _pointers(
 
     The address of `at` is hidden from LLVM, which would otherwise keep a pointer to each row.
     """
-    (memory, starts, at), kind = arguments[:3], call.args[0]
+    memory, starts, at = arguments[:3]
+    kind = call.args[0]
     starts = cgutils.unpack_tuple(builder, starts)
     for start in starts if context.enable_boundscheck else ():
         element_pointer(context, builder, kind, memory, builder.add(start, at), count)
@@ -114,14 +116,16 @@ def scatter_add(_: Any, target: Any, starts: Any, at: Any, count: Any, tile: Any
 
     def emit(context: Any, builder: Any, call: Any, arguments: Any) -> None:
         count = PartialRows(builder, tile, arguments[3]).count
-        word, size = count.type, tile.width
+        word = count.type
+        size = tile.width
         registers = [joined(builder, row) for row in tile.unpack(builder, arguments[4])]
         with builder.if_else(builder.icmp_signed("==", count, word(size))) as (whole, partial):
             with whole:
                 add(builder, _pointers(context, builder, call, arguments, count), registers, size)
             with partial:
                 while size := size // 2:
-                    skipped, done = builder.block, builder.and_(count, word(-2 * size))
+                    skipped = builder.block
+                    done = builder.and_(count, word(-2 * size))
                     low = [shuffle(builder, each, each, range(size)) for each in registers]
                     with builder.if_then(builder.trunc(builder.udiv(count, word(size)), _BIT)):
                         add(
@@ -165,7 +169,8 @@ def _write_rows_first(adding: bool) -> Any:
     return write
 
 
-store_rows_first, add_rows_first = _write_rows_first(False), _write_rows_first(True)
+store_rows_first = _write_rows_first(False)
+add_rows_first = _write_rows_first(True)
 
 
 @intrinsic

@@ -33,7 +33,9 @@ class Tile(types.Type):
     """
 
     def __init__(self, dtype: Any, height: int, width: int) -> None:
-        self.dtype, self.height, self.width = dtype, height, width
+        self.dtype = dtype
+        self.height = height
+        self.width = width
         self.lanes = min(lanes_of(dtype), 1 << max(width - 1, 1).bit_length())
         self.parts = max(1, -(-width // self.lanes))
         super().__init__(f"Tile({dtype}, {height}, {width})")
@@ -81,7 +83,8 @@ def common_tile(*kinds: Any) -> Tile | None:
     tiles = [kind for kind in kinds if isinstance(kind, Tile)]
     if not tiles or not all(isinstance(kind, Tile | types.Number) for kind in kinds):
         return None
-    height, width = max(tile.height for tile in tiles), max(tile.width for tile in tiles)
+    height = max(tile.height for tile in tiles)
+    width = max(tile.width for tile in tiles)
     dtype = tiles[0].dtype
     fits = (t.dtype == dtype and t.height in (1, height) and t.width in (0, width) for t in tiles)
     return Tile(dtype, height, width) if all(fits) else None
