@@ -106,7 +106,8 @@ def _perceptron(_: str) -> Pairs:
 
 def _gibbs(_: str) -> Pairs:
     """On a tensor of low rank and no noise, a correct chain closes in on the unseen entries."""
-    cells, seen = np.argwhere(np.ones(_SHAPE)), _entries(3000).indices
+    cells = np.argwhere(np.ones(_SHAPE))
+    seen = _entries(3000).indices
     factors = [1 + factor.double() / 2 for factor in _normal(*[(rows, 1) for rows in _SHAPE])]
     values = reference.cp_dot(factors, torch.tensor(seen)).numpy()
     sampler = Sampler(Observations(seen, values, _SHAPE), 1, seed=0, lags={2: (1, 2)})

@@ -47,6 +47,7 @@ def _passes(device: str, name: str, check: selfcheck.Check) -> bool:
         passed = error <= selfcheck.TOLERANCE
         result = f"{error:.0e}  {'ok' if passed else 'MISMATCH'}"
     except Exception as failure:  # The other kernels' results help to find the cause.
-        passed, result = False, printable(f"FAILED with {type(failure).__name__}: {failure}")
+        passed = False
+        result = printable(f"FAILED with {type(failure).__name__}: {failure}")
     print(f"{device:8}{name:24}{result}", flush=True)
     return passed

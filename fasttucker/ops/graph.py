@@ -36,7 +36,8 @@ class Graph:
         matrix = transpose = self.matrix._replace(weights=self.matrix.weights.float())
         if self.transpose is not self.matrix:
             transpose = self.transpose._replace(weights=self.transpose.weights.float())
-        size, device = len(matrix.row_starts) - 1, matrix.weights.device
+        size = len(matrix.row_starts) - 1
+        device = matrix.weights.device
         vars(self).update(size=size, device=device, _singles=(matrix, transpose))
 
     def in_precision(self, dtype: torch.dtype) -> tuple[SparseRows, SparseRows]:
@@ -68,7 +69,8 @@ class Graph:
             weights = edge_weight.to(weights)
             if not ((weights >= 0) & weights.isfinite()).all():
                 raise ValueError("edge_weight must be finite and non-negative")
-        nodes, is_loop = torch.arange(n, device=sources.device), sources == targets
+        nodes = torch.arange(n, device=sources.device)
+        is_loop = sources == targets
         loops = weights.new_ones(n).index_put_((sources[is_loop],), weights[is_loop])
         sources, targets = (torch.cat([ends[~is_loop], nodes]) for ends in (sources, targets))
         weights = torch.cat([weights[~is_loop], loops])

@@ -42,7 +42,9 @@ class Checkpoint:
         train: Entries,
         valid: Entries | None,
     ) -> None:
-        self._path, self._interval, self._saved_at = Path(path), interval, time.monotonic()
+        self._path = Path(path)
+        self._interval = interval
+        self._saved_at = time.monotonic()
         if not self._path.parent.is_dir():
             raise ValueError(f"the checkpoint's folder {self._path.parent} does not exist")
         identity = {"model": model, "train": _checksum(train), "valid": _checksum(valid)}
@@ -67,7 +69,8 @@ class Checkpoint:
         try:
             with safetensors.safe_open(self._path, "pt") as file:
                 record = json.loads(file.metadata()["checkpoint"])
-            identity, history = dict(record["identity"]), History(**record["history"])
+            identity = dict(record["identity"])
+            history = History(**record["history"])
             saved = safetensors.torch.load_file(self._path)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self._path} is not a fasttucker checkpoint") from error

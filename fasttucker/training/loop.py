@@ -87,7 +87,8 @@ def fit(
     )
     checks.check_settings(model, settings)
     checks.check_data(model, train, "train", loss)
-    entries, held_out = checks.with_weights(train, weights, "weights"), None
+    entries = checks.with_weights(train, weights, "weights")
+    held_out = None
     if valid is not None:
         checks.check_data(model, valid, "valid", loss)
         held_out = checks.with_weights(valid, valid_weights, "valid_weights")

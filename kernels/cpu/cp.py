@@ -13,8 +13,8 @@ def _layout(factors: Sequence[Tensor]) -> Layout:
     return cp_layout(len(factors), factors[0].shape[1], factors[0].dtype)
 
 
-def training_layout(score: Score, batch_size: int) -> Layout:
-    return _layout(score.factors)
+def training_layouts(score: Score, batch_size: int) -> list[Layout]:
+    return [_layout(score.factors)]
 
 
 def forward(factors: Sequence[Tensor], indices: Tensor | None) -> Tensor:

@@ -65,7 +65,8 @@ def propagate(
 ) -> Tensor:
     if weight is not None and max(weight.shape) > _WIDEST_FUSED:
         with torch.autocast("cpu", enabled=False):
-            h, weight = h @ weight, None
+            h = h @ weight
+            weight = None
     return _convolve((row_starts, columns, edge_weights), h, weight, relu)[0]
 
 

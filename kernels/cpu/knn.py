@@ -29,9 +29,11 @@ _TASK_PRODUCTS = 2**25  # Under a millisecond.
 def _insert(plan: Any, lists: Any, at: int, similarity: Any, candidate: Any) -> None:
     """Insert into one register's lists. Candidates travel as the bits of floats."""
     best, owners = lists
-    carried, owner = similarity, candidate
+    carried = similarity
+    owner = candidate
     for place in range(at, best.size, plan.width):
-        held, holder = simd.load(best, place, plan.lanes), simd.load(owners, place, plan.lanes)
+        held = simd.load(best, place, plan.lanes)
+        holder = simd.load(owners, place, plan.lanes)
         simd.store(best, place, simd.if_less(held, similarity, carried, held))
         simd.store(owners, place, simd.if_less(held, similarity, owner, holder))
         carried = simd.if_less(held, similarity, held, similarity)
@@ -41,7 +43,9 @@ def _insert(plan: Any, lists: Any, at: int, similarity: Any, candidate: Any) -> 
 @helper
 def _search(plan: Any, arrays: Any, columns: int, bounds: Any, memory: Any) -> None:
     """Fill `out` for the queries within `bounds`. The rows are padded with NaN to whole tiles."""
-    rows, ids, out = span(arrays[0], plan.real), span(arrays[1], plan.real), arrays[2]
+    rows = span(arrays[0], plan.real)
+    ids = span(arrays[1], plan.real)
+    out = arrays[2]
     count, k = out.shape
     queries, memory = carve(memory, columns * plan.width, plan.real)
     best, memory = carve(memory, (k + 1) * plan.width, plan.real)  # The query finds itself too.
@@ -98,15 +102,19 @@ def search_queries(plan: Any, job: Any, seat: Any, memory: Any) -> None:
 
 @functools.cache
 def _plan(real: Any) -> Plan:
-    lanes, integer = simd.lanes_of(real), types.Integer.from_bitwidth(real.bitwidth)
+    lanes = simd.lanes_of(real)
+    integer = types.Integer.from_bitwidth(real.bitwidth)
     return Plan(work=search_queries, real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
 
 
 def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
-    (count, columns), plan = unit_rows.shape, _plan(REALS[unit_rows.dtype])
+    count, columns = unit_rows.shape
+    plan = _plan(REALS[unit_rows.dtype])
     rows = torch.empty(count + _HEIGHT, columns, dtype=unit_rows.dtype, device="cpu")
-    rows.numpy()[:count], rows.numpy()[count:] = unit_rows.numpy(), np.nan
-    ids, out = np.arange(count, dtype=plan.integer.name), np.empty((count, k), np.int64)
+    rows.numpy()[:count] = unit_rows.numpy()
+    rows.numpy()[count:] = np.nan
+    ids = np.arange(count, dtype=plan.integer.name)
+    out = np.empty((count, k), np.int64)
     size = (columns + 2 * k + 3 + _HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
     step = plan.width * max(1, _TASK_PRODUCTS // (plan.width * count * (columns + 16)))
     for first in range(0, count, step * MOST_TASKS):  # Python sees Ctrl-C between the calls.

@@ -28,21 +28,29 @@ def _plan(order: int, real: Any) -> Plan:
 
 def _wiring(network: Network) -> tuple[list[Layer], int]:
     """The layers, and the unit at which the product starts: just before the last hidden layer."""
-    rank, inputs = network.ranks[0], sum(network.ranks)
-    wiring, source, units, product = [], 0, inputs * (1 + network.product), 0
+    rank = network.ranks[0]
+    inputs = sum(network.ranks)
+    wiring = []
+    source = 0
+    units = inputs * (1 + network.product)
+    product = 0
     for number, (outputs, width) in enumerate(network.layers):
         if network.product and number == len(network.layers) - 2:
-            product, units = units, units + rank
+            product = units
+            units = units + rank
         repeats = rank if network.convolved and not number else 1
         wiring.append(Layer(width, outputs, source, units, repeats))
-        source, units = product or units, units + outputs * repeats
+        source = product or units
+        units = units + outputs * repeats
     return wiring, product
 
 
 @functools.lru_cache(maxsize=256)
 def _layout(network: Network, dtype: torch.dtype) -> Layout:
-    order, (wiring, product) = len(network.ranks), _wiring(network)
-    plan, units = _plan(order, REALS[dtype]), wiring[-1].target + 1
+    order = len(network.ranks)
+    wiring, product = _wiring(network)
+    plan = _plan(order, REALS[dtype])
+    units = wiring[-1].target + 1
     # One word a unit has room for a floor of either precision.
     floors = np.full(units * 8 // dtype.itemsize, -np.inf, plan.real.name)
     for layer in wiring if network.convolved else wiring[:-1]:
@@ -65,8 +73,8 @@ def _layout(network: Network, dtype: torch.dtype) -> Layout:
     )
 
 
-def training_layout(score: Score, batch_size: int) -> Layout:
-    return _layout(score.structure, score.factors[0].dtype)
+def training_layouts(score: Score, batch_size: int) -> list[Layout]:
+    return [_layout(score.structure, score.factors[0].dtype)]
 
 
 def forward(network: Network, params: Sequence[Tensor], indices: Tensor | None) -> Tensor:

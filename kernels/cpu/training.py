@@ -1,8 +1,7 @@
 """Fused training on the CPU."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -13,46 +12,73 @@ from fasttucker.kernels.cpu.graphs.graph_encoder import GraphEncoder
 from fasttucker.kernels.cpu.runtime import memory, simd
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.team import run_team
-from fasttucker.kernels.cpu.train.row_updates import RowUpdates
-from fasttucker.kernels.cpu.train.shares import ownership, step_shares
+from fasttucker.kernels.cpu.scores.entries import CACHED_SIZE
+from fasttucker.kernels.cpu.scores.layout import REALS
+from fasttucker.kernels.cpu.train import exchange, steps
+from fasttucker.kernels.cpu.train.row_updates import RowUpdates, waits
+from fasttucker.kernels.cpu.train.shards import NO_OWNER, Schedule, Step, schedule_for
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
-from fasttucker.kernels.cpu.train.steps import (
-    ENCODER,
-    FIRST_LAYER,
-    FIRST_LAYER_BACK,
-    SCORE,
-    train_steps,
-)
 from fasttucker.kernels.spec import LOSSES, Score, StepSettings
 
 _LEAST_PART_SIZE = 2**17  # A table that fits one core's cache is best left there.
-_LEAST_SHARED_GRAPH, _MOST_COPIED_GRAPH = 10_000, 2**19  # Parameters.
+_LEAST_SHARED_GRAPH = 10_000  # Parameters.
+_MOST_COPIED_GRAPH = 2**19
 _CALL_COST = 200_000_000  # Cycles for one call, which cannot see Ctrl-C.
 
 
-def _zeros_like_all(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _zeros_like_all(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
     return [None if t is None else memory.aligned_zeros(t.shape, t.dtype) for t in tensors]
 
 
-def _task_counts(score: Score, size: int, shares: int, sparse: bool) -> tuple[int, ...]:
+def _bits(flags: Iterable[Any]) -> int:
+    return sum(1 << number for number, flag in enumerate(flags) if flag)
+
+
+def _step_of(score: Score, settings: StepSettings, batch_size: int) -> Step:
+    by_mode = list(zip(*filter(None, (score.factors, score.row_tables)), strict=True))
+    real = REALS[score.factors[0].dtype]
+    # A graph or a penalty gives a gradient to rows that no batch reads.
+    is_free = [not (score.graphs or weight) for weight in settings.smoothness]
+    return Step(
+        count=batch_size,
+        shape=tuple(map(len, score.factors)),
+        widths=tuple(sum(table[0].numel() for table in tables) for tables in by_mode),
+        shared=sum(param.numel() for param in score.shared if param is not None),
+        sparse=settings.sparse,
+        waiting=tuple(
+            free and waits(factor, settings, batch_size, real)
+            for factor, free in zip(score.factors, is_free, strict=True)
+        ),
+    )
+
+
+def _first_mode_task(schedule: Schedule) -> int:
+    """In sparse Adam, the owner's shards come first. With an exchange there are tasks enough."""
+    return schedule.shards * (schedule.owner != NO_OWNER and not schedule.exchanged)
+
+
+def _task_counts(score: Score, size: int, schedule: Schedule, sparse: bool) -> tuple[int, ...]:
     """For each phase of `steps`."""
     modes = len(score.factors) if score.graphs else 0
-    layer_shares = 0 if not modes else 2 if size > _LEAST_SHARED_GRAPH else 1
-    if sparse:
-        parts = len(score.factors) + 1
-    elif shares > 1:
-        parts = shares  # Part i of the owner's table is then about the rows of share i.
+    layer_shards = 0 if not modes else 2 if size > _LEAST_SHARED_GRAPH else 1
+    if schedule.exchanged:
+        parts = exchange.PARTS
+    elif sparse:
+        parts = _first_mode_task(schedule) + len(score.factors) + 1
+    elif schedule.shards > 1:
+        parts = schedule.shards  # Part i of the owner's table is then about the rows of shard i.
     else:
-        parts = min(16, max(1, layer_shares, size // _LEAST_PART_SIZE))
-    copies = layer_shares if size < _MOST_COPIED_GRAPH else 1  # Of the factors' gradients.
-    return modes, layer_shares, modes, shares, modes, (copies + 1) * modes, parts
+        parts = min(16, max(1, layer_shards, size // _LEAST_PART_SIZE))
+    copies = layer_shards if size < _MOST_COPIED_GRAPH else 1  # Of the factors' gradients.
+    merges = schedule.shards if schedule.shards > 2 else 0
+    return modes, layer_shards, modes, schedule.shards, modes, (copies + 1) * modes, merges, parts
 
 
 @functools.cache
 def _step_plan(windows: Plan) -> Plan:
-    real, order = windows.real, windows.order
+    lanes = simd.lanes_of(windows.real)
     return Plan(
-        work=train_steps, windows=windows, real=real, lanes=simd.lanes_of(real), order=order
+        work=steps.train_steps, windows=windows, real=windows.real, lanes=lanes, order=windows.order
     )
 
 
@@ -61,99 +87,138 @@ def can_train(score: Score) -> bool:
 
 
 class FusedTrainer:
-    """See `spec.Trainer`."""
+    """See `spec.Trainer`. Kernels hold only addresses, so it keeps all that they point at."""
 
     def __init__(
         self, score: Score, indices: np.ndarray, values: np.ndarray, settings: StepSettings
     ) -> None:
-        self._score, self._count = score, len(values)
-        self._batch_size = batch_size = min(settings.batch_size, self._count)
-        first, shape = score.factors[0], tuple(len(factor) for factor in score.factors)
+        self._score = score
+        self._count = len(values)
+        self._kept: list[Any] = []
+        batch_size = min(settings.batch_size, self._count)
+        first = score.factors[0]
+        order = len(score.factors)
+
+        # Choose the score function, and how to cut a step into tasks.
+        step = _step_of(score, settings, batch_size)
         family = import_module(f"fasttucker.kernels.cpu.{score.family}")
-        layout = family.training_layout(score, batch_size)
-        self._layout, self._encoder, self._graphs = layout, None, memory.directory(())
-        rows = [shape[mode] for mode in layout.modes]
-        shares, owner = (
-            (1, -1) if score.graphs else step_shares(layout, rows, batch_size, settings.sparse)
-        )
+        layouts = tuple(family.training_layouts(score, batch_size))
+        self.schedule = Schedule(layouts[0]) if score.graphs else schedule_for(layouts, step)
+        schedule = self.schedule
+        self._layout = layout = schedule.layout
         size = sum(param.numel() for param in score.parameters if param.requires_grad)
-        self._phases = _task_counts(score, size, shares, settings.sparse)
-        if score.graphs:
-            self._encoder = GraphEncoder(score, self._phases[FIRST_LAYER], layout.plan.real)
-        cuts, sort_key = ownership(layout, rows, batch_size, shares, owner)
+        phases = _task_counts(score, size, schedule, settings.sparse)
+        cuts, sort_key = schedule.ranges(step)
         self._shuffler = Shuffler(
-            indices, values, first.dtype, settings, layout.modes, sort_key, staggered=True
+            indices, values, first.dtype, settings, layout.modes, sort_key, True, schedule.shards
         )
         self._filled: int | None = None
         self._plan = _step_plan(self._shuffler.plan)
-        smoothness, params = (
-            [settings.smoothness[mode] for mode in layout.modes],
-            self._arranged_parameters(),
+        self._graphs = memory.directory(())
+        self._encoder = None
+        if score.graphs:
+            self._encoder = GraphEncoder(score, phases[steps.FIRST_LAYER], layout.plan.real)
+
+        # Each table of rows is exchanged, updated by rows, or passed over like the other ones.
+        self._params = params = self._arranged_parameters()
+        tables = params[: order + len(score.row_tables)]
+        places = [number % order for number in range(len(tables))]
+        is_exchanged = [place in schedule.exchanged for place in places]
+        by_rows = [
+            not exchanged if settings.sparse else self._waits(table, place, step, settings)
+            for table, place, exchanged in zip(tables, places, is_exchanged, strict=True)
+        ]
+        dense = ~(_bits(is_exchanged) | _bits(by_rows))
+        common = _bits(is_exchanged) | _bits(place == schedule.owner for place in places)
+        row_updates = RowUpdates(tables, by_rows, settings.sparse, batch_size, layout.plan)
+        exchanger = exchange.Exchange(
+            tables, schedule.exchanged, schedule.shards, batch_size, settings.sparse, layout.plan
         )
-        coupled = [bool(score.graphs or weight) for weight in smoothness] + [False] * len(
-            score.row_tables
-        )
-        by_rows = RowUpdates(
-            params[: len(coupled)],
-            coupled,
-            dataclasses.replace(settings, batch_size=batch_size),
-            layout.plan,
-        )
-        waiting = by_rows.waiting_size
+        self._kept += row_updates, exchanger
+
+        waiting = sum(t.numel() for t, chosen in zip(tables, by_rows, strict=True) if chosen)
+        waiting *= not settings.sparse
         upkeep = 0 if settings.sparse else (size - 0.7 * waiting) * (5 if self._encoder else 2)
         step_cost = batch_size * (layout.entry_cost + 50) + layout.chunk_cost + upkeep + 2000
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
-        history = first.new_empty(2 * self._steps_per_call if waiting else 0)
-        self._arrays: list[Any] = [first.new_tensor(smoothness), history, cuts, by_rows.widths]
-        loss = LOSSES[settings.loss]
-        flags = int(score.nonnegative), int(settings.sparse)
-        encoder = ENCODER.address(self._encoder.plan) if self._encoder else 0
-        self._fixed = (
-            layout.handle,
-            tuple(map(memory.directory, self._allocate(params, owner, by_rows.notes))),
-            self._phases,
-            (
-                batch_size,
-                self._shuffler.pitch,
-                layout.chunk,
-                owner,
-                loss.number,
-                *flags,
-                encoder,
-                by_rows.address,
-            ),
-            (
-                settings.lr,
-                settings.l2,
-                settings.loss_scale,
-                int(score.sigmoid and not loss.takes_logits),
-            ),
-            tuple(map(memory.address, self._arrays)),
-        )
-        users = layout, self._shuffler, self._encoder, by_rows
-        self._scratch_bytes = max(user.scratch_bytes for user in users if user)
 
-    def _allocate(self, params: Any, owner: int, notes: Any) -> Sequence[Any]:
-        """The lists of tables that `train_steps` opens, which this object keeps alive."""
-        encoder = self._encoder
         trained = [p if p is not None and p.requires_grad else None for p in params]
-        copies = max(
-            self._phases[SCORE], self._phases[FIRST_LAYER_BACK] // len(self._layout.modes) - 1
-        )
-        grads = _zeros_like_all(trained * copies)
-        if owner >= 0:
-            grads[owner :: len(trained)] = [grads[owner]] * copies
+        grads = _zeros_like_all(trained)
+        for _ in range(1, max(schedule.shards, phases[steps.FIRST_LAYER_BACK] // order - 1)):
+            grads += (
+                grads[number] if common >> number & 1 else _zeros_like_all([param])[0]
+                for number, param in enumerate(trained)
+            )
         self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
-        scored = (encoder.outputs, encoder.output_grads) if encoder else (params, grads)
-        notes = notes + [None] * (len(params) - len(notes))
-        # Aliases keep the memory, even if a callback gives the model other data.
-        self._memory = [param.detach() for param in params if param is not None]
-        self._tables = params, grads, *self._moments.values(), *scored, notes
-        return self._tables
+        is_small = (p is not None and p.numel() <= CACHED_SIZE for p in trained)
+        loss = LOSSES[settings.loss]
+        scoring = steps.Scoring(
+            function=layout.handle[0],
+            sizes=layout.handle[2],
+            params=self._directory(self._encoder.outputs if self._encoder else params),
+            grads=self._directory(self._encoder.output_grads if self._encoder else grads),
+            chunk=min(layout.chunk, exchange.LONGEST_CHUNK) if schedule.exchanged else layout.chunk,
+            is_grouped=layout.grouped,
+            owner=schedule.owner,
+            cuts=self._address(cuts),
+            fetched=_bits(is_small) & dense & ~common if schedule.shards > 1 else 0,
+            loss=loss.number,
+            loss_scale=settings.loss_scale,
+            sigmoid=int(score.sigmoid and not loss.takes_logits),
+            smoothness=self._address(
+                first.new_tensor([settings.smoothness[m] for m in layout.modes])
+            ),
+        )
+        updating = steps.Updating(
+            params=self._directory(params),
+            grads=self._directory(grads[: 2 * len(params)]),
+            means=self._directory(self._moments["mean"]),
+            squares=self._directory(self._moments["square"]),
+            common=common,
+            dense=dense,
+            first_dense=phases[steps.UPDATE] - 1
+            if settings.sparse and not schedule.exchanged
+            else 0,
+            first_mode=_first_mode_task(schedule),
+            lr=settings.lr,
+            l2=settings.l2,
+            nonnegative=score.nonnegative,
+            sparse=settings.sparse,
+            by_rows=row_updates.address,
+            notes=self._directory(row_updates.notes),
+            widths=self._address(row_updates.widths),
+            history=self._address(first.new_empty(2 * self._steps_per_call if waiting else 0)),
+        )
+        self._setup = steps.Setup(
+            phases=phases,
+            batch_size=batch_size,
+            pitch=self._shuffler.pitch,
+            scoring=scoring,
+            updating=updating,
+            slots=exchanger.slots,
+            exchanged_score=exchanger.score,
+            exchanged_update=exchanger.update,
+            encoder=steps.ENCODER.address(self._encoder.plan) if self._encoder else 0,
+        )
+        users = layout, self._shuffler, self._encoder, row_updates
+        self._scratch_bytes = exchanger.scratch_bytes + max(u.scratch_bytes for u in users if u)
+
+    def _waits(self, table: Tensor, place: int, step: Step, settings: StepSettings) -> bool:
+        real = self._layout.plan.real
+        return step.waiting[self._layout.modes[place]] and waits(table, settings, step.count, real)
+
+    def _address(self, data: Any) -> memory.Address:
+        self._kept.append(data)
+        return memory.address(data)
+
+    def _directory(self, tensors: Sequence[Any]) -> memory.Address:
+        self._kept.append(tensors)
+        return self._address(memory.directory(tensors))
 
     def _arranged_parameters(self) -> list[Any]:
         """In the layout's order of modes. One that reorders them has a core first in `shared`."""
-        score, modes = self._score, self._layout.modes
+        score = self._score
+        modes = self._layout.modes
         factors = [score.factors[mode] for mode in modes]
         shared: list[Any] = list(score.shared)
         if not self._layout.is_natural:
@@ -164,7 +229,7 @@ class FusedTrainer:
 
     def moments(self, param: Tensor) -> list[Any]:
         """Adam's two for a trained parameter, other than a rearranged core."""
-        number = [id(table) for table in self._tables[0]].index(id(param))
+        number = [id(table) for table in self._params].index(id(param))
         return [tensors[number] for tensors in self._moments.values()]
 
     def state(self) -> dict[str, Tensor]:
@@ -185,33 +250,44 @@ class FusedTrainer:
             self._arranged_core.copy_(self._core)
         for param in self._score.parameters if self._score.nonnegative else ():
             param.detach().abs_()
-        steps, schedule = -(-self._count // self._batch_size), self._score.graphs
-        period = (schedule and schedule.every) or steps
-        shuffler, step, loss = self._shuffler, 0, 0.0
+        batch_size = self._setup.batch_size
+        total_steps = -(-self._count // batch_size)
+        graphs = self._score.graphs
+        period = (graphs and graphs.every) or total_steps
+        shuffler = self._shuffler
+        step = 0
+        loss = 0.0
         for window in range(epoch * shuffler.windows, (epoch + 1) * shuffler.windows):
             if self._filled != window:
                 self._run(window, 0, 0, 0, window)
-            first, size = 0, shuffler.size(window)
+            first = 0
+            size = shuffler.size(window)
             while first < size:
-                if schedule and self._encoder and step % period == 0:
-                    self._graphs = self._encoder.use_graphs(schedule.rebuild())
+                if graphs and self._encoder and step % period == 0:
+                    self._graphs = self._encoder.use_graphs(graphs.rebuild())
                 taken = min(self._steps_per_call, period - step % period)
-                count = min(taken * self._batch_size, size - first)
+                count = min(taken * batch_size, size - first)
                 ahead = None if first else window + 1
-                loss += self._run(window, first, count, epoch * steps + step, ahead)
-                first, step = first + count, step + -(-count // self._batch_size)
+                loss += self._run(window, first, count, epoch * total_steps + step, ahead)
+                first += count
+                step += -(-count // batch_size)
         if not self._layout.is_natural:
             self._core.copy_(self._arranged_core)
         return loss / self._count
 
     def _run(self, window: int, first: int, count: int, step: int, fill: int | None) -> float:
         """Train on `count` entries of a window while filling another. Returns the summed loss."""
-        losses = np.empty(-(-count // self._batch_size) * self._phases[SCORE])
-        entries, batches = (
-            self._shuffler.addresses(window),
-            (first // self._batch_size, count, step),
+        setup = self._setup
+        job = steps.Steps(
+            setup,
+            graphs=memory.address(self._graphs),
+            window=self._shuffler.addresses(window),
+            first_batch=first // setup.batch_size,
+            entries=count,
+            earlier_steps=step,
+            losses=np.empty(-(-count // setup.batch_size) * self.schedule.shards),
+            fill=self._shuffler.job(fill),
         )
-        job = self._fixed, self._graphs, entries, batches, losses, self._shuffler.job(fill)
-        run_team(self._plan, job, max(2, *self._phases), self._scratch_bytes)
+        run_team(self._plan, job, max(2, *setup.phases), self._scratch_bytes)
         self._filled = self._filled if fill is None else fill
-        return float(losses.sum())
+        return float(job.losses.sum())

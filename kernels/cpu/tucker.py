@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu.scores.layout import Layout, grouped_layout, tucker_layout
+from fasttucker.kernels.cpu.scores.layout import Layout, grouped_layout, table_layout, tucker_layout
 from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
 from fasttucker.kernels.spec import Score
 
@@ -37,9 +37,10 @@ def _bias_like(dtype: torch.dtype) -> Tensor:
     return torch.zeros(1, dtype=dtype, device="cpu")
 
 
-def training_layout(score: Score, batch_size: int) -> Layout:
+def training_layouts(score: Score, batch_size: int) -> list[Layout]:
     shape, ranks = zip(*(factor.shape for factor in score.factors), strict=True)
-    return tucker_layout(shape, ranks, batch_size, score.factors[0].dtype)
+    sizes = shape, ranks, batch_size, score.factors[0].dtype
+    return list(filter(None, (grouped_layout(*sizes), table_layout(*sizes))))
 
 
 def forward(

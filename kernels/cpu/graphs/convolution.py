@@ -31,7 +31,8 @@ def scratch_bytes(plan: Plan, width: int, out_width: int, has_weight: bool) -> i
 @helper
 def _first_row_after(starts: Any, work: int, row_cost: int) -> int:
     """The first row with starts[row] + row × row_cost ≥ work."""
-    low, high = 0, starts.size - 1
+    low = 0
+    high = starts.size - 1
     while low < high:
         middle = (low + high) >> 1
         below = starts[middle] + middle * row_cost < work
@@ -52,17 +53,22 @@ def _sum_long_run(plan: Any, graph: Any, source: Any, edge: int, end: int, targe
 def _sum_rows(
     plan: Any, graph: Any, source: Any, top: int, count: int, segments: Any, block: Any
 ) -> None:
-    starts, width = graph[0], source[1]
-    stride, has_hub = padded(plan, width), starts[top + count] - starts[top] >= SEGMENT
+    starts = graph[0]
+    width = source[1]
+    stride = padded(plan, width)
+    has_hub = starts[top + count] - starts[top] >= SEGMENT
     for at in range(0, width, plan.panel):
         for row in range(count):
-            begin, end = starts[top + row], starts[top + row + 1]
+            begin = starts[top + row]
+            end = starts[top + row + 1]
             if has_hub and -(-begin // SEGMENT) < end // SEGMENT:
                 end = -(-begin // SEGMENT) * SEGMENT
             summed = gather_edges(plan, graph, source, at, begin, end)
             simd.store_first(block, row * stride + at, stride - at, summed)
     for row in range(count if has_hub else 0):
-        begin, end, target = starts[top + row], starts[top + row + 1], block[row * stride :]
+        begin = starts[top + row]
+        end = starts[top + row + 1]
+        target = block[row * stride :]
         if -(-begin // SEGMENT) < end // SEGMENT:
             _sum_long_run(plan, graph, source, end // SEGMENT * SEGMENT, end, target)
             for segment in range(-(-begin // SEGMENT), end // SEGMENT):
@@ -89,7 +95,8 @@ def _mask(plan: Any, target: Any, source: Any, gate: Any, begin: int, end: int) 
 @helper
 def _finish_block(plan: Any, out: Any, sums: Any, weight: Any, shape: Any, free: Any) -> None:
     count, width, out_width, relu = shape
-    stride, results = padded(plan, out_width), sums
+    stride = padded(plan, out_width)
+    results = sums
     if weight.size:
         results, _ = carve(free, _BLOCK * stride, plan.real)
         multiply(plan, results, sums, weight, count, width, out_width)
@@ -110,17 +117,29 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
     """
     directory, (width, out_width, tasks, relu, transposed) = job
     arrays = span(directory, int64)
-    given, starts = spans(arrays, plan.real), spans(arrays, int64)[9]
-    source, gate, masked, weight, out = given[1], given[2], given[3], given[4], given[5]
-    partner, products, segments, columns = given[6], given[7], given[8], spans(arrays, int32)[10]
-    graph, area, whole = (starts, columns, given[0]), width * out_width, columns.size // SEGMENT
-    parts, work = segments[whole * width :], columns.size + _ROW_COST * (starts.size - 1)
+    given = spans(arrays, plan.real)
+    starts = spans(arrays, int64)[9]
+    source = given[1]
+    gate = given[2]
+    masked = given[3]
+    weight = given[4]
+    out = given[5]
+    partner = given[6]
+    products = given[7]
+    segments = given[8]
+    columns = spans(arrays, int32)[10]
+    graph = starts, columns, given[0]
+    area = width * out_width
+    whole = columns.size // SEGMENT
+    parts = segments[whole * width :]
+    work = columns.size + _ROW_COST * (starts.size - 1)
     phases = min(tasks, masked.size), min(tasks, whole), tasks, min(1, products.size)
     sums, free = carve(free, (_BLOCK + 1) * padded(plan, width), plan.real)
     if transposed and weight.size:
         weight, free = carve(free, weight.size, plan.real)
         transpose_into(weight, given[4], out_width, width)
-    rows, ticket = (masked if gate.size else source, width, edges_ahead(plan, source.size)), FIRST
+    rows = masked if gate.size else source, width, edges_ahead(plan, source.size)
+    ticket = FIRST
     while True:
         ticket = next_task(seat, phases, 1, ticket)
         number, phase, task, _ = ticket
@@ -141,11 +160,9 @@ def convolve(plan: Any, job: Any, seat: Any, free: Any) -> None:
                 count = min(_BLOCK, end - top)
                 _sum_rows(plan, graph, rows, top, count, segments, sums)
                 if products.size:
-                    part, right, shape = (
-                        parts[task * area :],
-                        partner[top * out_width :],
-                        (width, out_width),
-                    )
+                    part = parts[task * area :]
+                    right = partner[top * out_width :]
+                    shape = width, out_width
                     add_transposed_product(plan, part, shape, sums, right, out_width, count)
                 if out.size:
                     sizes = count, width, out_width, relu

@@ -6,8 +6,8 @@ layer keeps its rows side by side, in blocks as `matmul` has them, and their edg
 
 An edge weighs the product of its ends' scales, 1 / √degree, so no weight is fetched from memory.
 
-The first layer has by far the most rows, so it is cut into shares. Going back, each needs gradients
-of its own, so large factors have one share. In the other phases a task is a mode. The next step's
+The first layer has by far the most rows, so it is cut into shards. Going back, each needs gradients
+of its own, so large factors have one shard. In the other phases a task is a mode. The next step's
 subgraphs are listed during the backward pass, so even and odd steps have their own.
 """
 
@@ -41,14 +41,16 @@ _ROWS, _SUMS, _OUTPUT, _OUTPUT_GRAD, _LAYER_SLOTS = range(_SCALES + 1, _SCALES +
 class GraphEncoder:
     """The buffers of every mode's layers. `outputs` and `output_grads` are what CP scores."""
 
-    def __init__(self, score: Score, shares: int, real: Any) -> None:
+    def __init__(self, score: Score, shards: int, real: Any) -> None:
         depth, rank, _ = score.shared[0].shape
-        self.plan, self._real = row_plan(encode, rank, real, scales=True), np.dtype(real.name)
+        self.plan = row_plan(encode, rank, real, scales=True)
+        self._real = np.dtype(real.name)
         stride = matmul.padded.py_func(self.plan, rank)
         self.scratch_bytes = (
             2 * _BLOCK + rank + 4
         ) * stride * self._real.itemsize + 4 * memory.CACHE_LINE
-        self._sizes, widths = np.array([rank, shares]), [stride] * (depth - 1) + [rank]
+        self._sizes = np.array([rank, shards])
+        widths = [stride] * (depth - 1) + [rank]
         self._blocks = [
             [
                 [
@@ -66,14 +68,10 @@ class GraphEncoder:
         """The directory that `encode` takes, valid until the next call."""
         self._slots: list[Any] = []
         for (row_starts, edges, _), layers in zip(graphs, self._blocks, strict=True):
-            starts, columns = (
-                row_starts.numpy(),
-                np.append(edges.numpy(), np.zeros(subgraphs.SPARE_EDGES, np.int32)),
-            )
-            graph, rows = (
-                (starts, columns, (np.diff(starts) ** -0.5).astype(self._real)),
-                len(starts) - 1,
-            )
+            starts = row_starts.numpy()
+            columns = np.append(edges.numpy(), np.zeros(subgraphs.SPARE_EDGES, np.int32))
+            graph = starts, columns, (np.diff(starts) ** -0.5).astype(self._real)
+            rows = len(starts) - 1
             marks = np.zeros(rows, np.uint8), np.zeros(rows, np.int32)
             for _ in range(2):
                 self._slots += [*graph, self._sizes, *marks, np.zeros(len(layers), np.int64)]
@@ -109,7 +107,8 @@ def _forward(plan: Any, layer: Any, source: Any, bounds: Any, free: Any) -> None
 def _backward(plan: Any, layer: Any, target: Any, bounds: Any, weight_grad: Any, free: Any) -> None:
     """Add to the source's gradient in `target` and to the weight's, and clear the output's."""
     graph, rows, scales, weight, (sums, outputs, output_grad), rank, is_last = layer
-    stride, zero = matmul.padded(plan, rank), simd.fill(plan.real(0), 1, plan.lanes)
+    stride = matmul.padded(plan, rank)
+    zero = simd.fill(plan.real(0), 1, plan.lanes)
     slopes, free = carve(free, _BLOCK * stride, plan.real)
     product, free = carve(free, _BLOCK * stride, plan.real)
     transposed, free = carve(free, rank * rank, plan.real)
@@ -141,12 +140,17 @@ def _backward(plan: Any, layer: Any, target: Any, bounds: Any, weight_grad: Any,
 
 @subroutine
 def _list_rows(plan: Any, state: Any, entries: Any, count: int, mode: int) -> None:
-    reals, ints, longs = spans(state, plan.real), spans(state, int32), spans(state, int64)
-    graph, counts = (longs[_STARTS], ints[_COLUMNS], reals[_SCALES]), longs[_COUNTS]
-    at, marks = _LAYERS + (counts.size - 1) * _LAYER_SLOTS, spans(state, uint8)[_MARKS]
+    reals = spans(state, plan.real)
+    ints = spans(state, int32)
+    longs = spans(state, int64)
+    graph = longs[_STARTS], ints[_COLUMNS], reals[_SCALES]
+    counts = longs[_COUNTS]
+    at = _LAYERS + (counts.size - 1) * _LAYER_SLOTS
+    marks = spans(state, uint8)[_MARKS]
     found = touched_rows(entries, count, mode, marks, ints[at + _ROWS])
     for depth in range(counts.size - 1, -1, -1):
-        counts[depth], part = found, (longs[at + _STARTS], ints[at + _COLUMNS])
+        counts[depth] = found
+        part = longs[at + _STARTS], ints[at + _COLUMNS]
         subgraphs.copy_edges(graph, ints[at + _ROWS], found, part, reals[at + _SCALES])
         at -= _LAYER_SLOTS
         if depth:
@@ -157,23 +161,30 @@ def _list_rows(plan: Any, state: Any, entries: Any, count: int, mode: int) -> No
 
 @subroutine
 def _run_layer(
-    plan: Any, state: Any, tables: Any, depth: int, share: Any, back: bool, free: Any
+    plan: Any, state: Any, tables: Any, depth: int, shard: Any, back: bool, free: Any
 ) -> None:
     """`tables` is the factor or, going back, its gradient; the weights; and their gradient."""
-    reals, ints, longs = spans(state, plan.real), spans(state, int32), spans(state, int64)
-    (table, weights, weight_grads), rank, end = tables, longs[_SIZES][0], longs[_COUNTS][depth]
-    at, width, scales = _LAYERS + depth * _LAYER_SLOTS, rank, reals[_SCALES]
+    reals = spans(state, plan.real)
+    ints = spans(state, int32)
+    longs = spans(state, int64)
+    table, weights, weight_grads = tables
+    rank = longs[_SIZES][0]
+    end = longs[_COUNTS][depth]
+    at = _LAYERS + depth * _LAYER_SLOTS
+    width = rank
+    scales = reals[_SCALES]
     if depth:
         table = reals[at - _LAYER_SLOTS + (_OUTPUT_GRAD if back else _OUTPUT)]
-        width, scales = matmul.padded(plan, rank), reals[at - _LAYER_SLOTS + _SCALES]
-    part, source = (
-        (longs[at + _STARTS], ints[at + _COLUMNS], scales),
-        (table, width, edges_ahead(plan, table.size)),
-    )
-    own, is_last = depth * rank * rank, depth + 1 == longs[_COUNTS].size
+        width = matmul.padded(plan, rank)
+        scales = reals[at - _LAYER_SLOTS + _SCALES]
+    part = longs[at + _STARTS], ints[at + _COLUMNS], scales
+    source = table, width, edges_ahead(plan, table.size)
+    own = depth * rank * rank
+    is_last = depth + 1 == longs[_COUNTS].size
     blocks = reals[at + _SUMS], reals[at + _OUTPUT], reals[at + _OUTPUT_GRAD]
     layer = part, ints[at + _ROWS], reals[at + _SCALES], weights[own:], blocks, rank, is_last
-    first, end = share[0] * end // share[1], (share[0] + 1) * end // share[1]
+    first = shard[0] * end // shard[1]
+    end = (shard[0] + 1) * end // shard[1]
     if back:
         weight_grad = weight_grads[min(own, weight_grads.size) :]
         _backward(plan, layer, source, (first, end), weight_grad, free)
@@ -186,20 +197,26 @@ def encode(
     plan: Any, state: Any, tables: Any, batch: Any, phase: int, task: int, step: int
 ) -> float:
     """One task of a phase other than scoring and updating. The weights follow the factors."""
-    params, order, (entries, count, free) = tables[0], tables[0].size // 2, batch
-    is_first, back = phase in (FIRST_LAYER, FIRST_LAYER_BACK), phase > SCORE
-    share, modes = task // order, range(task % order, task % order + 1)
+    params = tables.params
+    order = tables.params.size // 2
+    entries, count, free = batch
+    is_first = phase in (FIRST_LAYER, FIRST_LAYER_BACK)
+    back = phase > SCORE
+    shard = task // order
+    modes = range(task % order, task % order + 1)
     if phase == FIRST_LAYER:
-        share, modes = task, range(0, order)
+        shard = task
+        modes = range(0, order)
     for mode in modes:
         own = state[(2 * mode + step % 2) * state.size // (2 * order) :]
         if phase == LIST_ROWS:
             _list_rows(plan, own, entries, count, mode)
             continue
-        grads, layers = tables[1][share * back * params.size :], spans(own, int64)[_COUNTS].size
+        grads = tables.grads[shard * back * params.size :]
+        layers = spans(own, int64)[_COUNTS].size
         given = grads[mode] if back else params[mode], params[order + mode], grads[order + mode]
-        shares = tables[1].size // params.size if back else spans(own, int64)[_SIZES][1]
+        shards = tables.grads.size // params.size if back else spans(own, int64)[_SIZES][1]
         for turn in range(1 if is_first else layers - 1):
             depth = 0 if is_first else layers - 1 - turn if back else turn + 1
-            _run_layer(plan, own, given, depth, (share, shares if is_first else 1), back, free)
+            _run_layer(plan, own, given, depth, (shard, shards if is_first else 1), back, free)
     return 0.0

@@ -32,7 +32,8 @@ def multiply(
     plan: Any, out: Any, block: Any, matrix: Any, count: int, depth: int, width: int
 ) -> None:
     """The block `out` = block @ matrix, for a depth × width matrix and `count` rows."""
-    strides, out_stride = (padded(plan, depth), 1, width), padded(plan, width)
+    strides = padded(plan, depth), 1, width
+    out_stride = padded(plan, width)
     for at in range(0, width, plan.lanes):
         for row in range(0, count, TILE_HEIGHT):
             tile = _tile(plan, block[row * strides[0] :], strides, matrix[at:], depth, width - at)

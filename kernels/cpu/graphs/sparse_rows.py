@@ -19,7 +19,8 @@ _CACHED_BYTES = 2**16  # A larger table may lie in another core's cache, which c
 
 @functools.cache
 def _plan(work: Any, panel: int, is_ragged: bool, scales: bool, real: Any) -> Plan:
-    lanes, itemsize = simd.lanes_of(real), real.bitwidth // 8
+    lanes = simd.lanes_of(real)
+    itemsize = real.bitwidth // 8
     shape = {"lanes": lanes, "panel": panel, "is_ragged": is_ragged}
     return Plan(work=work, real=real, itemsize=itemsize, scales=scales, **shape)
 
@@ -51,8 +52,10 @@ def _prefetch_panel(plan: Any, table: Any, at: int, count: int) -> None:
 @helper
 def gather_edges(plan: Any, graph: Any, source: Any, at: int, edge: int, end: int) -> Any:
     """A panel of the weighted sum of the edges' rows. `source` is (table, width, `edges_ahead`)."""
-    (_, columns, weights), (table, width, ahead) = graph, source
-    sums, ahead = simd.fill(plan.real(0), _TALL, plan.panel), min(ahead, columns.size - end)
+    _, columns, weights = graph
+    table, width, ahead = source
+    sums = simd.fill(plan.real(0), _TALL, plan.panel)
+    ahead = min(ahead, columns.size - end)
     count = width - at if plan.is_ragged else plan.panel
     while edge + _TALL <= end:
         for later in range(_TALL if ahead else 0):
@@ -81,8 +84,10 @@ def scatter_edges(
     plan: Any, graph: Any, target: Any, at: int, edge: int, end: int, panel: Any
 ) -> None:
     """Add the weighted `panel` to some edges' rows. `target` is as `gather_edges`' source."""
-    (_, columns, weights), (table, width, ahead) = graph, target
-    count, ahead = width - at if plan.is_ragged else plan.panel, min(ahead, columns.size - end)
+    _, columns, weights = graph
+    table, width, ahead = target
+    count = width - at if plan.is_ragged else plan.panel
+    ahead = min(ahead, columns.size - end)
     while edge < end:
         _prefetch_panel(plan, table, columns[edge + ahead] * width + at, count)
         place = columns[edge] * width + at

@@ -19,19 +19,25 @@ SPARE_EDGES = 32  # So many are copied at once. Most rows have no more.
 @subroutine
 def copy_edges(graph: Any, rows: Any, count: int, part: Any, own_scales: Any) -> None:
     """From (starts, columns, scales) to `part`'s first two. Both have `SPARE_EDGES` of room."""
-    (starts, columns, scales), total = graph, 0
-    source, target = span(columns, float32), span(part[1], float32)  # Only the bits are moved.
+    starts, columns, scales = graph
+    total = 0
+    source = span(columns, float32)
+    target = span(part[1], float32)  # Only the bits are moved.
     for place in range(count):
         prefetch(starts, rows[min(place + 2 * _ROWS_AHEAD, count - 1)])
         later = starts[rows[min(place + _ROWS_AHEAD, count - 1)]]
         for line in range(0, SPARE_EDGES + 1, 16):
             prefetch(columns, later + line)
-        edge, end = starts[rows[place]], starts[rows[place] + 1]
-        at, total = total, total + end - edge
-        part[0][place + 1], own_scales[place] = total, scales[rows[place]]
+        edge = starts[rows[place]]
+        end = starts[rows[place] + 1]
+        at = total
+        total = total + end - edge
+        part[0][place + 1] = total
+        own_scales[place] = scales[rows[place]]
         while at < total:
             simd.store(target, at, simd.load(source, edge, SPARE_EDGES))
-            edge, at = edge + SPARE_EDGES, next_rolled(at + SPARE_EDGES - 1)
+            edge = edge + SPARE_EDGES
+            at = next_rolled(at + SPARE_EDGES - 1)
 
 
 @subroutine
@@ -46,7 +52,8 @@ def list_neighbors(columns: Any, edges: int, places: Any, out: Any) -> int:
     found = 0
     for row in range(places.size):
         is_marked = places[row] < 0
-        out[found], places[row] = row, found
+        out[found] = row
+        places[row] = found
         found += is_marked
     for edge in range(edges):
         columns[edge] = places[columns[edge]]

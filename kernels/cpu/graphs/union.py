@@ -18,7 +18,8 @@ def link_both_ways(neighbors: Any, starts: Any, columns: Any, weights: Any, seen
             starts[neighbors[row, place] + 1] += 1
     taken = 0
     for row in range(count):
-        incoming, columns[taken] = starts[row + 1], row
+        incoming = starts[row + 1]
+        columns[taken] = row
         for place in range(k):
             columns[taken + 1 + place] = neighbors[row, place]
         starts[row + 1] = taken + 1 + k
@@ -34,7 +35,8 @@ def link_both_ways(neighbors: Any, starts: Any, columns: Any, weights: Any, seen
             columns[kept] = column = columns[edge]
             kept += seen[column] != row + 1
             seen[column] = row + 1
-        begin, starts[row + 1] = starts[row + 1], kept
+        begin = starts[row + 1]
+        starts[row + 1] = kept
     for row in range(count):
         seen[row] = 1 / np.sqrt(starts[row + 1] - starts[row])
     for row in range(count):
@@ -45,8 +47,10 @@ def link_both_ways(neighbors: Any, starts: Any, columns: Any, weights: Any, seen
 def normalised_union(neighbors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """CSR row starts, columns and float64 weights, for int64 lists that are in range."""
     count, k = neighbors.shape
-    starts, room = np.zeros(count + 1, np.int64), count * (2 * k + 1)
-    columns, weights = np.empty(room, np.int32), np.empty(room)
+    starts = np.zeros(count + 1, np.int64)
+    room = count * (2 * k + 1)
+    columns = np.empty(room, np.int32)
+    weights = np.empty(room)
     link_both_ways(neighbors.numpy(), starts, columns, weights, np.zeros(count))
     edges = starts[-1]
     return (

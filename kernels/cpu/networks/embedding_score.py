@@ -36,13 +36,12 @@ _HEADER = len(Header._fields)
 @subroutine
 def _move_rows(plan: Any, table: Any, rank: int, rows: Any, units: Any, back: bool) -> None:
     """Copy the table's rows to their units, and zeros to some after. `back` adds units to rows."""
-    (values, stride), (numbers, count) = units, rows
+    values, stride = units
+    numbers, count = rows
     for at in range(0, rank, plan.lanes):
         for entry in range(0, count, plan.lanes):
-            starts, place = (
-                simd.row_starts(numbers, entry, 1, rank, plan.lanes),
-                at * stride + entry,
-            )
+            starts = simd.row_starts(numbers, entry, 1, rank, plan.lanes)
+            place = at * stride + entry
             if back:
                 tile = simd.transpose(simd.load_rows(values, place, stride, plan.lanes, plan.lanes))
                 simd.scatter_add(table, starts, at, rank - at, tile)
@@ -53,8 +52,10 @@ def _move_rows(plan: Any, table: Any, rank: int, rows: Any, units: Any, back: bo
 
 @subroutine
 def _move_tables(plan: Any, sizes: Any, tables: Any, rows: Any, values: Any, back: bool) -> None:
-    (numbers, count), unit = rows, 0
-    interleaved, product = sizes[plan.order + 2], sizes[plan.order + 3]
+    numbers, count = rows
+    unit = 0
+    interleaved = sizes[plan.order + 2]
+    product = sizes[plan.order + 3]
     for table in range(2 * plan.order if product else plan.order):
         mode = table % plan.order
         units = values[unit * STRIDE :], plan.order * STRIDE if interleaved else STRIDE
@@ -67,7 +68,9 @@ def _move_tables(plan: Any, sizes: Any, tables: Any, rows: Any, values: Any, bac
 @helper
 def _multiply_rows(plan: Any, rank: int, values: Any, product: Any, count: int, back: bool) -> None:
     """With `back`, replace the rows with their gradients, given the product's."""
-    rows, step, lanes = values[plan.order * rank * STRIDE :], rank * STRIDE, plan.layers.lanes
+    rows = values[plan.order * rank * STRIDE :]
+    step = rank * STRIDE
+    lanes = plan.layers.lanes
     before = values[values.size - STRIDE :]
     for unit in range(rank):
         for at in range(unit * STRIDE, unit * STRIDE + count, lanes):
@@ -99,17 +102,20 @@ def embedding_score(
     memory: Any,
 ) -> float:
     """See `entries.SCORE`. It takes `BLOCK` entries at most."""
-    header, wiring = sizes[plan.order :], sizes[plan.order + _HEADER :]
-    units, wires, product, sigmoid = header[0], header[1], header[3], header[4] != 0
-    floors, first_layer = span(wiring[wires:], plan.real), plan.order * (2 if product else 1)
+    header = sizes[plan.order :]
+    wiring = sizes[plan.order + _HEADER :]
+    units = header[0]
+    wires = header[1]
+    product = header[3]
+    sigmoid = header[4] != 0
+    floors = span(wiring[wires:], plan.real)
+    first_layer = plan.order * (2 if product else 1)
     numbers, memory = carve(memory, plan.order * BLOCK, int32)
     scores, memory = carve(memory, BLOCK, plan.real)
     slopes, memory = carve(memory, BLOCK, plan.real)
     values, _ = carve(memory, (units + plan.spare_units) * STRIDE, plan.real)
-    padded, output = (
-        -(-count // plan.layers.panel) * plan.layers.panel,
-        values[(units - 1) * STRIDE :],
-    )
+    padded = -(-count // plan.layers.panel) * plan.layers.panel
+    output = values[(units - 1) * STRIDE :]
     for mode in range(plan.order):
         for entry in range(padded):  # The padding repeats the last entry, and will get no slope.
             numbers[mode * BLOCK + entry] = row_of(entries, min(entry, count - 1), mode)

@@ -51,27 +51,39 @@ def _work(plan: Any, job: Any, seat: Any, memory: Any) -> None:
     """With no `parts` to update, write the rows' predictions over their targets."""
     layer_tables, adam_tables, wiring, reals, order, numbers, (loss_scale, decay) = job
     batch_size, shares, parts, first_step, loss_kind = numbers
-    params, all_grads = spans(layer_tables[0], float32), spans(layer_tables[1], float32)
-    pieces, piece_grads = spans(adam_tables[0], float32), spans(adam_tables[1], float32)
-    state = pieces, piece_grads, spans(adam_tables[2], float32), spans(adam_tables[3], float32), -1
-    data, wires, rows = spans(reals, float32), span(wiring, int64), span(order, int64)
-    floors, features, targets, weights, rates = data[0], data[1], data[2], data[3], data[4]
+    params = spans(layer_tables[0], float32)
+    all_grads = spans(layer_tables[1], float32)
+    pieces = spans(adam_tables[0], float32)
+    piece_grads = spans(adam_tables[1], float32)
+    means = spans(adam_tables[2], float32)
+    state = adam.Tables(pieces, piece_grads, means, spans(adam_tables[3], float32), 0)
+    data = spans(reals, float32)
+    wires = span(wiring, int64)
+    rows = span(order, int64)
+    floors = data[0]
+    features = data[1]
+    targets = data[2]
+    weights = data[3]
+    rates = data[4]
     values, memory = carve(memory, (floors.size + layers.SPARE_UNITS) * STRIDE, float32)
     wanted, memory = carve(memory, 2 * BLOCK, float32)
-    output, ticket = values[(floors.size - 1) * STRIDE :], FIRST
+    output = values[(floors.size - 1) * STRIDE :]
+    ticket = FIRST
     while True:
         ticket = next_task(seat, (shares, parts), -(-rows.size // batch_size), ticket)
         step, phase, task, _ = ticket
         if step < 0:
             return
         if phase:
-            piece, kept = pieces[task], float32(1 - rates[step] * decay)
+            piece = pieces[task]
+            kept = float32(1 - rates[step] * decay)
             for at in range(piece.size):
                 piece[at] *= kept
             rule = adam.step_rule(rates[step], 0.0, False, first_step + step + 1, False)
             adam.update_part(plan.vectors, state, task, 0, 1, rule)
             continue
-        start, size = step * batch_size, min(batch_size, rows.size - step * batch_size)
+        start = step * batch_size
+        size = min(batch_size, rows.size - step * batch_size)
         end = start + (task + 1) * size // shares
         for first in range(start + task * size // shares, end, BLOCK):
             count = min(BLOCK, end - first)
@@ -107,16 +119,21 @@ class RowNetwork:
         self._flat = aligned_zeros((sum(table.size for table in tables),), np.float32)
         np.concatenate([table.ravel() for table in tables], out=self._flat)
         self.tables = self._cut(self._flat)
-        wiring, source, units = [], 0, self._shapes[0][1]
+        wiring = []
+        source = 0
+        units = self._shapes[0][1]
         for outputs, inputs in self._shapes[:-2:2]:
             wiring.append(Layer(inputs, outputs, source, units, gates=units + outputs))
-            source, units = units, units + 2 * outputs
+            source = units
+            units = units + 2 * outputs
         self._wiring = np.array([*wiring, Layer(self._shapes[-2][1], 1, source, units)])
         self._floors = np.full(units + 1, -np.inf, np.float32)
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        out, size = np.empty(len(features), np.float32), max(BLOCK, _CALL_WORK // self._flat.size)
-        tables, nothing = (directory(self.tables), directory(())), (directory(()),) * 4
+        out = np.empty(len(features), np.float32)
+        size = max(BLOCK, _CALL_WORK // self._flat.size)
+        tables = directory(self.tables), directory(())
+        nothing = (directory(()),) * 4
         for first in range(0, len(out), size):
             rows = np.arange(first, min(first + size, len(out)))
             data = directory([self._floors, features, out, None, None])
@@ -143,7 +160,8 @@ class RowNetwork:
             directory(piece for flat in flats for piece in np.split(flat, cuts))
             for flats in ([self._flat], grads, [means], [squares])
         )
-        step, steps = 0, max(1, _CALL_WORK // (self._flat.size * (batch_size + BLOCK)))
+        step = 0
+        steps = max(1, _CALL_WORK // (self._flat.size * (batch_size + BLOCK)))
         for order, rates in epochs:
             for first in range(0, len(rates), steps):
                 rows = order[first * batch_size : (first + steps) * batch_size]

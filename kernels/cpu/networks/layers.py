@@ -49,7 +49,8 @@ def layer_plan(real: Any) -> Plan:
 def _product_tile(plan: Any, operands: Any, shape: Any, unit: int, at: int, height: int) -> None:
     out, matrix, source, bias, floors = operands
     depth, unit_stride, depth_stride = shape
-    tile, place = simd.fill(plan.real(0), height, plan.panel), unit * STRIDE + at
+    tile = simd.fill(plan.real(0), height, plan.panel)
+    place = unit * STRIDE + at
     for k in range(depth):
         scales = simd.column(matrix, unit * unit_stride + k * depth_stride, unit_stride, height)
         tile += scales * simd.load(source, k * STRIDE + at, plan.panel)
@@ -103,13 +104,16 @@ def forward(plan: Any, wiring: Any, floors: Any, params: Any, values: Any, count
     """`count` is a whole number of panels, and the input units are set for them all."""
     for number in range(params.size // 2):
         inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
-        matrix, bias = params[2 * number], params[2 * number + 1]
+        matrix = params[2 * number]
+        bias = params[2 * number + 1]
         for repeat in range(repeats):
-            first, below = target + repeat * outputs, values[(source + repeat * inputs) * STRIDE :]
+            first = target + repeat * outputs
+            below = values[(source + repeat * inputs) * STRIDE :]
             operands = values[first * STRIDE :], matrix, below, bias, floors[first:]
             _product(plan, operands, outputs, (inputs, inputs, 1), count)
         for unit in range(outputs if gates else 0):
-            row, gate = values[(target + unit) * STRIDE :], values[(gates + unit) * STRIDE :]
+            row = values[(target + unit) * STRIDE :]
+            gate = values[(gates + unit) * STRIDE :]
             for at in range(0, count, plan.lanes):
                 x = simd.load(row, at, plan.lanes)
                 share = 1 / (1 + simd.exp(0 - x))
@@ -126,9 +130,12 @@ def backward(
     params, grads = tables
     for number in range(params.size // 2 - 1, -1, -1):
         inputs, outputs, source, target, repeats, gates = _layer(wiring, number)
-        matrix, grad, bias_grad = params[2 * number], grads[2 * number], grads[2 * number + 1]
+        matrix = params[2 * number]
+        grad = grads[2 * number]
+        bias_grad = grads[2 * number + 1]
         for repeat in range(repeats):
-            first, slopes = source + repeat * inputs, values[(target + repeat * outputs) * STRIDE :]
+            first = source + repeat * inputs
+            slopes = values[(target + repeat * outputs) * STRIDE :]
             for unit in range(outputs):
                 summed = simd.fill(plan.real(0), 1, plan.lanes)
                 for at in range(0, count, plan.lanes):

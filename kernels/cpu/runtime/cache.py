@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_ROOT, _PACKAGE = Path(__file__).parents[2], "fasttucker.kernels"
+_ROOT = Path(__file__).parents[2]
+_PACKAGE = "fasttucker.kernels"
 # Read now, in case the package is upgraded under this process.
 _SOURCES = {
     ".".join((_PACKAGE, *path.relative_to(_ROOT).with_suffix("").parts)).removesuffix(
@@ -45,7 +46,8 @@ def _imports(module: str) -> frozenset[str]:
 def _reachable(modules: set[str]) -> set[str]:
     if not modules <= _SOURCES.keys():  # Code from outside may use anything.
         return set(_SOURCES)
-    found, waiting = set(_RUNTIME), modules.difference(_RUNTIME)
+    found = set(_RUNTIME)
+    waiting = modules.difference(_RUNTIME)
     while waiting:
         found |= waiting
         waiting = set().union(*map(_imports, waiting)) - found
@@ -58,7 +60,8 @@ def read_entry(path: Path) -> bytes | None:
         content = path.read_bytes()
     except OSError:
         return None
-    checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    checksum = content[:_CHECKSUM_BYTES]
+    body = content[_CHECKSUM_BYTES:]
     if hashlib.sha256(body).digest() != checksum:
         return None
     stamp, _, code = body.partition(b"\n")

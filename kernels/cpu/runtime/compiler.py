@@ -79,7 +79,8 @@ def address_of(function: Any, signature: Any) -> int:
 
 def emit_call_at(context: Any, builder: Any, address: Any, call: Any, arguments: Any) -> Any:
     """Call what `address_of` found, and pass on any exception."""
-    convention, kinds = context.call_conv, (call.return_type, call.args)
+    convention = context.call_conv
+    kinds = call.return_type, call.args
     function = builder.inttoptr(address, convention.get_function_type(*kinds).as_pointer())
     status, result = convention.call_function(builder, function, *kinds, arguments)
     with cgutils.if_unlikely(builder, status.is_error):
@@ -211,7 +212,8 @@ class _Cache(caching.NullCache):
             return None
 
     def _path(self, signature: Any, machine: Any) -> Path:
-        function, config = self._function, numba.config
+        function = self._function
+        config = numba.config
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         settings = numba.__version__, config.BOUNDSCHECK, machine.magic_tuple()
         key = hashlib.sha256(repr((signature, settings, cells)).encode())

@@ -45,4 +45,5 @@ class Interface:
 
             return types.float64(plan, types.int64, arguments), emit
 
-        self.address, self.call = address, call
+        self.address = address
+        self.call = call

@@ -17,11 +17,17 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
-from fasttucker.kernels.cpu.runtime.memory import element_pointer
+from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer, span
 
+Seat = tuple[Span, int, int]
+Ticket = tuple[int, int, int, int]
 MOST_TASKS = 32  # In one phase.
 _LINE = 8  # Counters that threads write stand a cache line apart.
-FLAG, _FINISHED, _CLAIMS = 0, _LINE, 2 * _LINE
+FLAG = 0
+LOG = 1  # The address and the size of an array in which one thread notes when each task starts.
+LOG_FIELDS = 4
+_FINISHED = _LINE
+_CLAIMS = 2 * _LINE
 COUNTERS = _CLAIMS + MOST_TASKS * _LINE
 _SPINS_BEFORE_STEALING = 100
 _SPINS_BEFORE_YIELDING = 2000  # Some microseconds; by then the awaited thread may need our core.
@@ -41,7 +47,8 @@ def _atomic(operation: str) -> Any:
     return update
 
 
-_atomic_add, _atomic_max = _atomic("add"), _atomic("max")
+_atomic_add = _atomic("add")
+_atomic_max = _atomic("max")
 
 
 @intrinsic
@@ -63,6 +70,28 @@ def _yield_core(_: Any) -> Any:
     return types.void(), emit
 
 
+@intrinsic
+def cycle_count(_: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(64), [])
+        counter = cgutils.get_or_insert_function(builder.module, kind, "llvm.readcyclecounter")
+        return builder.call(counter, [])
+
+    return types.int64(), emit
+
+
+@subroutine
+def _log(counters: Span, ticket: Ticket) -> None:
+    """Append (time, round, phase, task). The log's first number counts its records."""
+    log = span((counters[LOG], counters[LOG + 1]), types.int64)
+    log[0] += 1
+    record = log[log[0] * LOG_FIELDS :]
+    if record.size >= LOG_FIELDS:
+        record[0] = cycle_count()
+        for field in range(1, LOG_FIELDS):
+            record[field] = ticket[field - 1]
+
+
 @helper
 def _claim(counters: Any, task: int, stamp: int) -> bool:
     slot = _CLAIMS + task * _LINE
@@ -70,15 +99,25 @@ def _claim(counters: Any, task: int, stamp: int) -> bool:
 
 
 @subroutine
-def next_task(seat: Any, phases: Any, rounds: int, previous: Any) -> Any:
+def next_task(seat: Seat, phases: tuple[int, ...], rounds: int, previous: Ticket) -> Ticket:
     """Report the `previous` task done, and wait for another: (round, phase, task, stealing).
 
     `phases` holds each phase's task count. Start from `FIRST`; round −1 means the job is done.
     """
+    ticket = _wait_for_task(seat, phases, rounds, previous)
+    if seat[0][LOG]:
+        _log(seat[0], ticket)
+    return ticket
+
+
+@helper
+def _wait_for_task(seat: Seat, phases: tuple[int, ...], rounds: int, previous: Ticket) -> Ticket:
     counters, member, members = seat
     if previous[0] >= 0:
         _atomic_add(counters, _FINISHED, 1)
-    stealing, spins, per_round = previous[3], 0, sum(phases)
+    stealing = previous[3]
+    spins = 0
+    per_round = sum(phases)
     while True:
         finished = _load_acquire(counters, _FINISHED)
         number, done = divmod(finished, per_round)

@@ -11,6 +11,8 @@ import ctypes
 import functools
 import os
 import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,14 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime.compiler import cgutils, emit_call
 from fasttucker.kernels.cpu.runtime.jit import kernel, subroutine
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, scratch, span
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, Address, scratch, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG
+from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG, LOG
 from fasttucker.kernels.cpu.runtime.threads import openmp_libraries, run_tasks, thread_count
 
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num")
+_TIME_SLICE = 0.003  # Seconds.
+_LEAST_TIME_SHARE = 0.7
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 
 
@@ -60,15 +64,54 @@ def openmp() -> tuple[int, ...]:
     return _find_openmp("torch._C" in sys.modules, os.getpid())
 
 
+class _Contention:
+    """Whether other programs have lately been taking the cores.
+
+    A team then waits a whole time slice for a member that has none, and spins meanwhile. That
+    dwarfs a short job, which is better done alone.
+    """
+
+    def __init__(self) -> None:
+        self.last_seconds: dict[Plan, float] = {}  # Of the caller's processor time.
+        self._busy_until = 0.0
+        self._elapsed = 0.0
+        self._received = 0.0
+
+    def forbids_team(self, plan: Plan, now: float) -> bool:
+        return now < self._busy_until and self.last_seconds.get(plan, _TIME_SLICE) < _TIME_SLICE
+
+    def note_team(self, elapsed: float, received: float, now: float) -> None:
+        self._elapsed += elapsed
+        self._received += received
+        if self._elapsed > 10 * _TIME_SLICE:
+            if self._received < _LEAST_TIME_SHARE * self._elapsed:
+                self._busy_until = now + 200 * _TIME_SLICE
+            self._elapsed = self._received = 0
+
+
+_contention = _Contention()
+# For `bench.scaling`: called before each job, it gives a log for each half of the counters.
+log_source: Callable[[], Sequence[Address]] | None = None
+
+
 def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -> bool:
     """Call `plan.work(plan, job, seat, memory)` on up to `limit` threads; see `tasks` for seats.
 
     Members are numbered from 0, and each has its own scratch memory. They may run one after
     another, so any one must be able to finish the job. Returns whether one called `raise_flag`.
     """
-    threads = thread_count() if limit > 1 else 1
-    members, stride = min(limit, threads), -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
     counters = np.zeros(2 * COUNTERS, np.int64)  # A kernel may run two jobs side by side.
+    if log_source:
+        counters.reshape(2, -1)[:, LOG : LOG + 2] = log_source()
+    stride = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
+    threads = thread_count() if limit > 1 else 1
+    if threads == 1:
+        _enter(plan, job, (counters, scratch(stride)[0], stride, 1), (0, 0, 0))
+        return bool(counters[FLAG])
+
+    start = time.perf_counter()
+    used = time.thread_time()
+    members = 1 if _contention.forbids_team(plan, start) else min(limit, threads)
     shared = counters, scratch(members * stride)[0], stride, members
     if members == 1:
         _enter(plan, job, shared, (0, 0, 0))
@@ -76,6 +119,10 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
         _enter(plan, job, shared, (*entry_points, threads))
     else:
         run_tasks(lambda member: _enter(plan, job, shared, (0, 0, member)), members)
+    used = _contention.last_seconds[plan] = time.thread_time() - used
+    if members > 1:
+        now = time.perf_counter()
+        _contention.note_team(now - start, used, now)
     return bool(counters[FLAG])
 
 
@@ -92,7 +139,8 @@ def _serve_on_openmp(typing: Any, plan: Any, job: Any, shared: Any, openmp: Any)
     call = typing.resolve_function_type(
         types.Dispatcher(_serve), (plan, job, shared, types.int64), {}
     )
-    word, pointer = ir.IntType(32), cgutils.voidptr_t
+    word = ir.IntType(32)
+    pointer = cgutils.voidptr_t
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         start_team, thread_number, threads = cgutils.unpack_tuple(builder, arguments[3])

@@ -35,21 +35,22 @@ def _list_work(bounds: Any, groups: int, count: int, memory: Any) -> Any:
     small, memory = carve(memory, groups, types.int32)
     tile_count = single_count = large_count = 0
     for group in range(groups):
-        size, first = bounds[group + 1] - bounds[group], (group << 32) + bounds[group] - bounds[0]
-        is_large, at = size >= TALL, 0
+        size = bounds[group + 1] - bounds[group]
+        first = (group << 32) + bounds[group] - bounds[0]
+        is_large = size >= TALL
+        at = 0
         while True:
             simd.store_sequence(tiles, tile_count + at, first + at * TALL, TALL)
             at += simd.SEQUENCE
             if at * TALL >= size:
                 break
         last = tile_count + (size - 1) // TALL
-        tiles[last], large[large_count], small[group - large_count] = (
-            first + size - TALL,
-            group,
-            group,
-        )
+        tiles[last] = first + size - TALL
+        large[large_count] = group
+        small[group - large_count] = group
         simd.store_sequence(singles, single_count, first, 1)
-        tile_count, large_count = last + is_large, large_count + is_large
+        tile_count = last + is_large
+        large_count = large_count + is_large
         single_count += 0 if is_large else size
     by_size = (large, large_count), (small, groups - large_count)
     return (tiles, tile_count), by_size, (singles, single_count), memory
@@ -59,7 +60,9 @@ def _list_work(bounds: Any, groups: int, count: int, memory: Any) -> Any:
 def contract_sides(plan: Any, run: Any, middle: Any, last: Any, records: Any, memory: Any) -> float:
     """A `contract` of `tucker_score`, given the two sides."""
     task, (slices, stride, groups), bounds, (scores, slopes), finishing = run
-    count, height, width = bounds[groups] - bounds[0], middle[2], last[2]
+    count = bounds[groups] - bounds[0]
+    height = middle[2]
+    width = last[2]
     tiles, (large, small), singles, memory = _list_work(bounds, groups, count, memory)
     forward = (slices, stride, width), middle, last, records, scores
     if task != BACKWARD:
@@ -75,7 +78,8 @@ def contract_sides(plan: Any, run: Any, middle: Any, last: Any, records: Any, me
     kept, memory = carve(memory, tiles[1] * TALL * tall + TALL, plan.real)
     # With the transposes, the product that is kept is the middle row's gradient.
     for number in range(large[1]):
-        source, target = slices[large[0][number] * stride :], work[large[0][number] * area :]
+        source = slices[large[0][number] * stride :]
+        target = work[large[0][number] * area :]
         for top in range(0, tall, plan.lanes):
             for at in range(0, wide, plan.lanes):
                 block = simd.load_rows(source, top * width + at, width, plan.lanes, plan.lanes)
@@ -90,7 +94,8 @@ def contract_sides(plan: Any, run: Any, middle: Any, last: Any, records: Any, me
     backward = forward[0], middle, last, records, slopes
     differentiate_tiles(plan, backward, tiles, kept, (work, area, wide))
     for number in range(large[1]):
-        source, target = work[large[0][number] * area :], slices[large[0][number] * stride :]
+        source = work[large[0][number] * area :]
+        target = slices[large[0][number] * stride :]
         for at in range(0, wide, plan.lanes):
             row = 0
             while row < height:
@@ -105,5 +110,6 @@ def contract_sides(plan: Any, run: Any, middle: Any, last: Any, records: Any, me
 @helper
 def contract_three(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -> float:
     sizes, params, grads = tables
-    middle, last = (params[1], grads[1], sizes[1], 1), (params[2], grads[2], sizes[2], 2)
+    middle = params[1], grads[1], sizes[1], 1
+    last = params[2], grads[2], sizes[2], 2
     return contract_sides(plan, run, middle, last, records, memory)

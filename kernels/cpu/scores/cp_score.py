@@ -82,12 +82,16 @@ def _add_gradient(plan: Any, grads: Any, place: Any, mode: int, piece: Any, heig
 def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
     params, records, rank, scores = job
     while entry < end:
-        total, at, size = simd.fill(plan.real(0), height, plan.lanes), 0, _first_piece(plan, rank)
+        total = simd.fill(plan.real(0), height, plan.lanes)
+        at = 0
+        size = _first_piece(plan, rank)
         while True:
             product = simd.fill(plan.real(1), height, plan.lanes)
             for mode in range(plan.order):
                 product *= _rows(plan, params, (records, entry, at, size, rank), mode, height)
-            total, at, size = total + product, at + size, plan.lanes
+            total = total + product
+            at = at + size
+            size = plan.lanes
             if plan.is_narrow or at >= rank:
                 break
         simd.store(scores, entry, simd.sum_each_row(total))
@@ -102,24 +106,22 @@ def _score_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None
 @helper
 def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int) -> None:
     # Written out for six modes, so that each row is loaded once. LLVM folds the ones away.
-    (params, grads, records, rank, slopes), modes = job, plan.modes
+    params, grads, records, rank, slopes = job
+    modes = plan.modes
     while entry < end:
-        at, size = 0, _first_piece(plan, rank)
+        at = 0
+        size = _first_piece(plan, rank)
         while True:
-            place, slope = (records, entry, at, size, rank), simd.column(slopes, entry, 1, height)
-            a, b = (
-                _rows(plan, params, place, modes[0], height),
-                _rows(plan, params, place, modes[1], height),
-            )
-            c, d = (
-                _rows(plan, params, place, modes[2], height),
-                _rows(plan, params, place, modes[3], height),
-            )
-            e, f = (
-                _rows(plan, params, place, modes[4], height),
-                _rows(plan, params, place, modes[5], height),
-            )
-            without_ab, without_cd = c * d * (e * f) * slope, a * b * (e * f) * slope
+            place = records, entry, at, size, rank
+            slope = simd.column(slopes, entry, 1, height)
+            a = _rows(plan, params, place, modes[0], height)
+            b = _rows(plan, params, place, modes[1], height)
+            c = _rows(plan, params, place, modes[2], height)
+            d = _rows(plan, params, place, modes[3], height)
+            e = _rows(plan, params, place, modes[4], height)
+            f = _rows(plan, params, place, modes[5], height)
+            without_ab = c * d * (e * f) * slope
+            without_cd = a * b * (e * f) * slope
             without_ef = a * b * (c * d) * slope
             _add_gradient(plan, grads, place, modes[0], without_ab * b, height)
             _add_gradient(plan, grads, place, modes[1], without_ab * a, height)
@@ -127,7 +129,8 @@ def _differentiate_tiles(plan: Any, job: Any, entry: int, end: int, height: int)
             _add_gradient(plan, grads, place, modes[3], without_cd * c, height)
             _add_gradient(plan, grads, place, modes[4], without_ef * f, height)
             _add_gradient(plan, grads, place, modes[5], without_ef * e, height)
-            at, size = at + size, plan.lanes
+            at = at + size
+            size = plan.lanes
             if plan.is_narrow or at >= rank:
                 break
         entry += height
@@ -152,7 +155,8 @@ def cp_score(
     if task == TRAIN:
         scores, memory = carve(memory, count, plan.real)
         slopes, memory = carve(memory, count, plan.real)
-    rank, biased_modes = sizes[0], params.size - plan.order
+    rank = sizes[0]
+    biased_modes = params.size - plan.order
     if task != BACKWARD:
         _scores(plan, (params, entries[0], rank, scores), count)
         for mode in range(biased_modes):

@@ -22,7 +22,9 @@ CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, 
 _LANES = simd.VECTOR_BYTES // 4
 
 
+Entries = tuple[Span, int]
 ENTRIES = types.Tuple([Span(types.int32), types.int64])
+OBJECTIVE = types.Tuple([types.int64, types.float64, types.float64, types.int64, types.int64])
 
 
 def _score_arguments(real: Any) -> tuple[Any, ...]:
@@ -31,10 +33,10 @@ def _score_arguments(real: Any) -> tuple[Any, ...]:
     A score function does `task` for `count` entries, adds to each of `grads` that is not empty, and
     returns the summed loss when training. `sizes` starts with the ranks; the rest is its own.
     """
-    whole, tables = types.int64, Span(Span(real))
-    objective = types.Tuple([whole, types.float64, types.float64, whole, whole])
+    whole = types.int64
+    tables = Span(Span(real))
     batch = ENTRIES, whole, Span(real)
-    return Span(whole), whole, tables, tables, *batch, objective, Span(types.uint8)
+    return Span(whole), whole, tables, tables, *batch, OBJECTIVE, Span(types.uint8)
 
 
 SCORE = Interface(_score_arguments)
@@ -89,7 +91,8 @@ def finish_scores(task: int, finishing: Any, scores: Any, slopes: Any, count: in
 
     `finishing` is (objective, targets, bias, its gradient). Returns the summed loss.
     """
-    (objective, targets, bias, bias_grad), loss = finishing, 0.0
+    objective, targets, bias, bias_grad = finishing
+    loss = 0.0
     for at in range(0, count if bias.size and task != BACKWARD else 0, _LANES):
         shifted = simd.load_first(scores, at, count - at, _LANES) + bias[0]
         simd.store_first(scores, at, count - at, shifted)

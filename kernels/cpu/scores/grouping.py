@@ -1,7 +1,7 @@
 """Sorting entries so that those which share a row of mode 0 lie together."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -16,40 +16,65 @@ from fasttucker.kernels.cpu.scores.entries import copy_record, row_of
 _SCAN = 64  # Words compared at once.
 
 
-def sorting_bytes(count: int, key: tuple[int, ...]) -> int:
-    return 8 * (count + min(count, key[0] * key[2]) + key[2]) + 3 * CACHE_LINE
+class SortKey(NamedTuple):
+    """Entries go first by which of the `ranges` their owner's row × `scale` / 2³² falls in.
+
+    They then go by the low bits of their row among the `groups` of mode 0. Rows that collide there
+    only make shorter groups.
+    """
+
+    groups: int
+    owner: int
+    ranges: int
+    scale: int
+
+
+def sorting_bytes(count: int, key: SortKey) -> int:
+    return 8 * (count + min(count, key.groups * key.ranges) + key.ranges) + 3 * CACHE_LINE
+
+
+@helper
+def buckets_in_range(key: SortKey, count: int) -> int:
+    """A power of two."""
+    buckets = 1
+    while buckets < key.groups and buckets * key.ranges < count:
+        buckets *= 2
+    return buckets
+
+
+@helper
+def bucket_of(order: int, records: Span, entry: int, key: SortKey, buckets: int) -> int:
+    bucket = records[entry * order] & buckets - 1
+    if key.scale:
+        bucket += (records[entry * order + key.owner] * key.scale >> 32) * buckets
+    return bucket
 
 
 @linked
 def sort_entries(
-    plan: Any, source: Any, count: int, key: Any, records: Any, carry: Any, memory: Any
+    plan: Plan, source: Span, count: int, key: SortKey, records: Span, carry: Any, memory: Span
 ) -> float:
     """Counting-sort `count` records from `source` into `records`.
 
-    `key` is (rows of mode 0, owner mode, ranges, scale). Entries go first by which of the ranges
-    their owner's row × scale / 2³² falls in, and then by the low bits of their first index; rows
-    that collide there only make shorter groups. `carry` is (values, their target, sources): any
-    value for each entry, and where each came from.
+    `carry` is (values, their target, sources): any value for each entry, and where each came from.
     """
-    (values, target, sources), (rows, owner, ranges, scale) = carry, key
-    order, buckets = plan.order, 1
-    while buckets < rows and buckets * ranges < count:
-        buckets *= 2
-    starts, memory = carve(memory, buckets * ranges, types.int32)
+    values, target, sources = carry
+    buckets = buckets_in_range(key, count)
+    starts, memory = carve(memory, buckets * key.ranges, types.int32)
     keys, memory = carve(memory, count, types.int32)
     turns, memory = carve(memory, count, types.int32)
     for bucket in range(starts.size):
         starts[bucket] = 0
     # Separate passes, so that no store's address waits for a count that was only just raised.
     for entry in range(count):
-        bucket = source[entry * order] & buckets - 1
-        if scale:
-            bucket += (source[entry * order + owner] * scale >> 32) * buckets
-        keys[entry], turns[entry] = bucket, starts[bucket]
+        bucket = bucket_of(plan.order, source, entry, key, buckets)
+        keys[entry] = bucket
+        turns[entry] = starts[bucket]
         starts[bucket] += 1
     taken = 0
     for bucket in range(starts.size):
-        starts[bucket], taken = taken, taken + starts[bucket]
+        taken += starts[bucket]
+        starts[bucket] = taken - starts[bucket]
     for entry in range(count):
         sources[starts[keys[entry]] + turns[entry]] = entry  # The only scatter, and a narrow one.
     for place in range(count):
@@ -60,7 +85,8 @@ def sort_entries(
 
 
 def _sort_arguments(real: Any) -> tuple[Any, ...]:
-    words, key = Span(types.int32), types.UniTuple(types.int64, 4)
+    words = Span(types.int32)
+    key = types.NamedUniTuple(types.int64, 4, SortKey)
     carry = types.Tuple([Span(real), Span(real), words])
     return words, types.int64, key, words, carry, Span(types.uint8)
 
@@ -78,7 +104,8 @@ def sort_address(order: int, real: Any) -> int:
 @helper
 def first_at_least(entries: Any, count: int, mode: int, row: int) -> int:
     """In sorted entries, where the range that starts at `row` of the owner mode begins."""
-    low, high = 0, count
+    low = 0
+    high = count
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if row_of(entries, middle, mode) < row else (low, middle)
@@ -88,11 +115,13 @@ def first_at_least(entries: Any, count: int, mode: int, row: int) -> int:
 @intrinsic(prefer_literal=True)
 def _changes(_: Any, records: Any, top: Any, order: Any) -> Any:
     """Bit i × order is set if record top + i starts with another index than the one before it."""
-    stride, words = order.literal_value, ir.VectorType(ir.IntType(32), _SCAN)
+    stride = order.literal_value
+    words = ir.VectorType(ir.IntType(32), _SCAN)
     firsts = sum(1 << record * stride for record in range((_SCAN - 1) // stride))
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        loaded, word = [], arguments[1].type
+        loaded = []
+        word = arguments[1].type
         for record in (arguments[1], builder.sub(arguments[1], word(1))):
             at = builder.mul(record, word(stride))
             pointer = element_pointer(context, builder, records, arguments[0], at, _SCAN)
@@ -105,13 +134,15 @@ def _changes(_: Any, records: Any, top: Any, order: Any) -> Any:
 @helper
 def find_groups(order: int, records: Any, count: int, starts: Any) -> int:
     """Write where each run of one first index starts, then `count`, and return the runs."""
-    groups, top = 1, 1
+    groups = 1
+    top = 1
     starts[0] = 0
     while top * order + _SCAN <= count * order:
         changes = _changes(records, top, order)
         while changes:
             starts[groups] = top + trailing_zeros(changes) // order
-            groups, changes = groups + 1, changes & (changes - 1)
+            groups = groups + 1
+            changes = changes & (changes - 1)
         top += (_SCAN - 1) // order
     for place in range(top, count):
         starts[groups] = place

@@ -19,7 +19,8 @@ def describe(indices: Tensor | None, modes: tuple[int, ...]) -> tuple[Any, ...]:
     """
     if indices is None:
         return (0, 0), 0, modes, 0
-    (count, order), (row_stride, column_stride) = indices.shape, indices.stride()
+    count, order = indices.shape
+    row_stride, column_stride = indices.stride()
     extent = (count - 1) * row_stride + (order - 1) * column_stride + 1
     columns = modes if column_stride == 1 else tuple([mode * column_stride for mode in modes])
     return (indices.data_ptr(), extent), row_stride, columns, indices.element_size()
@@ -34,10 +35,8 @@ def _narrow(index: int) -> int:
 def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any) -> Any:
     """The records of `count` entries from `first` on, and the rest of `memory`."""
     where, stride, columns, size = described
-    short, long = (
-        span(where, types.int32)[first * stride :],
-        span(where, types.int64)[first * stride :],
-    )
+    short = span(where, types.int32)[first * stride :]
+    long = span(where, types.int64)[first * stride :]
     is_contiguous = stride == plan.order
     for mode in range(plan.order):
         is_contiguous &= columns[mode] == mode
@@ -64,7 +63,8 @@ def pack_records(plan: Any, described: Any, first: int, count: int, memory: Any)
 
 @helper
 def all_in_range(plan: Any, records: Any, count: int, params: Any, ranks: Any, memory: Any) -> bool:
-    lasts, signs = carve(memory, plan.order, types.int32)[0], types.int32(0)
+    lasts = carve(memory, plan.order, types.int32)[0]
+    signs = types.int32(0)
     for mode in range(plan.order):
         lasts[mode] = params[mode].size // ranks[mode] - 1
     for entry in range(count):

@@ -1,13 +1,13 @@
-"""Choosing how a score runs: the order of modes, the chunk size and the number of shares.
+"""Choosing how a score runs: the order of modes, the chunk size and the number of shards.
 
-A share is a run of entries with its own gradient buffers, which one thread takes. All choices
+A shard is a run of entries with its own gradient buffers, which one thread takes. All choices
 follow from sizes alone, so the thread count cannot change a result.
 """
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,13 +23,13 @@ from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 
 REALS = {torch.float32: types.float32, torch.float64: types.float64}
 _WIDEST_ROW = 1024  # A longer one belongs to mode 0, whose rows meet the core only once.
-_MOST_SHARES = 16
+MOST_SHARDS = 16
 _SORT_COST = 20  # For each entry, with its copy and check.
 _LARGEST_TABLE = 2**18  # Elements, so that it stays near the L2 cache.
-MOST_PRIVATE_SIZE = 2**23  # Elements over all shares' buffers, beyond which there are two shares.
+MOST_PRIVATE_SIZE = 2**23  # Elements over all shards' buffers, beyond which there are two shards.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """`plan` and `sizes` are those of a score function. Costs are rough processor cycles."""
 
@@ -39,10 +39,13 @@ class Layout:
     chunk: int
     scratch_bytes: int
     entry_cost: float
-    least_share: int = 1
+    least_shard: int = 1
     group_cost: float = 0
     chunk_cost: float = 0  # What each chunk costs the score function, however short.
     saved_modes: tuple[int, ...] = ()  # The order of modes in checkpoints, where it is another.
+    whole_modes: int = 0  # So many leading modes' tables are read whole, and not by row.
+    # The same for entries that lie within so many consecutive rows of mode 0, if that costs less.
+    for_rows: Callable[[int], "Layout | None"] | None = None
 
     @property
     def grouped(self) -> bool:
@@ -68,23 +71,23 @@ class Layout:
         """Where each of the caller's modes stands in `modes`."""
         return tuple(self.modes.index(mode) for mode in range(len(self.modes)))
 
-    def shares(self, count: int, least_cost: float, private_size: int = 0) -> int:
-        """As many shares as keep each above `least_cost`, and well above its buffers' upkeep."""
+    def shards(self, count: int, least_cost: float, private_size: int = 0) -> int:
+        """As many shards as keep each above `least_cost`, and well above its buffers' upkeep."""
         cost = count * self.entry_cost
         if cost < 2 * least_cost:
             return 1
-        shares = min(cost / max(least_cost, 4 * private_size), count / self.least_share)
-        shares = min(shares, max(2, MOST_PRIVATE_SIZE / max(private_size, 1)))
-        return min(_MOST_SHARES, 1 << int(math.log2(max(shares, 1))))
+        shards = min(cost / max(least_cost, 4 * private_size), count / self.least_shard)
+        shards = min(shards, max(2, MOST_PRIVATE_SIZE / max(private_size, 1)))
+        return min(MOST_SHARDS, 1 << int(math.log2(max(shards, 1))))
 
-    def parts(self, rows: int, count: int, shares: int) -> int:
-        """How many shares should sort the same entries, so as to repeat fewer slices."""
+    def parts(self, rows: int, count: int, shards: int) -> int:
+        """How many shards should sort the same entries, so as to repeat fewer slices."""
 
         def cost(parts: int) -> float:
-            together = min(self.chunk, count * parts / shares)
+            together = min(self.chunk, count * parts / shards)
             return parts * _SORT_COST + self.group_cost * distinct(rows, together) / together
 
-        return min((1 << bit for bit in range(shares.bit_length())), key=cost)
+        return min((1 << bit for bit in range(shards.bit_length())), key=cost)
 
 
 def distinct(rows: int, draws: float) -> float:
@@ -104,7 +107,8 @@ def _tucker_entry_cost(rows: int, ranks: list[int], count: int, lanes: int) -> f
 def grouped_layout(
     shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype
 ) -> Layout:
-    real, natural = REALS[dtype], tuple(range(len(shape)))
+    real = REALS[dtype]
+    natural = tuple(range(len(shape)))
     lanes = simd.lanes_of(real)
 
     def cost(modes: tuple[int, ...], count: int) -> float:
@@ -125,7 +129,7 @@ def grouped_layout(
     arranged = tuple(ranks[mode] for mode in modes)
     # A chunk should repeat each row often enough to amortise its slice, yet stay in the cache.
     amortised = shape[modes[0]] * max(16, 4 * arranged[0])
-    least_share = amortised // 4 if amortised < 4 * count else 1
+    least_shard = amortised // 4 if amortised < 4 * count else 1
     chunk = min(count, max(1024, min(amortised, 16384)))
     plan, sizes, chunk, scratch = tucker_setup(arranged, chunk, real)
     return Layout(
@@ -135,18 +139,24 @@ def grouped_layout(
         chunk,
         scratch,
         cost(modes, count),
-        max(1, least_share),
+        max(1, least_shard),
         _group_cost(ranks, lanes),
     )
 
 
-def _table_layout(
-    shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype
+@functools.lru_cache(maxsize=256)
+def table_layout(
+    shape: tuple[int, ...],
+    ranks: tuple[int, ...],
+    count: int,
+    dtype: torch.dtype,
+    first_rows: int = 0,
 ) -> Layout | None:
-    """None if the table would be too large."""
+    """For all rows of its first mode, or `first_rows`. None if the table would be too large."""
     last = max(reversed(range(len(shape))), key=shape.__getitem__)
     modes = (*(mode for mode in range(len(shape)) if mode != last), last)
-    rows, arranged = (tuple(sizes[mode] for mode in modes) for sizes in (shape, ranks))
+    rows = (first_rows or shape[modes[0]], *(shape[mode] for mode in modes[1:]))
+    arranged = tuple(ranks[mode] for mode in modes)
     lanes = simd.lanes_of(REALS[dtype])
     stages = [
         (n + 4, rank + 2, size + lanes)  # Tiles pad each of them.
@@ -158,10 +168,18 @@ def _table_layout(
     entry_cost = 5 + 3 * -(-arranged[-1] * dtype.itemsize // 16)
     amortised = int(chunk_cost / entry_cost)
     plan, sizes, scratch = table_setup(rows, arranged, REALS[dtype])
-    chunk = min(count, max(4096, min(16 * amortised, 2**17)))
-    sizes_array = np.array(sizes, np.int64)
     return Layout(
-        plan, sizes_array, modes, chunk, scratch, entry_cost, 4 * amortised, 0, chunk_cost
+        plan,
+        np.array(sizes, np.int64),
+        modes,
+        chunk=min(count, max(4096, min(16 * amortised, 2**17))),
+        scratch_bytes=scratch,
+        entry_cost=entry_cost,
+        least_shard=4 * amortised,
+        chunk_cost=chunk_cost,
+        saved_modes=grouped_layout(shape, ranks, count, dtype).modes,
+        whole_modes=len(shape) - 1,
+        for_rows=functools.partial(table_layout, shape, ranks, count, dtype),
     )
 
 
@@ -169,24 +187,19 @@ def _table_layout(
 def tucker_layout(
     shape: tuple[int, ...], ranks: tuple[int, ...], count: int, dtype: torch.dtype, slack: float = 0
 ) -> Layout:
-    """The cheaper of the two Tucker scores. The table wins if it loses by less than `slack`."""
-    grouped, table = (
-        grouped_layout(shape, ranks, count, dtype),
-        _table_layout(shape, ranks, count, dtype),
-    )
+    """For an op, the cheaper of the two scores. The table wins if it loses by less than `slack`."""
+    grouped = grouped_layout(shape, ranks, count, dtype)
+    table = table_layout(shape, ranks, count, dtype)
     if table is None:
         return grouped
-    table = replace(table, saved_modes=grouped.modes)
     calls = max(2, count / table.chunk)  # Each of two threads makes its own table.
-    return (
-        table
-        if calls * table.chunk_cost + count * table.entry_cost < count * grouped.entry_cost + slack
-        else grouped
-    )
+    cost = calls * table.chunk_cost + count * table.entry_cost
+    return table if cost < count * grouped.entry_cost + slack else grouped
 
 
 @functools.lru_cache(maxsize=256)
 def cp_layout(order: int, rank: int, dtype: torch.dtype) -> Layout:
-    plan, sizes = cp_plan(order, rank, REALS[dtype]), np.full(order, rank, np.int64)
+    plan = cp_plan(order, rank, REALS[dtype])
+    sizes = np.full(order, rank, np.int64)
     cost = order * (3 + 3 * simd.registers_for(plan.real, rank))
     return Layout(plan, sizes, tuple(range(order)), CHUNK, SCRATCH_BYTES, cost)

@@ -17,22 +17,28 @@ from fasttucker.kernels.cpu.scores.tiles import TALL
 def contract_two(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -> float:
     """A slice is a vector, and a score its dot product with the row of mode 1."""
     task, (slices, stride, groups), bounds, (scores, slopes), finishing = run
-    table, grad, width, begin = tables[1][1], tables[2][1], tables[0][1], bounds[0]
+    table = tables[1][1]
+    grad = tables[2][1]
+    width = tables[0][1]
+    begin = bounds[0]
     for group in range(groups if task != BACKWARD else 0):
         entry = bounds[group] - begin
         while entry < bounds[group + 1] - begin:
-            row, at = table[records[2 * entry + 1] * width :], 0
+            row = table[records[2 * entry + 1] * width :]
+            at = 0
             products = simd.fill(plan.real(0), 1, plan.lanes)
             while at < width:
                 values = simd.load_first(slices, group * stride + at, width - at, plan.lanes)
                 products += values * simd.load_first(row, at, width - at, plan.lanes)
                 at += plan.lanes
-            scores[entry], entry = simd.total(products), next_rolled(entry)
+            scores[entry] = simd.total(products)
+            entry = next_rolled(entry)
     loss = finish_scores(task, finishing, scores, slopes, bounds[groups] - begin)
     for group in range(groups if task != PREDICT else 0):
         for at in range(0, width, plan.lanes):
             values = simd.load(slices, group * stride + at, plan.lanes)
-            summed, entry = simd.fill(plan.real(0), 1, plan.lanes), bounds[group] - begin
+            summed = simd.fill(plan.real(0), 1, plan.lanes)
+            entry = bounds[group] - begin
             while entry < bounds[group + 1] - begin:
                 row = simd.row_starts(records, 2 * entry + 1, 2, width, 1)
                 summed += slopes[entry] * simd.gather_rows(table, row, at, width - at, plan.lanes)
@@ -51,9 +57,11 @@ def _expand(plan: Any, side: Any, inner: Any, size: int, out: Any, count: int) -
     """
     table, _, rank, rows = side
     for entry in range(count):
-        row, at = table[rows[entry * plan.order] * rank :], size - 1 & -plan.lanes
+        row = table[rows[entry * plan.order] * rank :]
+        at = size - 1 & -plan.lanes
         while at >= 0:
-            values, k = simd.load(inner, entry * size + at, plan.lanes), 0
+            values = simd.load(inner, entry * size + at, plan.lanes)
+            k = 0
             while k < rank:
                 simd.store(out, (entry * rank + k) * size + at, row[k] * values)
                 k = next_rolled(k)
@@ -65,10 +73,12 @@ def _fold(plan: Any, side: Any, inner: Any, size: int, out_grad: Any, count: int
     """The backward pass of `_expand`, which replaces `inner` with its gradient."""
     table, grad, rank, rows = side
     for entry in range(count if grad.size else 0):
-        matrix, row = (out_grad[entry * rank * size :], rank, size), rows[entry * plan.order] * rank
+        matrix = out_grad[entry * rank * size :], rank, size
+        row = rows[entry * plan.order] * rank
         add_matrix_times(plan, grad[row:], matrix, inner[entry * size :], plan.real(1))
     for entry in range(count):
-        matrix, row = (out_grad[entry * rank * size :], rank, size), rows[entry * plan.order] * rank
+        matrix = out_grad[entry * rank * size :], rank, size
+        row = rows[entry * plan.order] * rank
         at = 0
         while at < size:
             simd.store(inner, entry * size + at, times_matrix(plan, table[row:], matrix, at))
@@ -78,21 +88,27 @@ def _fold(plan: Any, side: Any, inner: Any, size: int, out_grad: Any, count: int
 @helper
 def contract_many(plan: Any, run: Any, tables: Any, records: Any, memory: Any) -> float:
     """The modes between the first and the last act as one, whose row is their outer product."""
-    (sizes, params, grads), bounds, last = tables, run[2], plan.order - 1
-    count, rank = bounds[run[1][2]] - bounds[0], sizes[last - 1]
+    sizes, params, grads = tables
+    bounds = run[2]
+    last = plan.order - 1
+    count = bounds[run[1][2]] - bounds[0]
+    rank = sizes[last - 1]
     triples, memory = carve(memory, 3 * count, types.int32)
     room = (count + TALL) * sizes[plan.order] + plan.lanes
     grad, memory = carve(memory, room, plan.real)
     products, memory = carve(memory, (last - 1) * room, plan.real)
     for entry in range(count):
-        triples[3 * entry + 1], triples[3 * entry + 2] = entry, records[entry * plan.order + last]
+        triples[3 * entry + 1] = entry
+        triples[3 * entry + 2] = records[entry * plan.order + last]
         row = simd.row_starts(records, entry * plan.order + last - 1, 0, rank, 1)
         for at in range(0, rank, plan.lanes):
             values = simd.gather_rows(params[last - 1], row, at, rank - at, plan.lanes)
             simd.store(products, entry * rank + at, values)
-    size, start = rank, 0
+    size = rank
+    start = 0
     for mode in range(last - 2, 0, -1):
-        side, inner = (params[mode], grads[mode], sizes[mode], records[mode:]), products[start:]
+        side = params[mode], grads[mode], sizes[mode], records[mode:]
+        inner = products[start:]
         start += count * size + plan.lanes
         _expand(plan, side, inner, size, products[start:], count)
         size *= sizes[mode]

@@ -15,13 +15,13 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task, raise_flag
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, call_score
-from fasttucker.kernels.cpu.scores.grouping import call_sort
+from fasttucker.kernels.cpu.scores.grouping import SortKey, call_sort
 from fasttucker.kernels.cpu.scores.indices import all_in_range, describe, pack_records
 from fasttucker.kernels.cpu.scores.layout import Layout
 from fasttucker.kernels.cpu.train.losses import apply_sigmoid
 from fasttucker.kernels.spec import refuse_out_of_range
 
-_LEAST_SHARE_COST = 60_000  # Cycles; a team whose threads have gone to sleep takes about as long.
+_LEAST_SHARD_COST = 60_000  # Cycles; a team whose threads have gone to sleep takes about as long.
 
 
 @helper
@@ -31,21 +31,37 @@ def _clear(values: Any, begin: int, end: int) -> None:
 
 
 @helper
+def _sum_piece(grads: Any, stride: int, shards: int, number: int) -> None:
+    """Add one piece of the other shards' gradients, which lie `stride` apart, to the first's."""
+    piece = -(-grads[0].size // (16 * shards)) * 16
+    begin = min(grads[0].size, number * piece)
+    summed = grads[0][begin:]
+    for shard in range(1, shards):
+        part = grads[shard * stride][begin:]
+        for at in range(min(piece, summed.size)):
+            summed[at] += part[at]
+
+
+@helper
 def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free: Any) -> float:
     """A grouped score takes one `part`, which is (number, of how many), of the sorted entries."""
-    (score, sort, sizes, params, grads, sigmoid), (records, count, per_entry) = scoring, chunk
-    items, sources = per_entry, records
+    score, sort, sizes, params, grads, sigmoid = scoring
+    records, count, per_entry = chunk
+    items = per_entry
+    sources = records
     if sort:
         records, free = carve(free, count * plan.order, types.int32)
         sources, free = carve(free, count, types.int32)
         items, free = carve(free, count, plan.real)
         carry = per_entry[per_entry.size if task == PREDICT else 0 :], items, sources
-        key = params[0].size // sizes[0], 0, 1, 0
+        key = SortKey(params[0].size // sizes[0], 0, 1, 0)
         call_sort(plan, sort, (chunk[0], count, key, records, carry, free))
-    begin, end = part[0] * count // part[1], (part[0] + 1) * count // part[1]
+    begin = part[0] * count // part[1]
+    end = (part[0] + 1) * count // part[1]
     if begin == end:
         return 0.0
-    entries, objective = (records[begin * plan.order :], plan.order), (0, 0.0, 0.0, 0, 0)
+    entries = records[begin * plan.order :], plan.order
+    objective = 0, 0.0, 0.0, 0, 0
     result = call_score(
         plan,
         score,
@@ -59,20 +75,19 @@ def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free
 
 
 @helper
-def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
-    """Score the shares, then sum their gradients into the first's.
+def score_shards(plan: Any, job: Any, seat: Any, free: Any) -> None:
+    """Score the shards, then sum their gradients into the first's.
 
-    Each `parts` shares in turn sort the same stretch of entries, and take equal parts of it. The
-    first `common` gradients have one row per entry, and all shares write to the same ones.
+    Each `parts` shards in turn sort the same stretch of entries, and take equal parts of it. The
+    first `common` gradients have one row per entry, and all shards write to the same ones.
     """
     (score, sort, sizes_address), given, described, options = job
-    task, shares, chunk, common, sigmoid, parts, tables = options
-    params, all_grads = (
-        spans(span((given[0][0], 2 * tables), types.int64), plan.real),
-        spans(span(given[0], types.int64), plan.real)[tables:],
-    )
-    sizes, per_entry = span(sizes_address, types.int64), span(given[1], plan.real)
-    phases = shares, tables - common if task == BACKWARD and shares > 1 else 0
+    task, shards, chunk, common, sigmoid, parts, tables = options
+    params = spans(span((given[0][0], 2 * tables), types.int64), plan.real)
+    all_grads = spans(span(given[0], types.int64), plan.real)[tables:]
+    sizes = span(sizes_address, types.int64)
+    per_entry = span(given[1], plan.real)
+    phases = shards, shards if task == BACKWARD and shards > 1 else 0
     ticket = FIRST
     while True:
         ticket = next_task(seat, phases, 1, ticket)
@@ -80,16 +95,14 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
             return
         number = ticket[2]
         if ticket[1]:
-            summed = all_grads[common + number]
-            for share in range(1, shares):
-                part = all_grads[share * tables + common + number]
-                for at in range(summed.size):
-                    summed[at] += part[at]
+            for table in range(common, tables):
+                _sum_piece(all_grads[table:], tables, shards, number)
             continue
         grads = all_grads[number * tables if task == BACKWARD else 0 :]
         for table in range(common, tables if task == BACKWARD else 0):
             _clear(grads[table], 0, grads[table].size)
-        stretch, stretches = number // parts, shares // parts
+        stretch = number // parts
+        stretches = shards // parts
         end = (stretch + 1) * per_entry.size // stretches
         for first in range(stretch * per_entry.size // stretches, end, chunk):
             count = min(chunk, end - first)
@@ -101,17 +114,15 @@ def score_shares(plan: Any, job: Any, seat: Any, free: Any) -> None:
                 _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
                 for at in range(first * sizes[mode], (first + count) * sizes[mode], 16):
                     prefetch(params[mode], at)
-            scoring, own = (
-                (score, sort, sizes, params, grads, sigmoid),
-                (records, count, per_entry[first:]),
-            )
+            scoring = score, sort, sizes, params, grads, sigmoid
+            own = records, count, per_entry[first:]
             if _score_chunk(plan, task, scoring, own, (number % parts, parts), rest) != 0:
                 raise_flag(seat)
 
 
 @functools.cache
 def _plan(scoring: Plan) -> Plan:
-    return Plan(work=score_shares, real=scoring.real, order=scoring.order)
+    return Plan(work=score_shards, real=scoring.real, order=scoring.order)
 
 
 def _run(
@@ -121,20 +132,20 @@ def _run(
     grads: Sequence[Tensor | None],
     indices: Tensor | None,
     per_entry: Tensor,
-    shares: int,
+    shards: int,
     common: int = 0,
     sigmoid: bool = False,
 ) -> bool:
     """False if the score function declined the job."""
     parts = 1
-    if shares > 1 and layout.grouped and indices is not None:
-        parts = layout.parts(params[0].shape[0], indices.shape[0], shares)
+    if shards > 1 and layout.grouped and indices is not None:
+        parts = layout.parts(params[0].shape[0], indices.shape[0], shards)
     words = memory.words((*params, *grads))
-    options = task, shares, layout.chunk, common, int(sigmoid), parts, len(params)
+    options = task, shards, layout.chunk, common, int(sigmoid), parts, len(params)
     given = words.buffer_info(), (per_entry.data_ptr(), per_entry.numel())
     job = layout.handle, given, describe(indices, layout.modes), options
     sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
-    if run_team(_plan(layout.plan), job, shares, layout.scratch_bytes + sorting):
+    if run_team(_plan(layout.plan), job, shards, layout.scratch_bytes + sorting):
         if indices is not None:
             refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
         return False
@@ -148,9 +159,9 @@ def forward_pass(
     count = (params[0] if indices is None else indices).shape[0]
     scores = params[0].new_empty(count)
     if count:
-        shares = layout.shares(count, 2 * _LEAST_SHARE_COST)
+        shards = layout.shards(count, 2 * _LEAST_SHARD_COST)
         _run(
-            layout, PREDICT, params, [None] * len(params), indices, scores, shares, sigmoid=sigmoid
+            layout, PREDICT, params, [None] * len(params), indices, scores, shards, sigmoid=sigmoid
         )
     return scores
 
@@ -167,16 +178,16 @@ def backward_pass(
     wanted = [param if need else None for param, need in zip(params, needs, strict=True)]
     if not count:
         return [None if param is None else torch.zeros_like(param) for param in wanted]
-    # Without indices each entry has its own rows, so shares cannot collide on the factors.
+    # Without indices each entry has its own rows, so shards cannot collide on the factors.
     common = len(layout.modes) if indices is None else 0
     grads = [None if param is None else torch.empty_like(param) for param in wanted]
-    shares = 1
-    if count * layout.entry_cost >= 2 * _LEAST_SHARE_COST:
+    shards = 1
+    if count * layout.entry_cost >= 2 * _LEAST_SHARD_COST:
         private = wanted[common:]
         size = sum(param.numel() for param in private if param is not None)
-        shares = layout.shares(count, _LEAST_SHARE_COST, size)
-        for _ in range(shares - 1):
+        shards = layout.shards(count, _LEAST_SHARD_COST, size)
+        for _ in range(shards - 1):
             grads += grads[:common]
             grads += [None if param is None else torch.empty_like(param) for param in private]
-    done = _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shares, common)
+    done = _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shards, common)
     return grads[: len(params)] if done else []

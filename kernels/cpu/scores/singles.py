@@ -15,7 +15,8 @@ _CHAINS = 4  # Sums that hide each other's latency.
 @helper
 def times_matrix(plan: Any, row: Any, matrix: Any, at: int) -> Any:
     """One register of row @ matrix, from column `at` on."""
-    (elements, height, width), k = matrix, 0
+    elements, height, width = matrix
+    k = 0
     product = simd.fill(plan.real(0), 1, plan.lanes)
     if not plan.is_narrow:
         chains = simd.fill(plan.real(0), _CHAINS, plan.lanes)
@@ -35,9 +36,11 @@ def times_matrix(plan: Any, row: Any, matrix: Any, at: int) -> Any:
 @helper
 def add_matrix_times(plan: Any, target: Any, matrix: Any, row: Any, scale: Any) -> None:
     """target += scale × matrix @ row."""
-    (elements, height, width), top = matrix, 0
+    elements, height, width = matrix
+    top = 0
     while top < height:
-        dots, at = simd.fill(plan.real(0), TALL, plan.lanes), 0
+        dots = simd.fill(plan.real(0), TALL, plan.lanes)
+        at = 0
         while True:
             rows = simd.load_rows_first(
                 elements, top * width + at, width - at, width, TALL, plan.lanes
@@ -54,34 +57,40 @@ def add_matrix_times(plan: Any, target: Any, matrix: Any, row: Any, scale: Any) 
 def _open(job: Any, item: int) -> Any:
     """A listed entry's number, its matrix, and where its two rows start."""
     (slices, stride, _), middle, last, records, _ = job
-    entry, matrix = item & ENTRY, (slices[(item >> 32) * stride :], middle[2], last[2])
+    entry = item & ENTRY
+    matrix = slices[(item >> 32) * stride :], middle[2], last[2]
     return entry, matrix, records[3 * entry + 1] * middle[2], records[3 * entry + 2] * last[2]
 
 
 @subroutine
 def score_singles(plan: Any, job: Any, singles: Any) -> None:
-    (_, middle, last, _, scores), number = job, 0
+    _, middle, last, _, scores = job
+    number = 0
     while number < singles[1]:
         entry, matrix, middle_at, last_at = _open(job, singles[0][number])
-        total, at = simd.fill(plan.real(0), 1, plan.lanes), 0
+        total = simd.fill(plan.real(0), 1, plan.lanes)
+        at = 0
         while True:
             values = simd.load_first(last[0], last_at + at, last[2] - at, plan.lanes)
             total += values * times_matrix(plan, middle[0][middle_at:], matrix, at)
             at += plan.lanes
             if plan.is_narrow or at >= last[2]:
                 break
-        scores[entry], number = simd.total(total), number + 1
+        scores[entry] = simd.total(total)
+        number = number + 1
 
 
 @subroutine
 def differentiate_singles(plan: Any, job: Any, singles: Any) -> None:
     """Add to the gradients of both sides."""
-    (_, middle, last, _, slopes), number = job, 0
+    _, middle, last, _, slopes = job
+    number = 0
     while number < singles[1]:
         entry, matrix, middle_at, last_at = _open(job, singles[0][number])
         if middle[1].size:
             add_matrix_times(plan, middle[1][middle_at:], matrix, last[0][last_at:], slopes[entry])
-        at, number = 0, number + 1
+        at = 0
+        number = number + 1
         while last[1].size:
             product = times_matrix(plan, middle[0][middle_at:], matrix, at) * slopes[entry]
             simd.scatter_add(last[1], (last_at,), at, last[2] - at, product)
@@ -98,16 +107,16 @@ def sum_outer_products(plan: Any, job: Any, groups: Any, bounds: Any, spare: Any
     """
     (slices, stride, width), middle, last, records, slopes = job
     for number in range(groups[1]):
-        group, at = groups[0][number], 0 if plan.is_narrow else width - 1 & -plan.lanes
+        group = groups[0][number]
+        at = 0 if plan.is_narrow else width - 1 & -plan.lanes
         while at >= 0:
             top = 0
             while top < middle[2]:
-                tile, entry = simd.fill(plan.real(0), TALL, plan.lanes), bounds[group] - bounds[0]
+                tile = simd.fill(plan.real(0), TALL, plan.lanes)
+                entry = bounds[group] - bounds[0]
                 while entry < bounds[group + 1] - bounds[0]:
-                    middle_at, last_at = (
-                        records[3 * entry + 1] * middle[2],
-                        records[3 * entry + 2] * width,
-                    )
+                    middle_at = records[3 * entry + 1] * middle[2]
+                    last_at = records[3 * entry + 2] * width
                     scales = simd.load_first(middle[0], middle_at + top, middle[2] - top, TALL)
                     simd.store(spare, 0, scales * slopes[entry])
                     values = simd.load_first(last[0], last_at + at, width - at, plan.lanes)

@@ -31,7 +31,8 @@ def slice_stride(size: int, real: Any) -> int:
 @helper
 def _product(plan: Any, left: Any, strides: Any, right: Any, depth: int, count: int) -> Any:
     """`strides` is left's down the tile, and left's and right's along the depth."""
-    tile, k = simd.fill(plan.real(0), HEIGHT, plan.panel), 0
+    tile = simd.fill(plan.real(0), HEIGHT, plan.panel)
+    k = 0
     while k < depth:
         scales = simd.column(left, k * strides[1], strides[0], HEIGHT)
         tile += scales * simd.load_first(right, k * strides[2], count, plan.panel)
@@ -55,7 +56,8 @@ def pick_rows(plan: Any, rows: Any, factor: Any, depth: int, picks: Any, count: 
 
 @subroutine
 def make_slices(plan: Any, core: Any, rows: Any, slices: Any) -> None:
-    (elements, depth, size), (out, stride, count) = core, slices
+    elements, depth, size = core
+    out, stride, count = slices
     for at in range(0, size, plan.panel):
         for top in range(0, count, HEIGHT):
             tile = _product(plan, rows[top:], (1, BLOCK, size), elements[at:], depth, size - at)
@@ -76,12 +78,14 @@ def fold_into_core(plan: Any, grad: Any, depth: int, size: int, rows: Any, slice
 @subroutine
 def fold_into_rows(plan: Any, core: Any, grad: Any, picks: Any, slices: Any, memory: Any) -> None:
     """`picks` is valid for whole tiles, and the slices that pad them are zero."""
-    (elements, depth, size), (values, stride, count) = core, slices
+    elements, depth, size = core
+    values, stride, count = slices
     sums, _ = carve(memory, _DOT_COUNT, plan.real)
     for top in range(0, depth, _DOTS):
         starts = simd.clamped_starts(top, depth - 1, size, _DOTS)
         for first in range(0, count, _DOT_SLICES):
-            own, at = values[first * stride :], 0
+            own = values[first * stride :]
+            at = 0
             dots = simd.fill(plan.real(0), _DOT_COUNT, plan.lanes)
             while at < size:
                 dots += simd.row_products(

@@ -18,7 +18,7 @@ from fasttucker.kernels.cpu.scores.entries import (
 RUN = 256  # Entries between the forward and the backward pass.
 _TALL = simd.REGISTERS // 4
 # After the ranks, `sizes` has these for each stage, that is, each mode but the last.
-SIZE, STRIDE, INNER, FIELDS = range(4)
+SIZE, STRIDE, INNER, ROWS, FIELDS = range(5)
 
 
 @helper
@@ -34,10 +34,8 @@ def copy(plan: Any, target: Any, source: Any, count: int) -> None:
 @helper
 def _both_rows(plan: Any, job: Any, entry: int, at: int) -> Any:
     (table, _, places), (factor, _, picks), width, _ = job
-    firsts, lasts = (
-        simd.row_starts(places, entry, 1, 1, _TALL),
-        simd.row_starts(picks, entry, 1, width, _TALL),
-    )
+    firsts = simd.row_starts(places, entry, 1, 1, _TALL)
+    lasts = simd.row_starts(picks, entry, 1, width, _TALL)
     first = simd.gather_rows(table, firsts, at, width - at, plan.lanes)
     return first, simd.gather_rows(factor, lasts, at, width - at, plan.lanes)
 
@@ -46,10 +44,12 @@ def _both_rows(plan: Any, job: Any, entry: int, at: int) -> Any:
 def _score_entries(plan: Any, job: Any, count: int) -> None:
     entry = types.int64(0)
     while entry < count:
-        total, at = simd.fill(plan.real(0), _TALL, plan.lanes), types.int64(0)
+        total = simd.fill(plan.real(0), _TALL, plan.lanes)
+        at = types.int64(0)
         while True:
             first, last = _both_rows(plan, job, entry, at)
-            total, at = total + first * last, at + plan.lanes
+            total = total + first * last
+            at = at + plan.lanes
             if plan.is_narrow or at >= job[2]:
                 break
         simd.store(job[3], entry, simd.sum_each_row(total))
@@ -58,9 +58,11 @@ def _score_entries(plan: Any, job: Any, count: int) -> None:
 
 @subroutine
 def _differentiate_entries(plan: Any, job: Any, count: int) -> None:
-    ((_, table_grad, places), (_, grad, picks), width, slopes), entry = job, types.int64(0)
+    (_, table_grad, places), (_, grad, picks), width, slopes = job
+    entry = types.int64(0)
     while entry < count:
-        at, slope = types.int64(0), simd.column(slopes, entry, 1, _TALL)
+        at = types.int64(0)
+        slope = simd.column(slopes, entry, 1, _TALL)
         while True:
             first, last = _both_rows(plan, job, entry, at)
             firsts = simd.row_starts(places, entry, 1, 1, _TALL)
@@ -79,34 +81,33 @@ def run_entries(
     plan: Any, task: int, sizes: Any, tables: Any, batch: Any, objective: Any, memory: Any
 ) -> float:
     """The dot products and their gradients. Copies of a run's last entry fill its last tile."""
-    (params, grads, table, table_grad), (records, count, per_entry), last = (
-        tables,
-        batch,
-        plan.order - 1,
-    )
+    params, grads, table, table_grad = tables
+    records, count, per_entry, first_row = batch
+    last = plan.order - 1
     places, memory = carve(memory, RUN, types.int32)
     picks, memory = carve(memory, RUN, types.int32)
     scores, memory = carve(memory, RUN, plan.real)
-    slopes, loss = carve(memory, RUN, plan.real)[0], 0.0
-    sides, fields = (
-        ((table, table_grad, places), (params[last], grads[last], picks)),
-        sizes[plan.order :],
-    )
+    slopes = carve(memory, RUN, plan.real)[0]
+    loss = 0.0
+    sides = (table, table_grad, places), (params[last], grads[last], picks)
+    fields = sizes[plan.order :]
+    skipped = first_row * fields[INNER if last > 1 else STRIDE]
     for first in range(0, count, RUN):
-        size, own, given = (
-            min(RUN, count - first),
-            records[first * plan.order :],
-            per_entry[first:],
-        )
+        size = min(RUN, count - first)
+        own = records[first * plan.order :]
+        given = per_entry[first:]
         for entry in range(size):
             place = own[entry * plan.order + last - 1] * fields[(last - 1) * FIELDS + STRIDE]
             for mode in range(last - 1):
                 place += own[entry * plan.order + mode] * fields[mode * FIELDS + INNER]
-            places[entry], picks[entry] = place, own[entry * plan.order + last]
+            places[entry] = place - skipped
+            picks[entry] = own[entry * plan.order + last]
         prefetch_following(plan, own, given, size if task == TRAIN else 0)
         entry = size
         while entry % _TALL:
-            places[entry], picks[entry], slopes[entry] = places[size - 1], picks[size - 1], 0
+            places[entry] = places[size - 1]
+            picks[entry] = picks[size - 1]
+            slopes[entry] = 0
             entry = next_rolled(entry)
         if task == BACKWARD:
             copy(plan.slices, slopes, given, size)

@@ -36,6 +36,7 @@ from fasttucker.kernels.cpu.scores.slices import (
 from fasttucker.kernels.cpu.scores.table_entries import (
     FIELDS,
     INNER,
+    ROWS,
     RUN,
     SIZE,
     STRIDE,
@@ -60,10 +61,12 @@ def table_setup(
     shape: tuple[int, ...], ranks: tuple[int, ...], real: Any
 ) -> tuple[Plan, list[int], int]:
     """The plan, the sizes and the bytes of scratch memory."""
-    lanes, sizes, reals = row_lanes(ranks[-1], real), list(ranks), 4 * RUN
+    lanes = row_lanes(ranks[-1], real)
+    sizes = list(ranks)
+    reals = 4 * RUN
     for mode, size in enumerate(stage_sizes(shape, ranks)):
         stride = slice_stride(size, real)
-        sizes += size, stride, math.prod(shape[:mode]) * ranks[-1]
+        sizes += size, stride, math.prod(shape[:mode]) * ranks[-1], shape[mode]
         reals += 2 * (shape[mode] + HEIGHT) * stride + 2 * ranks[mode] * (size + BLOCK)
     scratch = (reals + HEIGHT * BLOCK) * real.bitwidth // 8 + 32 * CACHE_LINE
     return _plan(len(shape), lanes, lanes < simd.lanes_of(real), real), sizes, scratch
@@ -72,10 +75,12 @@ def table_setup(
 @subroutine
 def _swap_axes(plan: Any, slices: Any, core: Any, rows: int, fields: Any, back: bool) -> None:
     """Copy a stage's (rows, ranks to come, inner) to the next core, which has the ranks first."""
-    inner, place = fields[INNER], 0
+    inner = fields[INNER]
+    place = 0
     for outer in range(0, fields[SIZE], inner):
         for row in range(rows):
-            own, other = slices[row * fields[STRIDE] + outer :], core[place:]
+            own = slices[row * fields[STRIDE] + outer :]
+            other = core[place:]
             copy(plan, own if back else other, other if back else own, inner)
             place += inner
 
@@ -85,10 +90,11 @@ def _run_stage(
     plan: Any, core: Any, factor: Any, slices: Any, grads: Any, back: bool, memory: Any
 ) -> None:
     """Multiply the factor with the core, or fold the slices' gradients into both's."""
-    (values, stride), (core_grad, factor_grad), depth = slices, grads, core[1]
+    values, stride, total = slices
+    core_grad, factor_grad = grads
+    depth = core[1]
     picks, memory = carve(memory, BLOCK, types.int32)
     rows, memory = carve(memory, (depth + HEIGHT) * BLOCK, plan.real)
-    total = factor.size // depth
     for first in range(0, total, BLOCK):
         count = min(BLOCK, total - first)
         for at in range(BLOCK):
@@ -106,7 +112,8 @@ def _run_stage(
 @subroutine
 def _carve_stage(plan: Any, sizes: Any, params: Any, mode: int, memory: Any) -> Any:
     """A stage's fields, its core and its slices, with the memory of the next stage."""
-    fields, rows = sizes[plan.order + mode * FIELDS :], params[mode].size // sizes[mode]
+    fields = sizes[plan.order + mode * FIELDS :]
+    rows = fields[ROWS]
     core, memory = carve(memory, sizes[mode] * fields[SIZE] if mode else 0, plan.real)
     slices, memory = carve(memory, -(-rows // HEIGHT) * HEIGHT * fields[STRIDE], plan.real)
     return fields, rows, core if mode else params[plan.order], slices, memory
@@ -132,7 +139,14 @@ def table_score(
     memory: Any,
 ) -> float:
     """See `entries.SCORE`."""
-    last, free, nothing = plan.order - 1, memory, per_entry[per_entry.size :]
+    last = plan.order - 1
+    # A table for only some rows of mode 0 starts at the entries' lowest, if it then fits.
+    first_row = params[0].size // sizes[0] - sizes[plan.order + ROWS]
+    for entry in range(count if first_row else 0):
+        first_row = min(first_row, entries[0][entry * plan.order])
+    skipped = first_row * sizes[0]
+    free = memory
+    nothing = per_entry[per_entry.size :]
     for mode in range(last):
         free = _carve_stage(plan, sizes, params, mode, free)[4]
     fields, rows, core, table, rest = _carve_stage(plan, sizes, params, 0, memory)
@@ -144,8 +158,8 @@ def table_score(
         _run_stage(
             plan.slices,
             (core, sizes[mode], fields[SIZE]),
-            params[mode],
-            (table, fields[STRIDE]),
+            params[mode][0 if mode else skipped :],
+            (table, fields[STRIDE], rows),
             (nothing, nothing),
             False,
             free,
@@ -154,19 +168,22 @@ def table_score(
     table_grad, free = carve(free, 0 if task == PREDICT else table.size, plan.real)
     _clear(table_grad)
     tables = params, grads, table, table_grad
-    loss = run_entries(plan, task, sizes, tables, (entries[0], count, per_entry), objective, free)
+    loss = run_entries(
+        plan, task, sizes, tables, (entries[0], count, per_entry, first_row), objective, free
+    )
     for row in range(rows if task == BACKWARD else 0):
         loss += 0 * sum_of(table[row * fields[STRIDE] :], fields[SIZE])
 
     for mode in range(last - 1, -1 if task != PREDICT else last, -1):
         core_grad, rest = carve(free, core.size if mode else 0, plan.real)
         _clear(core_grad)
-        targets = core_grad if mode else grads[plan.order], grads[mode]
+        factor_grad = grads[mode][0 if mode else min(skipped, grads[0].size) :]
+        targets = core_grad if mode else grads[plan.order], factor_grad
         _run_stage(
             plan.slices,
             (core, sizes[mode], fields[SIZE]),
-            params[mode],
-            (table_grad, fields[STRIDE]),
+            params[mode][0 if mode else skipped :],
+            (table_grad, fields[STRIDE], rows),
             targets,
             True,
             rest,

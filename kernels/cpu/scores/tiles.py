@@ -22,17 +22,23 @@ def project_tiles(plan: Any, job: Any, tiles: Any, kept: Any) -> None:
     The products go to `kept`, one after another, unless it is empty.
     """
     (matrices, area, stride), across, along, records, scores = job
-    number, keeping = 0, kept.size > 0
+    number = 0
+    keeping = kept.size > 0
     while number < tiles[1]:
-        entry, matrix = tiles[0][number] & ENTRY, matrices[(tiles[0][number] >> 32) * area :]
+        entry = tiles[0][number] & ENTRY
+        matrix = matrices[(tiles[0][number] >> 32) * area :]
         scalars = simd.row_starts(records, 3 * entry + across[3], 3, across[2], TALL)
-        total, at = simd.fill(plan.real(0), TALL, plan.lanes), 0
+        total = simd.fill(plan.real(0), TALL, plan.lanes)
+        at = 0
         while True:
-            tile, k, row = simd.fill(plan.real(0), TALL, plan.lanes), 0, at
+            tile = simd.fill(plan.real(0), TALL, plan.lanes)
+            k = 0
+            row = at
             while True:
                 values = simd.load_first(matrix, row, along[2] - at, plan.lanes)
                 tile += simd.gather_column(across[0], scalars, k) * values
-                k, row = next_rolled(k), row + stride
+                k = next_rolled(k)
+                row = row + stride
                 if k == across[2]:
                     break
             if keeping:
@@ -50,31 +56,39 @@ def project_tiles(plan: Any, job: Any, tiles: Any, kept: Any) -> None:
 @subroutine
 def differentiate_tiles(plan: Any, job: Any, tiles: Any, kept: Any, matrix_grads: Any) -> None:
     """`kept` holds each S c. Slopes are cleared once used, since tiles may overlap."""
-    ((slices, stride, _), middle, last, records, slopes), (sums, area, padded) = job, matrix_grads
+    (slices, stride, _), middle, last, records, slopes = job
+    sums, area, padded = matrix_grads
     number = 0
     while number < tiles[1]:
-        entry, group, at = tiles[0][number] & ENTRY, tiles[0][number] >> 32, 0
+        entry = tiles[0][number] & ENTRY
+        group = tiles[0][number] >> 32
+        at = 0
         while True:
             lasts = simd.row_starts(records, 3 * entry + 2, 3, last[2], TALL)
             slope = simd.column(slopes, entry, 1, TALL)
             scaled = slope * simd.gather_rows(last[0], lasts, at, last[2] - at, plan.lanes)
             middles = simd.row_starts(records, 3 * entry + 1, 3, middle[2], TALL)
-            tile, k = simd.fill(plan.real(0), TALL, plan.lanes), 0
-            matrix, summed = slices[group * stride + at :], sums[group * area + at :]
+            tile = simd.fill(plan.real(0), TALL, plan.lanes)
+            k = 0
+            matrix = slices[group * stride + at :]
+            summed = sums[group * area + at :]
             while True:
                 scales = simd.gather_column(middle[0], middles, k)
                 tile += scales * simd.load_first(matrix, 0, last[2] - at, plan.lanes)
                 added = simd.sum_rows(scales * scaled)
                 simd.store(summed, 0, simd.load(summed, 0, plan.lanes) + added)
-                k, matrix = next_rolled(k), matrix[last[2] :]
+                k = next_rolled(k)
+                matrix = matrix[last[2] :]
                 summed = summed[plan.lanes if plan.is_narrow else padded :]
                 if k == middle[2]:
                     break
-            slope, column = simd.column(slopes, entry, 1, TALL), 0
+            slope = simd.column(slopes, entry, 1, TALL)
+            column = 0
             while at == 0 and column < middle[2] and middle[1].size:
                 projected = simd.load_rows(kept, 0, plan.lanes, TALL, plan.lanes)
                 simd.scatter_add(middle[1], middles, column, middle[2] - column, projected * slope)
-                column, kept = column + plan.lanes, kept[TALL * plan.lanes :]
+                column = column + plan.lanes
+                kept = kept[TALL * plan.lanes :]
                 if plan.is_narrow:
                     break
             if last[1].size:

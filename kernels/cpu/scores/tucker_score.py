@@ -54,9 +54,13 @@ def _plan(order: int, lanes: int, is_narrow: bool, real: Any) -> Plan:
 
 def tucker_setup(ranks: tuple[int, ...], chunk: int, real: Any) -> tuple[Plan, list[int], int, int]:
     """The plan, the sizes, a chunk size of at most `chunk`, and the bytes of scratch memory."""
-    order, depth, middle, width = len(ranks), ranks[0], math.prod(ranks[1:-1]), ranks[-1]
+    order = len(ranks)
+    depth = ranks[0]
+    middle = math.prod(ranks[1:-1])
+    width = ranks[-1]
     lanes = row_lanes(max(middle, width), real)
-    tall, wide = -(-middle // lanes) * lanes, -(-width // lanes) * lanes
+    tall = -(-middle // lanes) * lanes
+    wide = -(-width // lanes) * lanes
     stride = slice_stride(middle * width + (lanes - 1 if width % lanes else 0), real)
     block = max(1, min(BLOCK, _BLOCK_SIZE // stride) // HEIGHT) * HEIGHT
     chunk = min(chunk, max(TALL, _MOST_KEPT // tall))
@@ -90,14 +94,17 @@ def tucker_score(
     memory: Any,
 ) -> float:
     """See `entries.SCORE`."""
-    order, records, depth, width = plan.order, entries[0], sizes[0], sizes[plan.order - 1]
-    size, stride, block = sizes[order] * width, sizes[order + 1], sizes[order + 2]
+    order = plan.order
+    records = entries[0]
+    depth = sizes[0]
+    width = sizes[plan.order - 1]
+    size = sizes[order] * width
+    stride = sizes[order + 1]
+    block = sizes[order + 2]
     scores, memory = carve(memory, count, plan.real)
     slopes, memory = carve(memory, count, plan.real)
-    scores, slopes = (
-        per_entry if task == PREDICT else scores,
-        slopes if task == TRAIN else per_entry,
-    )
+    scores = per_entry if task == PREDICT else scores
+    slopes = slopes if task == TRAIN else per_entry
     starts, memory = carve(memory, count + 1, types.int32)
     picks, memory = carve(memory, BLOCK, types.int32)
     rows, memory = carve(memory, (depth + HEIGHT) * BLOCK, plan.real)
@@ -105,7 +112,8 @@ def tucker_score(
     groups = find_groups(order, records, count, starts)
     longest = sizes[order + 3] if count > 2 * groups else block  # Small groups are not transposed.
     run_length = max(1, min(longest, sizes[order + 4] * groups // count))
-    core, loss = (params[order], depth, size), 0.0
+    core = params[order], depth, size
+    loss = 0.0
     for first in range(0, groups, block):
         filled = min(block, groups - first)
         for at in range(-(-filled // HEIGHT) * HEIGHT):
@@ -113,10 +121,8 @@ def tucker_score(
         pick_rows(plan.slices, rows, params[0], depth, picks, filled)
         make_slices(plan.slices, core, rows, (slices, stride, filled))
         for at in range(0, filled, run_length):
-            own, begin = (
-                (slices[at * stride :], stride, min(run_length, filled - at)),
-                starts[first + at],
-            )
+            own = slices[at * stride :], stride, min(run_length, filled - at)
+            begin = starts[first + at]
             finishing = objective, per_entry[begin:], params[order + 1], grads[order + 1]
             run = task, own, starts[first + at :], (scores[begin:], slopes[begin:]), finishing
             loss += plan.contract(

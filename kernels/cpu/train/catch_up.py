@@ -12,7 +12,8 @@ from numba import types
 
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled
-from fasttucker.kernels.cpu.runtime.memory import carve
+from fasttucker.kernels.cpu.runtime.memory import Span, carve
+from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.entries import row_of
 from fasttucker.kernels.cpu.train import adam
 from fasttucker.kernels.spec import ADAM_BETAS
@@ -31,30 +32,43 @@ def block_constants(real: Any) -> dict[str, int]:
 
 
 @helper
-def _coast(plan: Any, state: Any, history: Any, first: int, end: int, rule: Any) -> Any:
-    """The steps from `first` to `end`, in which only the L2 term has a gradient."""
-    value, mean, square = state
-    _, _, decay, nonnegative = rule
-    if decay:
-        while first < end:
-            own = history[2 * first], history[2 * first + 1], decay, nonnegative
-            value, mean, square = adam.advance((value, mean, square), value * decay, own)
-            first = next_rolled(first)
-        return value, mean, square
-    root, moved, last = simd.sqrt(square), square * 0, min(end, first + plan.horizon)
-    while first < last:
-        mean, square, root = mean * _BETA1, square * _BETA2, root * _ROOT_BETA2
-        moved += mean * history[2 * first] / (root + history[2 * first + 1])
-        first = next_rolled(first)
-    if last < end:
-        mean, square = mean * 0, square * math.pow(_BETA2, float(end - last))
-    return adam.mirrored((value - moved, mean, square), nonnegative)
+def _rule_at(history: Span, step: int, rule: adam.Rule) -> adam.Rule:
+    rate = types.float64(history[2 * step])
+    return adam.Rule(rate, types.float64(history[2 * step + 1]), rule.decay, rule.nonnegative)
 
 
 @helper
-def _list_blocks(plan: Any, batch: Any, width: int, begin: int, end: int, blocks: Any) -> int:
+def _coast(
+    plan: Plan, state: adam.State, history: Span, first: int, end: int, rule: adam.Rule
+) -> Any:
+    """The steps from `first` to `end`, in which only the L2 term has a gradient."""
+    value, mean, square = state
+    if rule.decay:
+        while first < end:
+            own = _rule_at(history, first, rule)
+            value, mean, square = adam.advance((value, mean, square), value * rule.decay, own)
+            first = next_rolled(first)
+        return value, mean, square
+    root = simd.sqrt(square)
+    moved = square * 0
+    last = min(end, first + plan.horizon)
+    while first < last:
+        mean = mean * _BETA1
+        square = square * _BETA2
+        root = root * _ROOT_BETA2
+        moved += mean * history[2 * first] / (root + history[2 * first + 1])
+        first = next_rolled(first)
+    if last < end:
+        mean = mean * 0
+        square = square * math.pow(_BETA2, float(end - last))
+    return adam.mirrored((value - moved, mean, square), rule.nonnegative)
+
+
+@helper
+def _list_blocks(plan: Plan, batch: Any, width: int, begin: int, end: int, blocks: Span) -> int:
     """Those from `begin` to `end` that the batch reads, with repeats."""
-    (entries, count, mode), found = batch, 0
+    entries, count, mode = batch
+    found = 0
     for entry in range(count):
         start = row_of(entries, entry, mode) * width
         block = start // plan.block
@@ -67,29 +81,38 @@ def _list_blocks(plan: Any, batch: Any, width: int, begin: int, end: int, blocks
 
 @helper
 def catch_up(
-    plan: Any, tables: Any, table: int, own: Any, batch: Any, steps: int, rule: Any, memory: Any
+    plan: Plan,
+    tables: adam.Tables,
+    table: int,
+    own: Any,
+    batch: Any,
+    steps: int,
+    rule: adam.Rule,
+    memory: Span,
 ) -> None:
     """Take the blocks that `batch` reads through the call's first `steps` steps.
 
     An empty batch ends the call: all blocks catch up, and their stamps start again.
     """
     stamps, history, width, part, parts = own
-    begin, end = part * stamps.size // parts, (part + 1) * stamps.size // parts
+    begin = part * stamps.size // parts
+    end = (part + 1) * stamps.size // parts
     blocks, _ = carve(memory, batch[1] * (width // plan.block + 2), types.int32)
     count = _list_blocks(plan, batch, width, begin, end, blocks) if batch[1] else end - begin
-    size = tables[0][table].size
+    size = tables.params[table].size
     for number in range(count):
         block = blocks[number] if batch[1] else begin + number
         if number + _BLOCKS_AHEAD < count and batch[1]:
             ahead = blocks[number + _BLOCKS_AHEAD] * plan.block
             adam.prefetch_range(plan, tables, table, ahead, ahead + plan.block)
-        first, at = stamps[block], block * plan.block
+        first = stamps[block]
+        at = block * plan.block
         stamps[block] = steps if batch[1] else 0
         if first < steps:
-            pending = float(history[2 * first]), float(history[2 * first + 1]), rule[2], rule[3]
+            pending = _rule_at(history, first, rule)
             adam.update_range(plan, tables, table, at, min(size, at + plan.block), pending)
         if first + 1 < steps:
             state = adam.load_state(tables, table, at, size - at, plan.block)
-            if rule[2] or simd.any_greater(simd.absolute(state[1]) + state[2], 0):
+            if rule.decay or simd.any_greater(simd.absolute(state[1]) + state[2], 0):
                 state = _coast(plan, state, history, first + 1, steps, rule)
                 adam.store_state(tables, table, at, size - at, state)

@@ -91,7 +91,8 @@ def differentiate_loss(objective: Any, scores: Any, targets: Any, slopes: Any, c
             slope *= prediction * (1 - prediction)
         if weights_at:
             weight = simd.load_first(targets, weights_at + at, count - at, _WIDTH)
-            loss, slope = loss * weight, slope * weight
+            loss = loss * weight
+            slope = slope * weight
         simd.store_first(slopes, at, count - at, slope * per_entry)
         simd.store_first(scores, at, count - at, loss)
     return sum_of(scores, count)

@@ -3,11 +3,12 @@
 Short runs of entries are permuted over the whole data set and copied into a window that fits the
 cache. Memory is read a cache line at a time, and a memory-mapped file is never copied whole. The
 window is sorted, and its entries are then dealt out to random batches, which so come out sorted.
-Data that fits one window is copied and sorted only once.
+Data that fits one window is copied and sorted only once. For large batches, many threads sort and
+deal in one pass.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.memory import (
     CACHE_LINE,
+    Address,
+    Span,
     address,
     aligned_zeros,
     carve,
@@ -24,10 +27,17 @@ from fasttucker.kernels.cpu.runtime.memory import (
     span,
 )
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task
+from fasttucker.kernels.cpu.runtime.tasks import FIRST, Seat, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.entries import copy_record
-from fasttucker.kernels.cpu.scores.grouping import call_sort, sort_address, sorting_bytes
+from fasttucker.kernels.cpu.scores.grouping import (
+    SortKey,
+    bucket_of,
+    buckets_in_range,
+    call_sort,
+    sort_address,
+    sorting_bytes,
+)
 from fasttucker.kernels.cpu.scores.layout import REALS
 from fasttucker.kernels.cpu.train.permutation import keys_for, permute
 from fasttucker.kernels.spec import StepSettings
@@ -35,7 +45,10 @@ from fasttucker.kernels.spec import StepSettings
 _WINDOW = 2**18  # Entries: 4 MB for three modes.
 _RUN = 16  # Sixteen float32 values fill a cache line.
 _BLOCK = 512
-_TASKS = 8
+_COPIERS = 8
+_LEAST_DEALT = 4096  # Entries for each task.
+_COPY, _PLACE, _DEAL = range(3)
+UNSORTED = SortKey(1, 0, 1, 0)
 _AHEAD = 12  # Runs to prefetch ahead: enough to cover a trip to memory.
 _SHIFT = 40  # A place in a window times 2⁴⁰ / batch size gives its batch exactly.
 
@@ -43,7 +56,8 @@ _SHIFT = 40  # A place in a window times 2⁴⁰ / batch size gives its batch ex
 @helper
 def open_window(plan: Any, addresses: Any) -> Any:
     """A window's indices, targets and any weights."""
-    indices, values = span(addresses[0], types.int32), span(addresses[1], plan.real)
+    indices = span(addresses[0], types.int32)
+    values = span(addresses[1], plan.real)
     return indices, values, values[indices.size // plan.order :]
 
 
@@ -57,7 +71,8 @@ def _copy_run(plan: Any, data: Any, pick: int, target: Any, place: int, count: i
                 (pick + entry) * plan.order + modes[mode]
             ]
     for plane in range(2 if target[2].size else 1):
-        out, at = target[2] if plane else target[1], plane * total + pick
+        out = target[2] if plane else target[1]
+        at = plane * total + pick
         for entry in range(count):
             out[place + entry] = singles[at + entry] if singles.size else doubles[at + entry]
 
@@ -67,8 +82,11 @@ def _gather_runs(
     plan: Any, data: Any, target: Any, first: int, bounds: Any, shuffling: Any, memory: Any
 ) -> None:
     """Copy the window's entries within `bounds`. It starts at `first` once `runs` are permuted."""
-    (begin, end), (runs, keys) = (first + bounds[0], first + bounds[1]), shuffling
-    picks, last = carve(memory, _BLOCK + _AHEAD, types.uint32)[0], -(-end // _RUN)
+    begin = first + bounds[0]
+    end = first + bounds[1]
+    runs, keys = shuffling
+    picks = carve(memory, _BLOCK + _AHEAD, types.uint32)[0]
+    last = -(-end // _RUN)
     for start in range(begin // _RUN, last, _BLOCK):
         for at in range(picks.size):
             picks[at] = start + at
@@ -80,86 +98,211 @@ def _gather_runs(
             for entry in (ahead, ahead + _RUN - 1):
                 prefetch(data[1], entry)
             low = max(begin, (start + at) * _RUN)
-            size, pick = min(end, (start + at + 1) * _RUN) - low, picks[at] * _RUN + low % _RUN
+            size = min(end, (start + at + 1) * _RUN) - low
+            pick = picks[at] * _RUN + low % _RUN
             if size == _RUN:
                 _copy_run(plan, data, pick, target, low - first, _RUN)
             else:
                 _copy_run(plan, data, pick, target, low - first, size)
 
 
+class Dealing(NamedTuple):
+    """How a window is dealt out. Batches start `pitch` entries apart.
+
+    With one task the window is sorted beforehand. With more, the deal sorts it: each task has a
+    cursor for each of a batch's `ranges` × `buckets`, found by counting.
+    """
+
+    batch_size: int
+    pitch: int
+    tasks: int
+    ranges: int
+    buckets: int
+
+
+class Source(NamedTuple):
+    """What all windows are filled from. A `seed` of −1 keeps the order."""
+
+    indices: Address
+    singles: Address
+    doubles: Address
+    total: int
+    modes: tuple[int, ...]
+    seed: int
+    window_size: int
+    staged: tuple[Address, Address]
+    origins: Address  # Where each sorted entry was, or which cursor each unsorted one takes.
+    cursors: Address
+    sort: int
+    sort_key: SortKey
+    dealing: Dealing
+
+
+class Fill(NamedTuple):
+    """One window to fill. If it `is_staged`, its entries have been copied and sorted before."""
+
+    source: Source
+    target: tuple[Address, Address]
+    epoch: int
+    window: int
+    size: int
+    is_staged: bool
+
+
+@helper
+def _find_batches(fill: Fill, places: Span, count: int) -> None:
+    """Replace entries' places in the window, before any sort, with their batches."""
+    seed = fill.source.seed
+    batch_size = fill.source.dealing.batch_size
+    permute(places, count * (seed >= 0), fill.size, keys_for(seed, fill.epoch, fill.window))
+    scale = -(-(1 << _SHIFT) // batch_size) if fill.size > batch_size else 0
+    for at in range(count):
+        places[at] = places[at] * scale >> _SHIFT
+
+
 @subroutine
-def _deal(
-    plan: Any, source: Any, origins: Any, target: Any, sizes: Any, keys: Any, memory: Any
-) -> None:
+def _count(plan: Plan, fill: Fill, records: Span, cursors: Span, begin: int, end: int) -> None:
+    """Note which of a task's cursors each of its entries takes, and how many take each."""
+    dealing = fill.source.dealing
+    key = fill.source.sort_key
+    per_batch = dealing.ranges * dealing.buckets
+    picks = span(fill.source.origins, types.uint32)
+    for at in range(_cursor_count(fill)):
+        cursors[at] = 0
+    for start in range(begin, end, _BLOCK):
+        count = min(_BLOCK, end - start)
+        own = picks[start:]
+        for at in range(count):
+            own[at] = start + at
+        _find_batches(fill, own, count)
+        for at in range(count if per_batch > 1 else 0):
+            bucket = bucket_of(plan.order, records, start + at, key, dealing.buckets)
+            own[at] = own[at] * per_batch + bucket
+        for at in range(count):
+            cursors[own[at]] += 1
+
+
+@helper
+def _cursor_count(fill: Fill) -> int:
+    """For each task. Whole cache lines, as each task writes its own."""
+    dealing = fill.source.dealing
+    batches = -(-fill.size // dealing.batch_size)
+    return batches * dealing.ranges * dealing.buckets + 15 & -16
+
+
+@subroutine
+def _place_cursors(fill: Fill, cursors: Span, batch: int) -> None:
+    """Turn one batch's counts into places."""
+    dealing = fill.source.dealing
+    stride = _cursor_count(fill)
+    per_batch = dealing.ranges * dealing.buckets
+    place = batch * dealing.pitch
+    for first in range(batch * per_batch, (batch + 1) * per_batch):
+        for task in range(dealing.tasks):
+            taken = cursors[first + task * stride]
+            cursors[first + task * stride] = place
+            place += taken
+
+
+@subroutine
+def _deal(plan: Plan, fill: Fill, cursors: Span, begin: int, end: int, memory: Span) -> None:
     """An entry's batch follows from its place before the sort, so the sort does not change it."""
-    size, batch_size, pitch, shuffled = sizes
-    places, memory = carve(memory, _BLOCK, types.uint32)
-    cursors, _ = carve(memory, -(-size // batch_size), types.int32)
-    for batch in range(cursors.size):
-        cursors[batch] = batch * pitch
-    scale = -(-(1 << _SHIFT) // batch_size) if cursors.size > 1 else 0
-    for start in range(0, size, _BLOCK):
-        count = min(_BLOCK, size - start)
+    indices, values, weights = open_window(plan, fill.source.staged)
+    target = open_window(plan, fill.target)
+    origins = span(fill.source.origins, types.uint32)
+    places, _ = carve(memory, _BLOCK, types.uint32)
+    for start in range(begin, end, _BLOCK):
+        count = min(_BLOCK, end - start)
         for at in range(count):
             places[at] = origins[start + at] if origins.size else start + at
-        permute(places, count * shuffled, size, keys)
+        if fill.source.dealing.tasks == 1:
+            _find_batches(fill, places, count)
         for at in range(count):
-            batch = places[at] * scale >> _SHIFT
-            places[at] = place = cursors[batch]
-            cursors[batch] = place + 1
+            cursor = places[at]
+            places[at] = cursors[cursor]
+            cursors[cursor] += 1
         for at in range(count):
             place = places[at]
             prefetch(target[0], place * plan.order + 32)  # Too many streams for the hardware.
             prefetch(target[1], place + 16)
-            copy_record(plan.order, target[0], place, source[0], start + at)
-            target[1][place] = source[1][start + at]
-        for at in range(count if source[2].size else 0):
-            target[2][places[at]] = source[2][start + at]
+            copy_record(plan.order, target[0], place, indices, start + at)
+            target[1][place] = values[start + at]
+        for at in range(count if weights.size else 0):
+            target[2][places[at]] = weights[start + at]
 
 
 @subroutine
-def fill_window(plan: Any, job: Any, seat: Any, memory: Any) -> None:
+def _sort(plan: Plan, fill: Fill, memory: Span) -> None:
+    """From the target, which stands in as a buffer, to the stage."""
+    source = fill.source
+    indices, values, weights = open_window(plan, fill.target)
+    staged = open_window(plan, source.staged)
+    origins = span(source.origins, types.int32)
+    carry = values, staged[1], origins
+    call_sort(plan, source.sort, (indices, fill.size, source.sort_key, staged[0], carry, memory))
+    for at in range(fill.size if weights.size else 0):
+        staged[2][at] = weights[origins[at]]
+
+
+@subroutine
+def fill_window(plan: Plan, fill: Fill, seat: Seat, memory: Span) -> None:
     """With a sort key, each batch comes out sorted."""
-    fixed, target_addresses, (epoch, window, size, is_staged) = job
-    sources, staged_addresses, origin_address, modes, sort_key, numbers = fixed
-    seed, batch_size, pitch, full_size, total, sort = numbers
+    source = fill.source
+    dealing = source.dealing
     data = (
-        span(sources[0], types.int32),
-        span(sources[1], types.float32),
-        span(sources[2], types.float64),
-        total,
-        modes,
+        span(source.indices, types.int32),
+        span(source.singles, types.float32),
+        span(source.doubles, types.float64),
+        source.total,
+        source.modes,
     )
-    staged, target = (
-        open_window(plan, staged_addresses),
-        open_window(plan, target_addresses),
-    )
-    origins, ticket = span(origin_address, types.int32), FIRST
-    while size:
-        ticket = next_task(seat, (0 if is_staged else _TASKS, 1), 1, ticket)
+    copied = open_window(plan, fill.target if source.sort else source.staged)
+    cursors = span(source.cursors, types.int32)
+    batches = -(-fill.size // dealing.batch_size)
+    is_counted = dealing.tasks > 1
+    copiers = dealing.tasks if is_counted else 0 if fill.is_staged else _COPIERS
+    phases = copiers, min(batches, dealing.tasks) * is_counted, dealing.tasks
+    ticket = FIRST
+    while fill.size:
+        ticket = next_task(seat, phases, 1, ticket)
         number, phase, task, _ = ticket
         if number < 0:
             return
-        if phase == 0:
-            runs = (
-                total // _RUN if seed >= 0 and size < total else 0
-            )  # A last, short run stays put.
-            bounds = task * size // _TASKS, (task + 1) * size // _TASKS
-            into, shuffling = target if origins.size else staged, (runs, keys_for(seed, epoch, -1))
-            _gather_runs(plan, data, into, window * full_size, bounds, shuffling, memory)
-            continue
-        if origins.size and not is_staged:
-            carry = target[1], staged[1], origins
-            call_sort(plan, sort, (target[0], size, sort_key, staged[0], carry, memory))
-            for at in range(size if staged[2].size else 0):
-                staged[2][at] = target[2][origins[at]]
-        sizes = size, batch_size, pitch, int(seed >= 0)
-        _deal(plan, staged, origins, target, sizes, keys_for(seed, epoch, window), memory)
+        begin = task * fill.size // phases[phase]
+        end = (task + 1) * fill.size // phases[phase]
+        own_cursors = cursors[task * _cursor_count(fill) :]
+        if phase == _COPY:
+            if not fill.is_staged:
+                # The data's last, short run stays put.
+                runs = source.total // _RUN if source.seed >= 0 and fill.size < source.total else 0
+                shuffling = runs, keys_for(source.seed, fill.epoch, -1)
+                first = fill.window * source.window_size
+                _gather_runs(plan, data, copied, first, (begin, end), shuffling, memory)
+            if is_counted:
+                _count(plan, fill, copied[0], own_cursors, begin, end)
+        elif phase == _PLACE:
+            for batch in range(task, batches, phases[phase]):
+                _place_cursors(fill, cursors, batch)
+        else:
+            if source.sort and not fill.is_staged:
+                _sort(plan, fill, memory)
+            for batch in range(0 if is_counted else batches):
+                cursors[batch] = batch * dealing.pitch
+            _deal(plan, fill, own_cursors, begin, end, memory)
 
 
 @functools.cache
 def _plan(order: int, real: Any) -> Plan:
     return Plan(work=fill_window, order=order, real=real)
+
+
+def _dealing(size: int, batch_size: int, pitch: int, key: SortKey, tasks: int) -> Dealing:
+    """With fewer `tasks`, or only one, where their cursors would outnumber the entries."""
+    buckets = buckets_in_range.py_func(key, batch_size)
+    tasks = min(tasks, batch_size // (key.ranges * buckets), size // _LEAST_DEALT)
+    if tasks < 4:  # Counting would cost two threads more than it saved.
+        return Dealing(batch_size, pitch, 1, 1, 1)
+    return Dealing(batch_size, pitch, tasks, key.ranges, buckets)
 
 
 class Shuffler:
@@ -172,70 +315,88 @@ class Shuffler:
         dtype: torch.dtype,
         settings: StepSettings,
         modes: tuple[int, ...] | None = None,
-        sort_key: tuple[int, ...] | None = None,
+        sort_key: SortKey = UNSORTED,
         staggered: bool = False,
+        tasks: int = 1,
     ) -> None:
-        """`modes` reorders the columns, and `sort_key` is one for `sort_entries`.
+        """`modes` reorders the columns, and up to `tasks` threads share the dealing.
 
         Batches start `pitch` entries apart. `staggered` allows gaps, without which the batches that
         are being dealt may all share a few of the cache's sets.
         """
         self._data = np.ascontiguousarray(indices), np.ascontiguousarray(values.T)
-        (self._count, self._order), planes = indices.shape, values.ndim
+        self._count, order = indices.shape
         batch_size = min(settings.batch_size, self._count)
         self._size = size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
         self.windows = -(-self._count // size)
-        self.plan = _plan(self._order, REALS[dtype])
-        dealing = 4 * (_BLOCK + _AHEAD + size // batch_size) + 3 * CACHE_LINE
-        self.scratch_bytes = max(dealing, sorting_bytes(size, sort_key) if sort_key else 0)
+        self.plan = _plan(order, REALS[dtype])
         self.pitch = batch_size + _RUN * (staggered and batch_size % 128 == 0)
-        room = -(-size // batch_size) * self.pitch
+        self.dealing = dealing = _dealing(size, batch_size, self.pitch, sort_key, tasks)
+        self.tasks = max(_COPIERS, dealing.tasks)
+        sorts = sort_key != UNSORTED and dealing.tasks == 1
+        self.scratch_bytes = (
+            4 * (_BLOCK + _AHEAD) + CACHE_LINE + sorts * sorting_bytes(size, sort_key)
+        )
+
         # One block, which is then large enough for huge pages: faulting in small ones takes as
         # long as an epoch.
-        shapes = 3 * [
-            (room * self._order * 4, torch.int32),
-            (room * planes * dtype.itemsize, dtype),
-        ]
-        shapes.append((4 * size if sort_key else 0, torch.int32))
-        lengths = [-(-length // CACHE_LINE) * CACHE_LINE for length, _ in shapes]
+        batches = -(-size // batch_size)
+        room = batches * self.pitch
+        shapes = 3 * [(room * order, torch.int32), (room * values.ndim, dtype)]
+        shapes.append((size * (sorts or dealing.tasks > 1), torch.int32))
+        shapes.append(
+            (dealing.tasks * (batches * dealing.ranges * dealing.buckets + 16), torch.int32)
+        )
+        lengths = [-(-n * kind.itemsize // CACHE_LINE) * CACHE_LINE for n, kind in shapes]
         pieces = aligned_zeros((sum(lengths),), torch.uint8).split(lengths)
-        *parts, self._origins = (
-            piece[:length].view(kind) for piece, (length, kind) in zip(pieces, shapes, strict=True)
+        *parts, origins, cursors = (
+            piece.view(kind)[:n] for piece, (n, kind) in zip(pieces, shapes, strict=True)
         )
         self._buffers = [
-            (parts[at].view(room, -1), parts[at + 1].view(planes, room)) for at in (0, 2, 4)
+            (parts[at].view(room, -1), parts[at + 1].view(-1, room)) for at in (0, 2, 4)
         ]
+        *self._targets, staged = ((address(a), address(b)) for a, b in self._buffers)
         self._is_staged = False
-        *self._targets, staged = (tuple(map(address, pair)) for pair in self._buffers)
-        given = address(self._data[1]), (0, 0)
-        sources = address(self._data[0]), *(given if values.itemsize == 4 else given[::-1])
-        seed = settings.seed % 2**63 if settings.shuffle else -1
-        sort = sort_address(self._order, self.plan.real) if sort_key else 0
-        numbers = seed, batch_size, self.pitch, size, self._count, sort
-        arrangement = modes or tuple(range(self._order)), sort_key or (0, 0, 0, 0)
-        self._fixed = sources, staged, address(self._origins), *arrangement, numbers
+        self._source = Source(
+            indices=address(self._data[0]),
+            singles=address(self._data[1] if values.itemsize == 4 else None),
+            doubles=address(self._data[1] if values.itemsize == 8 else None),
+            total=self._count,
+            modes=modes or tuple(range(order)),
+            seed=settings.seed % 2**63 if settings.shuffle else -1,
+            window_size=size,
+            staged=staged,
+            origins=address(origins),
+            cursors=address(cursors),
+            sort=sort_address(order, self.plan.real) if sorts else 0,
+            sort_key=sort_key,
+            dealing=dealing,
+        )
 
     def size(self, number: int) -> int:
         """Windows are numbered through all the epochs."""
         return min(self._size, self._count - number % self.windows * self._size)
 
-    def job(self, number: int | None) -> Any:
+    def job(self, number: int | None) -> Fill:
         """For `fill_window`, which must then run. Neighbouring windows have different buffers.
 
         None does nothing.
         """
         if number is None:
-            return self._fixed, self._targets[0], (0, 0, 0, 0)
-        place = *divmod(number, self.windows), self.size(number), int(self._is_staged)
+            return Fill(self._source, self._targets[0], 0, 0, 0, False)
+        epoch, window = divmod(number, self.windows)
+        was_staged = self._is_staged
         self._is_staged = self.windows == 1
-        return self._fixed, self._targets[number % 2], place
+        target = self._targets[number % 2]
+        return Fill(self._source, target, epoch, window, self.size(number), was_staged)
 
-    def addresses(self, number: int) -> Any:
+    def addresses(self, number: int) -> tuple[Address, Address]:
         """For `open_window`."""
         return self._targets[number % 2]
 
     def fill(self, number: int) -> tuple[Tensor, Tensor]:
         """Fill a window now, and return its indices and values."""
-        run_team(self.plan, self.job(number), _TASKS, self.scratch_bytes)
-        (indices, values), size = self._buffers[number % 2], self.size(number)
+        run_team(self.plan, self.job(number), self.tasks, self.scratch_bytes)
+        indices, values = self._buffers[number % 2]
+        size = self.size(number)
         return indices[:size], values[:, :size].T.squeeze(1)

@@ -1,39 +1,116 @@
 """The kernel that runs many optimiser steps in one call.
 
-A step scores the batch's shares and then updates the parameters; a graph model's encoder adds
-phases around the scoring. A share's rows of the owner mode stay in one core's cache from step to
-step; see `shares`.
+A step scores the batch's shards and then updates the parameters; a graph model's encoder adds
+phases around the scoring. A shard's rows of the owner mode stay in one core's cache from step to
+step; see `shards`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numba import types
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
 from fasttucker.kernels.cpu.runtime.linking import Interface
-from fasttucker.kernels.cpu.runtime.memory import Span, prefetch, span, spans
-from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, next_task
+from fasttucker.kernels.cpu.runtime.memory import Address, Span, prefetch, span, spans
+from fasttucker.kernels.cpu.runtime.plan import Plan
+from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, Seat, next_task
 from fasttucker.kernels.cpu.scores.entries import (
     CACHED_SIZE,
     ENTRIES,
     TRAIN,
+    Entries,
     call_score,
     row_of,
 )
 from fasttucker.kernels.cpu.scores.grouping import first_at_least
 from fasttucker.kernels.cpu.train import adam
+from fasttucker.kernels.cpu.train.exchange import Slots, call_exchanged_score, call_exchanged_update
 from fasttucker.kernels.cpu.train.row_updates import call_row_update
-from fasttucker.kernels.cpu.train.shuffle import fill_window, open_window
+from fasttucker.kernels.cpu.train.shuffle import Fill, fill_window, open_window
 
-LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(7)
+LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE = range(4)
+LATER_LAYERS_BACK, FIRST_LAYER_BACK, MERGE, UPDATE = range(4, 8)
 _AHEAD = 1024  # Entries.
 
 
+class Scoring(NamedTuple):
+    """The score function, what it reads and adds to, and how a batch is cut for it."""
+
+    function: int
+    sizes: Address
+    params: Address
+    grads: Address
+    chunk: int
+    is_grouped: bool
+    owner: int
+    cuts: Address
+    fetched: int  # A bit for each table that other cores update, and a shard reads most of.
+    loss: int
+    loss_scale: float
+    sigmoid: int
+    smoothness: Address
+
+
+class Updating(NamedTuple):
+    """Directories for `adam.Tables`, Adam's settings, and the function of `row_updates`, or 0.
+
+    Tasks from `first_dense` on share out the tables whose bit is set in `dense`. In sparse
+    Adam, those from `first_mode` on take a mode each.
+    """
+
+    params: Address
+    grads: Address
+    means: Address
+    squares: Address
+    common: int
+    dense: int
+    first_dense: int
+    first_mode: int
+    lr: float
+    l2: float
+    nonnegative: bool
+    sparse: bool
+    by_rows: int
+    notes: Address
+    widths: Address
+    history: Address
+
+
+class Setup(NamedTuple):
+    """What stays the same throughout a fit. `phases` has each phase's number of tasks.
+
+    The last three are the addresses of functions, or 0 for one that this fit does not need.
+    """
+
+    phases: tuple[int, ...]
+    batch_size: int
+    pitch: int
+    scoring: Scoring
+    updating: Updating
+    slots: Slots
+    exchanged_score: int
+    exchanged_update: int
+    encoder: int
+
+
+class Steps(NamedTuple):
+    """So many `entries` of a window, from one of its batches on, and the next window to fill."""
+
+    setup: Setup
+    graphs: Address
+    window: tuple[Address, Address]
+    first_batch: int
+    entries: int
+    earlier_steps: int
+    losses: np.ndarray
+    fill: Fill
+
+
 def _encoder_arguments(real: Any) -> tuple[Any, ...]:
-    """(state, tables, (entries, count, memory), phase, task, step), with the `tables` of `adam`."""
-    tables = adam.tables_type(real)
+    """(state, tables, (entries, count, memory), phase, task, step)."""
     batch = types.Tuple([ENTRIES, types.int64, Span(types.uint8)])
-    return Span(types.int64), tables, batch, types.int64, types.int64, types.int64
+    return Span(types.int64), adam.tables_type(real), batch, types.int64, types.int64, types.int64
 
 
 ENCODER = Interface(_encoder_arguments)
@@ -41,13 +118,31 @@ _call_encoder = ENCODER.call
 
 
 @helper
-def _records(plan: Any, indices: Any, first: int) -> Any:
-    return indices[first * plan.order :], plan.order
+def _open(plan: Plan, directory: Address) -> Span:
+    return spans(span(directory, types.int64), plan.real)
+
+
+@helper
+def _batch(plan: Plan, steps: Steps, step: int) -> tuple[Entries, int]:
+    """A step's entries, and how many. The one after the last has none."""
+    start = (steps.first_batch + step) * steps.setup.pitch
+    count = max(0, min(steps.setup.batch_size, steps.entries - step * steps.setup.batch_size))
+    return (span(steps.window[0], types.int32)[start * plan.order :], plan.order), count
+
+
+@helper
+def _shard_bounds(setup: Setup, entries: Entries, count: int, shard: int) -> tuple[int, int]:
+    owner = setup.scoring.owner
+    if owner < 0:
+        return shard * count // setup.phases[SCORE], (shard + 1) * count // setup.phases[SCORE]
+    cuts = span(setup.scoring.cuts, types.int64)
+    begin = first_at_least(entries, count, owner, cuts[shard])
+    return begin, first_at_least(entries, count, owner, cuts[shard + 1])
 
 
 @helper
 def _prefetch_rows(
-    plan: Any, params: Any, grads: Any, ranks: Any, entries: Any, count: int
+    plan: Plan, params: Span, grads: Span, ranks: Span, entries: Entries, count: int
 ) -> None:
     """Scoring is too busy to run far ahead, so it would wait for each row of a large table."""
     for mode in range(plan.order):
@@ -61,100 +156,173 @@ def _prefetch_rows(
 
 
 @helper
-def _fetch_table(plan: Any, values: Any, grad: Any) -> None:
-    """Other cores have just updated it, and lines cross far faster in order than when needed."""
-    for at in range(0, grad.size, plan.lanes):
-        prefetch(values, at)
-        grad[at] = 0
+def _score_shard(
+    plan: Plan, steps: Steps, tables: adam.Tables, step: int, shard: int, memory: Span
+) -> float:
+    """Add a shard's gradients to its own buffers, and return its summed loss."""
+    setup = steps.setup
+    scoring = setup.scoring
+    sizes = span(scoring.sizes, types.int64)
+    cuts = span(scoring.cuts, types.int64)
+    params = _open(plan, scoring.params)
+    grads = _open(plan, scoring.grads)[shard * params.size :]
+    entries, count = _batch(plan, steps, step)
+    records = entries[0]
+    _, values, weights = open_window(plan, steps.window)
+    targets = values[(steps.first_batch + step) * setup.pitch :]
+    objective = scoring.loss, scoring.loss_scale, 1 / count, weights.size, scoring.sigmoid
 
+    begin, end = _shard_bounds(setup, entries, count, shard)
 
-@subroutine
-def _take_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    fixed, encoding, window, (first_batch, total, first_step), losses, _ = job
-    scoring, directories, phases, options, (lr, l2, loss_scale, sigmoid), arrays = fixed
-    batch_size, pitch, chunk, owner, loss_kind, nonnegative, sparse, encoder, by_rows = options
-    score, grouped, sizes = scoring[0], scoring[1], span(scoring[2], types.int64)
-    params, grads = spans(directories[0], plan.real), spans(directories[1], plan.real)
-    means, squares = spans(directories[2], plan.real), spans(directories[3], plan.real)
-    scored, score_grads = spans(directories[4], plan.real), spans(directories[5], plan.real)
-    notes = span(directories[6], types.int64)
-    noted = spans(notes, types.uint8)  # A table with notes is left to `row_updates`.
-    smoothness, history = span(arrays[0], plan.real), span(arrays[1], plan.real)
-    cuts, widths = span(arrays[2], types.int64), span(arrays[3], types.int64)
-    indices, values, weights = open_window(plan, window)
-    tables, weights_at = (params, grads, means, squares, owner), weights.size
-    ticket, steps = FIRST, -(-total // batch_size)
-    while True:
-        ticket = next_task(seat, phases, steps, ticket)
-        step, phase, task, _ = ticket
-        if step < 0:
-            return
-        start, left = (first_batch + step) * pitch, total - step * batch_size
-        entries, count = _records(plan, indices, start), min(batch_size, left)
-        following = _records(plan, indices, start + pitch), min(batch_size, left - count), memory
-        if phase == UPDATE:
-            is_mode, parts = sparse != 0 and task < plan.order, 1 if sparse else phases[UPDATE]
-            rule = adam.step_rule(lr, l2, nonnegative != 0, first_step + step + 1, is_mode)
-            if is_mode or (by_rows and not sparse):
-                own, batch = (
-                    (notes, widths, history),
-                    (entries, count, memory) if sparse else following,
-                )
-                call_row_update(plan, by_rows, (tables, own, batch, (step, task, parts), rule))
-            for table in range(0 if is_mode else params.size):
-                if not noted[table].size:
-                    adam.update_part(plan, tables, table, task % parts, parts, rule)
-        elif phase == SCORE:
-            own_grads = score_grads[task * scored.size :]
-            objective, loss = (loss_kind, loss_scale, 1 / count, weights_at, sigmoid), 0.0
-            if owner < 0:
-                begin = start + task * count // phases[SCORE]
-                end = start + (task + 1) * count // phases[SCORE]
-            else:
-                begin = start + first_at_least(entries, count, owner, cuts[task])
-                end = start + first_at_least(entries, count, owner, cuts[task + 1])
-            for at in range(begin + pitch, min(end, begin + _AHEAD) + pitch, 16):
-                prefetch(values, at)  # The next batch, which another core may have written.
-                for line in range(plan.order):
-                    prefetch(indices, at * plan.order + 16 * line)
-            for table in range(scored.size if phases[SCORE] > 1 and not (sparse or encoder) else 0):
-                if table != owner and scored[table].size <= CACHED_SIZE and not noted[table].size:
-                    _fetch_table(plan, scored[table], own_grads[table])
-            while begin < end:
-                entries, size = _records(plan, indices, begin), min(chunk, end - begin)
-                if grouped:
-                    _prefetch_rows(plan, scored, own_grads, sizes, entries, size)
-                y = values[begin:]
-                arguments = sizes, TRAIN, scored, own_grads, entries, size, y, objective, memory
-                loss += call_score(plan, score, arguments)
-                begin += size
-            losses[task * steps + step] = loss
-            for mode in range(plan.order):
-                if smoothness[mode] and (mode == owner or task == 0):
-                    top, bottom = (cuts[task], cuts[task + 1]) if mode == owner else (0, 2**31)
-                    adam.add_smoothness(
-                        params[mode], grads[mode], sizes[mode], smoothness[mode], top, bottom
-                    )
-        else:
-            if phase == FIRST_LAYER_BACK and task >= phases[phase] - plan.order:  # Fills idle time.
-                entries, count, _ = following
-                step, phase, task = step + 1, LIST_ROWS, task % plan.order
-            elif phase == LIST_ROWS and step:
-                continue
-            state, batch = span(encoding, types.int64), (entries, count, memory)
-            _call_encoder(plan, encoder, (state, tables, batch, phase, task, step))
+    # Lines from other cores cross far faster in order than when they are needed: the start of the
+    # next batch, and the tables that have just been updated.
+    for at in range(begin + setup.pitch, min(end, begin + _AHEAD) + setup.pitch, 16):
+        prefetch(targets, at)
+        for line in range(plan.order):
+            prefetch(records, at * plan.order + 16 * line)
+    for table in range(params.size):
+        for at in range(0, grads[table].size if scoring.fetched >> table & 1 else 0, plan.lanes):
+            prefetch(params[table], at)
+            grads[table][at] = 0
+
+    # Score them, a chunk at a time.
+    loss = 0.0
+    if setup.exchanged_score:
+        function = scoring.function, sizes, scoring.chunk, params, grads, objective
+        arguments = (setup.slots, *function, records, targets, (shard, begin, end), memory)
+        loss = call_exchanged_score(plan, setup.exchanged_score, arguments)
+        begin = end
+    while begin < end:
+        chunk = records[begin * plan.order :], plan.order
+        size = min(scoring.chunk, end - begin)
+        if scoring.is_grouped:
+            _prefetch_rows(plan, params, grads, sizes, chunk, size)
+        job = sizes, TRAIN, params, grads, chunk, size, targets[begin:], objective, memory
+        loss += call_score(plan, scoring.function, job)
+        begin += size
+
+    # Each shard adds the penalty for its own rows, and the first for those of other modes.
+    smoothness = span(scoring.smoothness, plan.real)
+    for mode in range(plan.order):
+        if smoothness[mode] and (mode == scoring.owner or shard == 0):
+            top = cuts[shard] if mode == scoring.owner else 0
+            bottom = cuts[shard + 1] if mode == scoring.owner else 2**31
+            factor = tables.params[mode]
+            adam.add_smoothness(
+                factor, tables.grads[mode], sizes[mode], smoothness[mode], top, bottom
+            )
+    return loss
 
 
 @helper
-def train_steps(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    """Train on consecutive batches, writing each share's summed loss, and fill the next window.
+def _merge(plan: Plan, setup: Setup, tables: adam.Tables, task: int) -> None:
+    """Move a piece of the even shards' gradients to shard 0's, or of the odd ones' to shard 1's.
 
-    The first thread starts on the steps and the others on the window, and each then helps out.
+    Two threads take the shards in turn, so none of this then crosses between their cores.
+    """
+    grads = _open(plan, setup.scoring.grads)
+    count = tables.params.size
+    for table in range(task % 2 * count, (task % 2 + 1) * count):
+        size = 0 if tables.common >> table % count & 1 else grads[table].size
+        piece = -(-size // (8 * setup.phases[MERGE])) * 16
+        begin = min(size, task // 2 * piece)
+        summed = grads[table][begin:]
+        for other in range(table + 2 * count, grads.size, 2 * count):
+            part = grads[other][begin:]
+            for at in range(min(piece, size - begin)):
+                summed[at] += part[at]
+                part[at] = 0
+
+
+@helper
+def _update(
+    plan: Plan, steps: Steps, tables: adam.Tables, step: int, task: int, memory: Span
+) -> None:
+    """One task's part of Adam's step."""
+    setup = steps.setup
+    updating = setup.updating
+    tasks = setup.phases[UPDATE]
+    number = steps.earlier_steps + step + 1
+    rule = adam.step_rule(updating.lr, updating.l2, updating.nonnegative, number, False)
+    for table in range(tables.params.size if task >= updating.first_dense else 0):
+        if updating.dense >> table & 1:
+            parts = tasks - updating.first_dense
+            adam.update_part(plan, tables, table, task - updating.first_dense, parts, rule)
+
+    if updating.sparse:
+        rule = adam.step_rule(updating.lr, updating.l2, updating.nonnegative, number, True)
+    if setup.exchanged_update:
+        call_exchanged_update(
+            plan, setup.exchanged_update, (setup.slots, tables, task, rule, memory)
+        )
+    if not updating.by_rows:
+        return
+    notes = span(updating.notes, types.int64)
+    own = notes, span(updating.widths, types.int64), span(updating.history, plan.real)
+    if not updating.sparse:  # Rows that wait catch up for the next batch.
+        entries, count = _batch(plan, steps, step + 1)
+        arguments = tables, own, (entries, count, memory), (step, task, tasks), rule
+        call_row_update(plan, updating.by_rows, arguments)
+        return
+    # Sparse Adam moves the owner's rows shard by shard, and any other mode's in one task.
+    entries, count = _batch(plan, steps, step)
+    for mode in range(plan.order):
+        begin = 0
+        end = count if task == updating.first_mode + mode else 0
+        if mode == setup.scoring.owner:
+            begin, end = _shard_bounds(setup, entries, count, min(task, setup.phases[SCORE] - 1))
+        if begin < end and (mode != setup.scoring.owner or task < setup.phases[SCORE]):
+            batch = (entries[0][begin * plan.order :], plan.order), end - begin, memory
+            call_row_update(plan, updating.by_rows, (tables, own, batch, (step, mode, 1), rule))
+
+
+@subroutine
+def _take_steps(plan: Plan, steps: Steps, seat: Seat, memory: Span) -> None:
+    setup = steps.setup
+    updating = setup.updating
+    params = _open(plan, updating.params)
+    grads = _open(plan, updating.grads)
+    means = _open(plan, updating.means)
+    tables = adam.Tables(params, grads, means, _open(plan, updating.squares), updating.common)
+    rounds = -(-steps.entries // setup.batch_size)
+    ticket = FIRST
+    while True:
+        ticket = next_task(seat, setup.phases, rounds, ticket)
+        step, phase, task, _ = ticket
+        if step < 0:
+            return
+        if phase == UPDATE:
+            _update(plan, steps, tables, step, task, memory)
+        elif phase == MERGE:
+            _merge(plan, setup, tables, task)
+        elif phase == SCORE:
+            steps.losses[task * rounds + step] = _score_shard(
+                plan, steps, tables, step, task, memory
+            )
+        elif phase != LIST_ROWS or step == 0:
+            # After the first step, the encoder lists the next one's rows in otherwise idle time.
+            if phase == FIRST_LAYER_BACK and task >= setup.phases[phase] - plan.order:
+                step += 1
+                phase = LIST_ROWS
+                task %= plan.order
+            entries, count = _batch(plan, steps, step)
+            state = span(steps.graphs, types.int64)
+            arguments = state, tables, (entries, count, memory), phase, task, step
+            _call_encoder(plan, setup.encoder, arguments)
+
+
+@helper
+def train_steps(plan: Plan, steps: Steps, seat: Seat, memory: Span) -> None:
+    """Train on consecutive batches, writing each shard's summed loss, and fill the next window.
+
+    The first thread starts on the steps and the others on the window, and each then helps out. If
+    all can share the dealing, they take the steps together first.
     """
     counters, member, members = seat
-    stepping = min(members, max(job[0][2]))
-    for turn in range(int(member == 0), 3):  # A loop, so that each part is compiled once.
+    stepping = min(members, max(steps.setup.phases))
+    fills_first = member > 0 and steps.fill.source.dealing.tasks == 1
+    for turn in range(0 if fills_first else 1, 3):  # A loop, so that each part is compiled once.
         if turn != 1:
-            fill_window(plan.windows, job[5], (counters[COUNTERS:], member, members), memory)
+            fill_window(plan.windows, steps.fill, (counters[COUNTERS:], member, members), memory)
         elif member < stepping:
-            _take_steps(plan, job, (counters, member, stepping), memory)
+            _take_steps(plan, steps, (counters, member, stepping), memory)

@@ -74,3 +74,14 @@ def test_a_preloaded_openmp_gets_no_second_team(tmp_path):
         print(members(), threads_alive() - alive)
     """
     assert output_of(start(code, LD_PRELOAD=str(other))) == "3 0"
+
+
+def test_short_jobs_run_alone_while_the_machine_is_busy():
+    contention = team._Contention()
+    contention.last_seconds = {"short": 1e-4, "long": 0.1}
+    contention.note_team(elapsed=0.1, received=0.095, now=1.0)
+    assert not contention.forbids_team("short", 1.0)
+    contention.note_team(elapsed=0.1, received=0.05, now=2.0)
+    found = [contention.forbids_team(plan, 2.1) for plan in ("short", "long", "new")]
+    assert found == [True, False, False]
+    assert not contention.forbids_team("short", 3.0)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from fasttucker.kernels.cpu.scores.grouping import SortKey
 from fasttucker.kernels.cpu.train.shuffle import Shuffler
 from fasttucker.kernels.spec import StepSettings
 
@@ -42,13 +43,17 @@ def test_every_entry_is_as_likely_to_come_first():
     assert np.sum((counts - 100) ** 2 / 100) < 70  # χ² with 36 degrees of freedom, at p = 0.001.
 
 
-@pytest.mark.parametrize("count", [5000, 300_000])
-def test_sorting_keeps_each_batch_and_its_weights(count):
+@pytest.mark.parametrize("count", [20_000, 300_000])
+@pytest.mark.parametrize("tasks", [1, 16])
+def test_sorting_keeps_each_batch_and_its_weights(count, tasks):
     indices = np.random.default_rng(0).integers(0, 50, (count, 3), np.int32)
     values = np.arange(count, dtype=np.float32)[:, None] + np.float32([0, 0.5])
     settings = StepSettings(1000, 1.0, 0.0, "mse", 1.0, (), False, True, 0)
     plain = Shuffler(indices, values, torch.float32, settings)
-    by_last = Shuffler(indices, values, torch.float32, settings, (2, 0, 1), (50, 0, 1, 0))
+    by_last = Shuffler(
+        indices, values, torch.float32, settings, (2, 0, 1), SortKey(50, 0, 1, 0), tasks=tasks
+    )
+    assert (by_last.dealing.tasks > 1) == (tasks > 1)
     for window in range(2):
         records, carried = (x.numpy() for x in by_last.fill(window))
         positions = carried[:, 0].astype(int)

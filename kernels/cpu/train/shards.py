@@ -1,0 +1,175 @@
+"""How a training step is cut into shards, from sizes alone, so that no result depends on threads.
+
+A shard is the entries in one range of rows of the owner mode or, with no owner, an equal part of
+the batch. The shards share the owner's gradient. Any other table's is either copied for each shard,
+or exchanged: see `exchange`.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fasttucker.kernels.cpu.scores.grouping import SortKey
+from fasttucker.kernels.cpu.scores.layout import MOST_PRIVATE_SIZE, MOST_SHARDS, Layout, distinct
+
+NO_OWNER = -1
+_RANGES = 64  # Without groups, finer ranges let a score read the owner's table in order.
+TOLERANCE = 1.05  # What two threads may lose so that many gain: less than a run's noise.
+_LEAST_GAIN = 1.1  # For a second shard, since the cores may be far apart.
+_CACHED_SIZE = 2**18  # Elements.
+_LINE = 16  # Elements in a cache line.
+# Processor cycles.
+_LINE_COST = 10  # For one of a stream of lines from another core.
+_UPDATE_COST = 0.5  # For each element.
+_COPY_COST = 0.7  # For each element of a copy of a gradient.
+_BARRIERS_COST = 2200  # For a thread to pass through a step's phases.
+_TASK_COST = 2500  # For each shard past the second, with its merge.
+_SORT_COST = 2  # For each entry, as the sort often serves many epochs.
+_MISS_COST = 40  # For each line of a row of a table that outgrows the cache.
+_DEAL_COST = 4  # For each entry, which a thread without a shard would have taken care of.
+_EXCHANGE_COST = 6  # For each row and each line of it, less the cache misses that it hides.
+_LEAST_EXCHANGED = 2048  # Entries in a shard. With fewer, the prefetching never gets going.
+
+
+@dataclass(frozen=True)
+class Step:
+    """The sizes of a step, in the caller's order of modes.
+
+    A mode's `widths` are summed over its tables, and `shared` counts all other parameters.
+    """
+
+    count: int
+    shape: tuple[int, ...]
+    widths: tuple[int, ...]
+    shared: int
+    sparse: bool
+    waiting: tuple[bool, ...]  # Whether a mode's rows wait to catch up with dense Adam.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Modes are in the layout's order.
+
+    `cycles` is a step's work on one thread. `copied` counts the cache lines of the tables whose
+    gradients are copied, and `slots` those that are exchanged. Gradients cross there and back.
+    """
+
+    layout: Layout
+    shards: int = 1
+    owner: int = NO_OWNER
+    exchanged: tuple[int, ...] = ()
+    cycles: float = 0
+    copied: float = 0
+    slots: float = 0
+
+    def lines_for_each(self, threads: int) -> float:
+        """Those that one thread takes from other cores in a step."""
+        threads = min(threads, self.shards)
+        copies = self.shards if threads > 2 else 2  # Two threads first merge their own.
+        gradients = 2 * (copies * self.copied + self.slots) / threads
+        return (self.copied + gradients) * (threads - 1) / threads
+
+    def time_on(self, threads: int) -> float:
+        if self.shards == 1:
+            return self.cycles / _LEAST_GAIN
+        traffic = self.lines_for_each(threads) * _LINE_COST
+        return self.cycles / min(threads, self.shards) + traffic + _BARRIERS_COST
+
+    def ranges(self, step: Step) -> tuple[np.ndarray, SortKey]:
+        """The owner's rows at which the shards start and end, and how to sort a batch."""
+        rows = [step.shape[mode] for mode in self.layout.modes]
+        groups = min(rows[0], step.count) if self.layout.grouped else 1
+        if self.owner == NO_OWNER:
+            return np.zeros(0, np.int64), SortKey(groups, 0, 1, 0)
+        is_coarse = self.layout.grouped or self.owner < self.layout.whole_modes
+        ranges = self.shards if is_coarse else _RANGES
+        if self.owner == 0:  # A range then has only its own groups.
+            groups = -(-groups // ranges)
+        key = SortKey(groups, self.owner, ranges, (ranges << 32) // rows[self.owner])
+        return _cuts(rows[self.owner], self.shards, ranges), key
+
+
+def _cuts(rows: int, shards: int, ranges: int) -> np.ndarray:
+    """Where every so many of a `SortKey`'s ranges start, and the last ends."""
+    scale = (ranges << 32) // rows
+    firsts = [-(-(first << 32) // scale) for first in range(0, ranges, ranges // shards)]
+    return np.minimum([*firsts, rows], rows)
+
+
+@functools.lru_cache(maxsize=256)
+def schedule_for(layouts: tuple[Layout, ...], step: Step) -> Schedule:
+    """Of those that are about the fastest on two threads, the fastest on many."""
+    choices = [choice for layout in layouts for choice in _schedules(layout, step)]
+    limit = TOLERANCE * min(choice.time_on(2) for choice in choices)
+    near_best = (choice for choice in choices if choice.time_on(2) <= limit)
+    return min(near_best, key=lambda choice: choice.time_on(MOST_SHARDS))
+
+
+def _schedules(layout: Layout, step: Step) -> Iterator[Schedule]:
+    yield _priced(layout, step, 1, NO_OWNER)
+    shards = 2
+    while shards <= MOST_SHARDS:
+        yield _priced(layout, step, shards, NO_OWNER)
+        for owner, mode in enumerate(layout.modes):
+            if shards <= step.shape[mode]:
+                # A table's score then makes only the part for the shard's own rows.
+                rows = int(np.diff(_cuts(step.shape[mode], shards, shards)).max())
+                own = layout.for_rows(rows) if owner == 0 and layout.for_rows else None
+                yield _priced(own or layout, step, shards, owner)
+        shards *= 2
+
+
+def _priced(layout: Layout, step: Step, shards: int, owner: int) -> Schedule:
+    """With each mode's gradient copied or exchanged, whichever is cheaper."""
+    count = step.count
+    groups = distinct(step.shape[layout.modes[0]], count)
+    cycles = count * layout.entry_cost
+    longest = count / shards
+    if owner != NO_OWNER and longest <= layout.chunk < count:  # Such shards are uneven.
+        longest += math.sqrt(longest)
+    cycles += shards * math.ceil(longest / layout.chunk) * layout.chunk_cost
+    cycles += max(0, shards - 2) * _TASK_COST
+    if shards > 1:
+        cycles += count * (_DEAL_COST + _SORT_COST * (owner != NO_OWNER and not layout.grouped))
+    if owner > 0:  # Each shard makes the slices of its own groups.
+        repeats = shards * distinct(step.shape[layout.modes[0]], count / shards) - groups
+        cycles += repeats * layout.group_cost
+
+    exchanged = []
+    slots = 0.0
+    copied = stored = moved = float(step.shared)
+    for place, mode in enumerate(layout.modes):
+        width = step.widths[mode]
+        size = step.shape[mode] * width
+        touched = min(size, 4 * count * width) if step.sparse else size
+        moved += touched
+        if size > _CACHED_SIZE:
+            cycles += count * math.ceil(width / _LINE) * _MISS_COST
+        if shards > 2:  # So many copies are merged whole.
+            touched = size
+        if place == owner:
+            continue
+        rows = groups if place == 0 and layout.grouped else count
+        lines = rows * math.ceil(width / _LINE)
+        exchange_cost = (rows + lines) * _EXCHANGE_COST + count * _SORT_COST
+        copy_cost = touched * (shards * _COPY_COST + 3 * _LINE_COST / _LINE)
+        may_exchange = (
+            shards > 2
+            and count >= shards * _LEAST_EXCHANGED
+            and not step.waiting[mode]
+            and place >= layout.whole_modes
+        )
+        if may_exchange and exchange_cost + lines * _LINE_COST < copy_cost:
+            exchanged.append(place)
+            slots += lines
+            cycles += exchange_cost
+        else:
+            copied += touched
+            stored += size
+    cycles += moved * _UPDATE_COST + max(0, shards - 2) * copied * _COPY_COST
+    if shards > 2 and shards * stored > MOST_PRIVATE_SIZE:
+        cycles = math.inf
+    return Schedule(layout, shards, owner, tuple(exchanged), cycles, copied / _LINE, slots)

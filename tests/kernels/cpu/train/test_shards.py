@@ -1,0 +1,92 @@
+"""Every way to cut a step follows torch's Adam, with the same bits on any number of threads."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+import fasttucker as ft
+from fasttucker.kernels.cpu import training
+from fasttucker.kernels.cpu.scores.layout import MOST_PRIVATE_SIZE, cp_layout
+from fasttucker.kernels.cpu.train import exchange, shards, shuffle
+from tests.cases import unit_data
+from tests.training.test_steps import check
+
+SHAPE = (37, 300, 5000)
+BIASED = {"biases": True, "nonnegative": True}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def force(score, count, owner, exchanged):
+        def schedule_for(layouts, step):
+            (found,) = (
+                choice
+                for layout in layouts
+                for choice in shards._schedules(layout, step)
+                if (choice.layout.plan.work.__name__, choice.shards, choice.owner)
+                == (f"{score}_score", count, owner)
+            )
+            return dataclasses.replace(found, exchanged=exchanged)
+
+        monkeypatch.setattr(training, "schedule_for", schedule_for)
+
+    monkeypatch.setattr(exchange, "LONGEST_CHUNK", 50)
+    monkeypatch.setattr(shuffle, "_LEAST_DEALT", 100)
+    return force
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("name", "build", "schedule"),
+    [
+        ("KaBiN", {}, ("tucker", 16, -1, (0, 1, 2))),
+        ("KaBiN", {}, ("tucker", 4, 0, (2,))),
+        ("KaBiN", {}, ("tucker", 8, 2, ())),
+        ("KaBiN", {}, ("table", 16, 0, (2,))),
+        ("KaBiN", {}, ("table", 2, 0, ())),
+        ("CP", BIASED, ("cp", 8, 1, (0, 2))),
+        ("CP", BIASED, ("cp", 4, -1, ())),
+        ("NeuMF", {}, ("embedding", 4, 2, (1,))),
+    ],
+)
+def test_any_schedule_follows_adam(force, threads, name, build, schedule, sparse):
+    force(*schedule)
+    data = unit_data(SHAPE, 4500)
+    options = {"batch_size": 2000, "l2": 1e-4, "weights": np.arange(len(data)) % 3}
+    options |= {"sparse": True} if sparse else {"smoothness": {0: 0.01, 2: 0.01}}
+    models = []
+    for count in (1, 3):
+        threads(count)
+        models.append(check(name, data=data, build=build, **options))
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_an_exchanged_table_can_be_frozen(force):
+    force("cp", 4, -1, (1, 2))
+    check("CP", data=unit_data(SHAPE, 300), prepare=lambda m: m.factors[2].requires_grad_(False))
+
+
+def test_a_table_for_some_rows_of_two_modes(force):
+    force("table", 4, 0, ())
+    check("KaBiN", data=unit_data((9, 50), 300))
+
+
+def test_many_tasks_deal_the_batches_that_one_would(force):
+    models = [library.CP(SHAPE, 3, seed=0).double() for library in (ft, ft.reference)]
+    force("cp", 16, 2, ())
+    for model in models:
+        ft.fit(model, unit_data(SHAPE, 5000), epochs=3, batch_size=2000, lr=0.05, seed=4)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("count", [1024, 65536, 2**20])
+def test_many_shards_never_copy_large_tables(count, sparse):
+    shape = (10**7, 10**6, 2000)
+    step = shards.Step(count, shape, (32,) * 3, 0, sparse, (False,) * 3)
+    schedule = shards.schedule_for((cp_layout(3, 32, torch.float32),), step)
+    copied = set(range(3)) - {schedule.owner, *schedule.exchanged}
+    size = sum(32 * shape[mode] for mode in copied)
+    assert schedule.shards <= 2 or schedule.shards * size <= MOST_PRIVATE_SIZE
