@@ -1,20 +1,38 @@
 """Options, and the closing table."""
 
+import os
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 SUITES = {"wide": "the wide benchmark", "scale": "the full-size cases"}
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2,+popcnt,+lzcnt",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "FAISS_OPT_LEVEL": "AVX2",
+}
 
 
 def pytest_addoption(parser):
     for suite, description in SUITES.items():
         parser.addoption(f"--{suite}", action="store_true", help=f"run {description} instead")
+    parser.addoption("--avx2", action="store_true", help="hold both sides to AVX2")
     parser.addoption("--table", type=Path, help="also write the closing table to this file")
 
 
 def pytest_configure(config):
     config.option.benchmark_quiet = True
+    if config.getoption("avx2"):  # Each library reads these once, and none is imported yet.
+        assert not {"numba", "numpy", "torch"} & set(sys.modules)
+        # Torch would otherwise reuse its AVX-512 code, and crash.
+        cache = Path(tempfile.gettempdir(), "torchinductor_avx2")
+        os.environ.update(AVX2, TORCHINDUCTOR_CACHE_DIR=str(cache))
 
 
 def pytest_collection_modifyitems(config, items):
