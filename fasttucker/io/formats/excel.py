@@ -61,6 +61,9 @@ def read_sheet(path: Path, name: str | None) -> tuple[pd.DataFrame, Sheet]:
     rows = [["" if x is None else str(x) for x in row] for row in cells[: header.HEAD_ROWS]]
     top = header.find_header(rows, cells.shape[1])
     header.check_header(rows, top, cells.shape[1])
+    for row in np.flatnonzero(formulas[top : len(cells), 0] & pd.isna(cells[top:, 0]))[:1]:
+        problem = "starts with a formula whose result was not saved"
+        raise ValueError(f"row {top + row + 1} {problem}; open and save the file in a spreadsheet")
     frame = pd.DataFrame(cells[top + 1 :], range(top + 2, len(cells) + 1)).convert_dtypes()
     frame.columns = pd.Index(["" if x is None else x for x in cells[top]], dtype=object)
     others = [own for own in sheets if own != name and sheets[own][0].size]

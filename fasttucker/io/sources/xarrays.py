@@ -163,7 +163,8 @@ def _variables(dataset: Any, layout: ReadOptions) -> list[Any]:
     names = as_list(layout.value)
     names = names[0].split(",") if len(names) == 1 and isinstance(names[0], str) else names
     if not numeric or not set(names) <= set(numeric):
-        raise ValueError(f"`value` must name variables of numbers; it has {listing(numeric)}")
+        found = listing(numeric) or "none outside its groups"
+        raise ValueError(f"`value` must name variables of numbers; it has {found}")
     if not names:
         # Bounds and flags are no readings, and what an earlier run added is no new variable.
         spare = {x.attrs.get("bounds") for x in dataset.coords.values()}

@@ -135,3 +135,10 @@ def test_text_becomes_numbers_and_control_characters_escapes(tmp_path):
         [GUESS, "=c"],
         ["<2", None],
     ]
+
+
+def test_a_date_s_formula_without_a_result_is_named(tmp_path):
+    book = workbook()
+    book.active["A3"] = "=A2+1"
+    with pytest.raises(ValueError, match="row 3 starts with a formula whose result was not saved"):
+        filled_book(tmp_path, book)

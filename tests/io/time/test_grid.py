@@ -6,9 +6,11 @@ import pytest
 import xarray as xr
 
 import fasttucker as ft
+from fasttucker.io.future import blank_future
 from fasttucker.io.labels.alignment import align
-from fasttucker.io.options import ReadOptions
-from fasttucker.io.read import open_like
+from fasttucker.io.options import Extent, ReadOptions
+from fasttucker.io.read import open_like, open_source
+from fasttucker.io.source import Fill
 from tests.io.forms import filled, hourly, rewritten
 
 HOURS = pd.date_range("2024-03-01", periods=240, freq="h", name="time")
@@ -66,8 +68,11 @@ def test_the_last_working_day_may_be_a_holiday():
 def test_model_calendars(calendar, freq):
     times = xr.date_range("0850-01-01", periods=64, freq=freq, calendar=calendar, use_cftime=True)
     array = xr.DataArray(np.arange(59.0), {"time": times[:60].delete(9)})
-    assert ft.read(array).shape == (60, 1)
-    ahead = ft.Completer("interpolate", effort="fast").fit(array).forecast(4)
+    source = open_source(array, ReadOptions())
+    data = source.data
+    assert data.shape == (60, 1)
+    future = blank_future(source.schema(), data.axes, 4)
+    ahead = future.filled(Fill(future.gaps(Extent()), np.zeros(4), None, False))
     assert list(ahead.time.values) == list(times[60:])
 
 
