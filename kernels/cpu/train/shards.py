@@ -22,7 +22,7 @@ _LEAST_GAIN = 1.1  # For a second shard, since the cores may be far apart.
 _CACHED_SIZE = 2**18  # Elements.
 _LINE = 16  # Elements in a cache line.
 # Processor cycles.
-_LINE_COST = 10  # For one of a stream of lines from another core.
+_LINE_COST = 13.5  # For one of a stream of lines from another core.
 _UPDATE_COST = 0.5  # For each element.
 _COPY_COST = 0.7  # For each element of a copy of a gradient.
 _BARRIERS_COST = 2200  # For a thread to pass through a step's phases.

@@ -10,6 +10,7 @@ from fasttucker.kernels.cpu.runtime.compiler import cgutils
 from fasttucker.kernels.cpu.runtime.memory import element_pointer
 from fasttucker.kernels.cpu.runtime.simd.tile import (
     FUSE,
+    HAS_MASKED_STORES,
     HAS_MASKS,
     INT32,
     VECTOR_BYTES,
@@ -234,11 +235,10 @@ class PartialRows:
         return merged
 
     def store_row(self, row: Any, registers: list[Any]) -> None:
-        """AVX2's masked store takes a dozen cycles on Zen 2 and 3, so only AVX-512's is used."""
         builder = self._builder
         for (at, mask), register in zip(self._masks.items(), registers, strict=True):
             pointer = builder.gep(row, [INT32(at)])
-            if HAS_MASKS:
+            if HAS_MASKED_STORES:
                 _masked_store(builder, pointer, register, mask)
             else:
                 _store_lanes(

@@ -12,6 +12,8 @@ from fasttucker.kernels.cpu.runtime.compiler import cgutils, target_features
 _FEATURES = target_features()
 HAS_MASKS = "+avx512f" in _FEATURES
 VECTOR_BYTES = 64 if HAS_MASKS else 32 if "+avx" in _FEATURES else 16
+# AMD's processors, which alone have SSE4a, took a dozen cycles for one until they had AVX-512.
+HAS_MASKED_STORES = HAS_MASKS or (VECTOR_BYTES == 32 and "+sse4a" not in _FEATURES)
 REGISTERS = 32 if HAS_MASKS or platform.machine().lower() in ("arm64", "aarch64") else 16
 FUSE = ("contract",)
 INT32 = ir.IntType(32)

@@ -1,8 +1,11 @@
+import platform
+
 import numpy as np
 import pytest
 
 from fasttucker.kernels.cpu.runtime import simd
 from fasttucker.kernels.cpu.runtime.jit import kernel
+from tests.processes import output_of, start
 
 
 @kernel
@@ -22,3 +25,30 @@ def test_exp_and_log_are_accurate_and_keep_nan(dtype, limit):
     np.testing.assert_allclose(logarithms, np.log(exponentials), rtol=tolerance, atol=tolerance)
     assert 0 < exponentials[0] < 1e-37
     assert 1e37 < exponentials[1] < np.inf
+
+
+@kernel
+def copy_first(source, target, count):
+    simd.store_first(target, 1, count, simd.load(source, 0, 16))
+
+
+def check_partial_stores():
+    for dtype in (np.float32, np.float64):
+        source = np.arange(1, 17, dtype=dtype)
+        for count in range(-1, 19):
+            target = np.zeros(20, dtype)
+            copy_first(source, target, count)
+            kept = source[: max(count, 0)].tolist()
+            assert target.tolist() == [0, *kept, *[0] * (19 - len(kept))]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86-64")
+def test_partial_stores_with_and_without_masks():
+    check_partial_stores()
+    code = """
+        from tests.kernels.cpu.runtime.test_simd import check_partial_stores
+        from fasttucker.kernels.cpu.runtime.simd.tile import HAS_MASKED_STORES
+        check_partial_stores()
+        print(HAS_MASKED_STORES)
+    """
+    assert output_of(start(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")) == "False"
