@@ -98,7 +98,7 @@ def _run_stage(
     for first in range(0, total, BLOCK):
         count = min(BLOCK, total - first)
         for at in range(BLOCK):
-            picks[at] = first + min(at, count - 1)
+            picks[at] = min(first + min(at, count - 1), factor.size // depth - 1)
         pick_rows(plan, rows, factor, depth, picks, count)
         block = values[first * stride :], stride, count
         if not back:
@@ -125,6 +125,22 @@ def _clear(values: Any) -> None:
         values[at] = 0
 
 
+@subroutine
+def _rows_in_use(plan: Any, sizes: Any, factor: Any, records: Any, count: int) -> tuple[int, int]:
+    """The first row of mode 0 in the table, and how many from there on may get a gradient.
+
+    A table for only some rows is a shard's. Even adding zero to a row past the shard's entries
+    could undo what that row's owner adds.
+    """
+    if sizes[plan.order + ROWS] * sizes[0] == factor.size:
+        return 0, sizes[plan.order + ROWS]
+    lowest = highest = records[0]
+    for entry in range(count):
+        lowest = min(lowest, records[entry * plan.order])
+        highest = max(highest, records[entry * plan.order])
+    return lowest, highest - lowest + 1
+
+
 @linked
 def table_score(
     plan: Any,
@@ -140,10 +156,7 @@ def table_score(
 ) -> float:
     """See `entries.SCORE`."""
     last = plan.order - 1
-    # A table for only some rows of mode 0 starts at the entries' lowest, if it then fits.
-    first_row = params[0].size // sizes[0] - sizes[plan.order + ROWS]
-    for entry in range(count if first_row else 0):
-        first_row = min(first_row, entries[0][entry * plan.order])
+    first_row, used_rows = _rows_in_use(plan, sizes, params[0], entries[0], count)
     skipped = first_row * sizes[0]
     free = memory
     nothing = per_entry[per_entry.size :]
@@ -183,7 +196,7 @@ def table_score(
             plan.slices,
             (core, sizes[mode], fields[SIZE]),
             params[mode][0 if mode else skipped :],
-            (table_grad, fields[STRIDE], rows),
+            (table_grad, fields[STRIDE], rows if mode else used_rows),
             targets,
             True,
             rest,

@@ -84,7 +84,7 @@ class Schedule:
         groups = min(rows[0], step.count) if self.layout.grouped else 1
         if self.owner == NO_OWNER:
             return np.zeros(0, np.int64), SortKey(groups, 0, 1, 0)
-        is_coarse = self.layout.grouped or self.owner < self.layout.whole_modes
+        is_coarse = self.layout.grouped or self.owner == 0 < self.layout.whole_modes
         ranges = self.shards if is_coarse else _RANGES
         if self.owner == 0:  # A range then has only its own groups.
             groups = -(-groups // ranges)
@@ -114,7 +114,8 @@ def _schedules(layout: Layout, step: Step) -> Iterator[Schedule]:
     while shards <= MOST_SHARDS:
         yield _priced(layout, step, shards, NO_OWNER)
         for owner, mode in enumerate(layout.modes):
-            if shards <= step.shape[mode]:
+            # Every shard adds to all rows of a table that is read whole.
+            if shards <= step.shape[mode] and not 0 < owner < layout.whole_modes:
                 # A table's score then makes only the part for the shard's own rows.
                 rows = int(np.diff(_cuts(step.shape[mode], shards, shards)).max())
                 own = layout.for_rows(rows) if owner == 0 and layout.for_rows else None

@@ -252,8 +252,9 @@ class Dense(Design):
 
     def run(self, batch: Batch) -> None:
         job = batch.job
-        is_packed = ("packed", self.starts[-1]) in batch.scratch and not job.is_step
-        packed = batch.buffer("packed", self.starts[-1])
+        name = f"packed for {self.precision}"  # That may change between an op's two passes.
+        is_packed = (name, self.starts[-1]) in batch.scratch and not job.is_step
+        packed = batch.buffer(name, self.starts[-1])
         if not is_packed:
             grid = (max(cut.bands * cut.chunks for cut in self.cuts),)
             launch(_pack_kernel, grid, packed, (packed, job.parameters[-2]), (self,))

@@ -181,6 +181,16 @@ def test_tf32_only_when_torch_allows_it(device, design, allow_tf32):
     assert 1e-5 < error() < 1e-2
 
 
+@designs("dense")
+def test_the_precision_can_change_between_the_passes(device, design, allow_tf32, launches):
+    tensors = [x.to(device).requires_grad_() for x in tensors_for("tucker", SHAPE, SMALL)]
+    allow_tf32()
+    scores = bound("tucker", random_indices(SHAPE, 9))(*tensors)
+    torch.set_float32_matmul_precision("highest")
+    scores.sum().backward()
+    assert launches.count("pack") == 2  # The first left out the core's low parts.
+
+
 def test_half_precision_accumulates_in_float32(device):
     factors = [torch.ones(size, 1, dtype=torch.bfloat16, device=device) for size in (1, 100)]
     indices = torch.zeros(1024, 2, dtype=torch.int32, device=device)

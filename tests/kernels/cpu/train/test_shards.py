@@ -10,6 +10,7 @@ import fasttucker as ft
 from fasttucker.kernels.cpu import training
 from fasttucker.kernels.cpu.scores.layout import MOST_PRIVATE_SIZE, cp_layout
 from fasttucker.kernels.cpu.train import exchange, shards, shuffle
+from fasttucker.kernels.spec import StepSettings
 from tests.cases import unit_data
 from tests.training.test_steps import check
 
@@ -71,6 +72,18 @@ def test_an_exchanged_table_can_be_frozen(force):
 def test_a_table_for_some_rows_of_two_modes(force):
     force("table", 4, 0, ())
     check("KaBiN", data=unit_data((9, 50), 300))
+
+
+@pytest.mark.parametrize("rows", [range(3, 6), range(30, 37)])
+def test_a_shard_writes_to_no_other_shards_rows(force, rows):
+    """A NaN in the core marks every row that is added to, even with a slope of zero."""
+    force("table", 4, 0, ())
+    indices = np.array([(row, 0, 0) for row in rows], np.int32)
+    model = ft.KaBiN(SHAPE, 3, seed=0)
+    model.core.detach()[0, 0, 0] = torch.nan
+    settings = StepSettings(len(rows), 0.1, 0.0, "mse", 1.0, (0.0,) * 3, False, False, 0)
+    training.FusedTrainer(model.fused_score(), indices, np.ones(len(rows)), settings).run_epoch(0)
+    assert model.factors[0].isnan().any(1).nonzero()[:, 0].tolist() == list(rows)
 
 
 def test_many_tasks_deal_the_batches_that_one_would(force):
