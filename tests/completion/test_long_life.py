@@ -166,6 +166,12 @@ def test_a_wrong_last_reading_spoils_no_forecast(column, error):
     assert rms((spoilt - clean)[column]) < 0.2 * min(abs(error), 100)
 
 
+def test_outliers_are_taken_back_once_they_prove_to_be_a_level():
+    hours, completer = readings("plant")[720:726].assign(plant=0.0), fitted("plant")
+    counts = [completer.update(hours[at : at + 1]).report["suspect_count"] for at in range(6)]
+    assert counts[:3] == [1, 2, 3] and counts[-1] == 0
+
+
 def test_robust_false_keeps_every_reading_in_the_model():
     day = TRUTH[720:744].copy()
     day.iloc[10, 0] = 450

@@ -132,7 +132,9 @@ def confirmed_outliers(
         values = pd.Series(known.data.values[at])
         # Among many candidates, some share a step by chance.
         by_chance = 4 * len(at) // len(series.busy[0])
-        is_real = np.bincount(runs)[runs] > MIN_LEVEL + 1
+        # A few equal readings that have ended were a stuck sensor, and ones that go on a level.
+        goes_on = np.isin(runs, runs[np.isin(ranks + 1, series.starts)])
+        is_real = np.bincount(runs)[runs] >= np.where(goes_on, MIN_LEVEL, DAY)
         for groups, least in ((runs, _MIN_EVENT), (series.steps[ranks], _MIN_EVENT + by_chance)):
             is_real |= values.groupby(groups).transform("nunique").to_numpy() >= least
         found[at[is_real]] = np.nan

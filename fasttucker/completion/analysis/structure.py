@@ -139,10 +139,13 @@ def _consecutive(series: Series) -> np.ndarray:
     return np.delete(np.arange(len(series.order)), series.starts[1:] - 1)
 
 
-def _is_positive(samples: np.ndarray) -> bool:
-    if len(samples) < 3:
-        return False
-    return bool(samples.mean() * np.sqrt(len(samples)) > _SIGNIFICANCE * samples.std(ddof=1))
+def _is_positive(samples: np.ndarray, rows: np.ndarray) -> bool:
+    """Samples that share a row are not independent, so rows are the units of the test."""
+    rows = np.unique(rows, return_inverse=True)[1]
+    sums = np.bincount(rows, samples) / np.sqrt(np.bincount(rows))
+    return len(sums) > 2 and bool(
+        sums.mean() * np.sqrt(len(sums)) > _SIGNIFICANCE * sums.std(ddof=1)
+    )
 
 
 def _has_smooth_effects(effects: np.ndarray) -> bool:
@@ -168,10 +171,7 @@ def _has_smooth_series(known: SeriesIndex, mode: int, rng: np.random.Generator) 
     other += other >= first
     near = np.abs(values[first] - values[first + 1])
     far = np.abs(values[first] - values[other])
-    # Pairs that share a row are not independent, so rows are the units of the test.
-    _, rows = np.unique(series.times[first], return_inverse=True)
-    gains = np.bincount(rows, far - near) / np.sqrt(np.bincount(rows))
-    return bool(near.mean() < 0.93 * far.mean()) and _is_positive(gains)
+    return bool(near.mean() < 0.93 * far.mean()) and _is_positive(far - near, series.times[first])
 
 
 def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
@@ -192,7 +192,10 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
         joins = np.flatnonzero((np.diff(number[heads]) == 0) & (np.diff(rows[heads]) == 1))
         onward = np.abs(values[tails[joins]] - values[heads[joins + 1]])
         backward = np.abs(values[heads[joins]] - values[tails[joins + 1]])
-        if _is_positive(backward - onward) and onward.mean() < best_ratio * backward.mean():
+        if (
+            _is_positive(backward - onward, rows[heads[joins]])
+            and onward.mean() < best_ratio * backward.mean()
+        ):
             best = slow, fast
             best_ratio = onward.mean() / backward.mean()
     return best

@@ -122,3 +122,12 @@ def test_an_array_its_transpose_and_its_frame_agree_when_the_level_jumps():
 )
 def test_cycles_are_found_and_none_is_made_up(array, periods):
     assert surveyed(hide(entries(array), 0.7)[0]).periods == periods
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_series_of_unlike_sizes_do_not_run_on_into_each_other(seed):
+    rng = np.random.default_rng(seed)
+    days = np.linspace(1, 2, 18) * rng.lognormal(0, 0.1, (30, 77, 1))
+    assert all(
+        0 not in axis for axis in surveyed(entries(days * rng.lognormal(0, 1, (30, 1, 1)))).axes
+    )
