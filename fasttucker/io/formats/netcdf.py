@@ -14,42 +14,49 @@ class _Packing:
     """How the CF conventions say that a variable's numbers are stored.
 
     Attributes:
-        dtype: The stored type, without its sign if it is declared unsigned.
-        limits: The least and the greatest stored number that is a reading.
-        marks: The stored numbers that mean missing.
+        stored: Those numbers, without their sign if they are declared unsigned.
+        marks: The ones that mean missing.
+        limits: The least and the greatest that is a reading.
+        valid: Whether each is one.
     """
 
-    def __init__(self, attrs: dict[str, Any], dtype: np.dtype) -> None:
+    def __init__(self, attrs: dict[str, Any], raw: np.ndarray) -> None:
         unsigned = str(attrs.get("_Unsigned")).lower() == "true"
-        self.dtype = np.dtype(dtype.str.replace("i", "u")) if unsigned else dtype
+        self.stored = stored = raw.view(raw.dtype.str.replace("i", "u")) if unsigned else raw
+        self.is_whole = raw.dtype.kind != "f"
         self.scale = np.float64(attrs.get("scale_factor", 1))
         self.offset = np.float64(attrs.get("add_offset", 0))
         # Every value of a byte may be a reading.
-        default = require("netCDF4").default_fillvals[dtype.str[1:]] if dtype.itemsize > 1 else []
-        marks = [attrs.get("_FillValue", default), attrs.get("missing_value", [])]
-        numbers = [x for own in marks for x in np.ravel(own) if not isinstance(x, str)]
-        self.marks = np.array(numbers).astype(self.dtype)
-        held = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(self.dtype)
-        given = attrs.get("valid_range", [attrs.get("valid_min"), attrs.get("valid_max")])
-        self.limits = [held.min, held.max]
-        for end, limit in enumerate(
-            np.ravel(np.array(given, object) if None in list(given) else given)[:2]
-        ):
-            if isinstance(limit, np.integer):
-                self.limits[end] = limit.astype(self.dtype) if unsigned else limit
-            elif isinstance(limit, np.floating):
-                # Some writers give a packed variable's range in its own units.
-                self.limits[end] = self.packed(limit) if dtype.kind != "f" else dtype.type(limit)
-
-    def packed(self, values: Any) -> Any:
-        numbers = (values - self.offset) / self.scale
-        return numbers if self.dtype.kind == "f" else np.rint(numbers)
-
-    def is_valid(self, stored: np.ndarray) -> np.ndarray:
-        stored = stored.view(self.dtype)
-        return (
-            (self.limits[0] <= stored) & (stored <= self.limits[1]) & ~np.isin(stored, self.marks)
+        default = require("netCDF4").default_fillvals[raw.dtype.str[1:]] if raw.itemsize > 1 else []
+        marks = [
+            *np.ravel(attrs.get("_FillValue", default)),
+            *np.ravel(attrs.get("missing_value", [])),
+        ]
+        self.marks = np.array([x for x in marks if not isinstance(x, str)]).astype(stored.dtype)
+        self.valid = ~np.isin(stored, self.marks)
+        held: Any = np.iinfo(stored.dtype) if self.is_whole else np.finfo(stored.dtype)
+        self.limits = np.array([held.min, held.max])
+        given = attrs.get(
+            "valid_range", [attrs.get("valid_min", -np.inf), attrs.get("valid_max", np.inf)]
         )
+        if any(isinstance(end, str) for end in given) or not np.isfinite(given).any():
+            return
+        # Some writers give a packed variable's range in its own units, which most numbers break.
+        ends = [
+            np.asarray(x).astype(stored.dtype) if np.asarray(x).dtype == raw.dtype else x
+            for x in given
+        ]
+        ranges = np.array(
+            [ends, np.sort(self.packed(np.array(given)))], None if self.is_whole else raw.dtype
+        )
+        broken = [np.sum(self.valid & ((stored < low) | (stored > high))) for low, high in ranges]
+        low, high = ranges[int(2 * broken[0] > self.valid.sum() and broken[1] < broken[0])]
+        self.valid &= (low <= stored) & (stored <= high)
+        self.limits = np.clip([low, high], *self.limits)
+
+    def packed(self, values: np.ndarray) -> np.ndarray:
+        numbers = (values - self.offset) / self.scale
+        return np.rint(numbers) if self.is_whole else numbers
 
 
 def read_netcdf(path: Path) -> Any:
@@ -61,10 +68,10 @@ def read_netcdf(path: Path) -> Any:
         dataset = xarray.decode_cf(raw, decode_times=False, decode_timedelta=False).load()
         for name, array in dataset.items():
             if array.dtype.kind in "iuf":
-                packing = _Packing(raw[name].attrs, raw[name].dtype)
-                if not (valid := packing.is_valid(raw[name].to_numpy())).all():
-                    array.variable.values = np.where(valid, array, np.nan)
-                array.encoding["whole"] = packing.dtype.kind != "f" and packing.scale == 1
+                packing = _Packing(raw[name].attrs, raw[name].to_numpy())
+                if np.isfinite(array.to_numpy()[~packing.valid]).any():
+                    array.variable.values = np.where(packing.valid, array, np.nan)
+                array.encoding["whole"] = packing.is_whole and packing.scale == 1
         # Months or years since a date are no fixed lengths, and stay numbers.
         with contextlib.suppress(ValueError, OverflowError):
             return xarray.decode_cf(dataset, mask_and_scale=False, decode_timedelta=False).load()
@@ -84,18 +91,21 @@ def write_netcdf(filled: Any, original: Any, origin: Path, path: Path) -> int:
                 variable = file.createVariable(name, "i1" if is_mark else values.dtype, array.dims)
                 variable.setncatts({"dtype": "bool"} if is_mark else {})  # As xarray writes it.
                 variable[:] = values
-            elif (
-                values.dtype.kind in "iuf"
-                and (new := (values != original[name].values) & ~np.isnan(values)).any()
-            ):
-                stored = file[name][:]
-                packing = _Packing(vars(file[name]), stored.dtype)
-                wanted = packing.packed(values[new])
-                numbers = wanted.clip(*packing.limits)
-                clipped += np.sum(numbers != wanted)
-                inwards = np.where(numbers < np.mean(packing.limits), 1, -1)
-                while stored.dtype.kind != "f" and (taken := np.isin(numbers, packing.marks)).any():
-                    numbers += inwards * taken
-                stored.view(packing.dtype)[new] = numbers
-                file[name][:] = stored
+            elif values.dtype.kind in "iuf":
+                new = (values != original[name].to_numpy()) & ~np.isnan(values)
+                clipped += _set(file[name], new, values[new]) if new.any() else 0
     return clipped
+
+
+def _set(variable: Any, cells: np.ndarray, values: np.ndarray) -> int:
+    raw = variable[:]
+    packing = _Packing(vars(variable), raw)
+    wanted = packing.packed(values)
+    numbers = wanted.clip(*packing.limits)
+    clipped = np.sum(numbers != wanted)
+    inwards = np.where(numbers < packing.limits.mean(), 1, -1)
+    while packing.is_whole and (taken := np.isin(numbers, packing.marks)).any():
+        numbers += inwards * taken
+    packing.stored[cells] = numbers
+    variable[:] = raw
+    return int(clipped)

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fasttucker.data.groups import first_rows
 from fasttucker.io.labels import parsing
 from fasttucker.io.labels.axes import Axis, Labels, Rows, is_even
 from fasttucker.io.notes import Assumption
 from fasttucker.io.options import ReadOptions
-from fasttucker.io.text.cells import TEXT, is_text, listing
+from fasttucker.io.text.cells import is_text, listing
 from fasttucker.io.text.names import DRESSED_YEAR, is_identifier, is_year, time_rank
 from fasttucker.io.text.numbers import parse_numbers
 from fasttucker.io.time import calendars, formats
@@ -166,18 +168,14 @@ def _sorted_text(cells: pd.Series) -> tuple[np.ndarray, Labels, bool]:
     spellings = parsing.read_text(cells)
     folded: Any = parsing.text_keys(spellings, False)
     for numbers in NUMBERED.values():
-        if folded.nunique() > 2 and folded.isin(list(numbers)).all():
+        if folded[0] in numbers and folded.nunique() > 2 and folded.isin(list(numbers)).all():
             rows, months = pd.factorize(folded.map(numbers), sort=True)
             return rows, Labels(spellings[first_rows(rows, len(months))]), True
     codes, keys = pd.factorize(spellings)
     # Padding the digits puts "s2" before "s10".
-    folded = pd.Series(folded[first_rows(codes, len(keys))], dtype=TEXT)
-    natural = folded.str.replace(r"(\d+)", "0" * 12 + r"\1", regex=True).str.replace(
-        r"0*(\d{13,})", r"\1", regex=True
-    )
-    order = (
-        pd.DataFrame({"natural": natural, "own": keys.astype(TEXT)})
-        .sort_values(["natural", "own"])
-        .index
-    )
+    folded = pa.array(folded[first_rows(codes, len(keys))])
+    padded = pc.replace_substring_regex(folded, r"(\d+)", "0" * 12 + r"\1")
+    natural = pc.replace_substring_regex(padded, r"0*(\d{13,})", r"\1")
+    keyed = pa.table({"natural": natural, "key": pa.array(keys)})
+    order = pc.sort_indices(keyed, [("natural", "ascending"), ("key", "ascending")]).to_numpy()
     return np.argsort(order)[codes], Labels(keys[order]), False

@@ -33,6 +33,8 @@ _SAMPLE_ROWS = 200
 class Columns:
     """The attributes below name the columns of each type, in the table's order.
 
+    A `quick` sample is the first rows, since picking rows from an Arrow column copies all of it.
+
     Attributes:
         numeric: Mostly numbers. `numbers` leaves out row numbers and `stamps`, dates in digits.
         whole: Whole numbers, with no gaps.
@@ -40,10 +42,14 @@ class Columns:
         with_units: Numbers that are written with their unit.
     """
 
-    def __init__(self, frame: pd.DataFrame, markers: Sequence[str] = ()) -> None:
+    def __init__(
+        self, frame: pd.DataFrame, markers: Sequence[str] = (), quick: bool = False
+    ) -> None:
         self.frame = frame
         self.markers = markers
-        self.sample = sample = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1]
+        self.sample = sample = (
+            frame.iloc[:_SAMPLE_ROWS] if quick else frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1]
+        )
         self.codes = cache(lambda name: cell_codes(frame[str(name)]) + 1)
         self.are_dates = cache(self._are_dates)
         self._counts = {frozenset[str](): 1}

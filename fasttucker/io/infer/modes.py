@@ -43,7 +43,7 @@ def label_features(
         if named or frame[name].dtype.kind in "Mm":
             continue
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-            for part in (frame[[name]][:_SAMPLE], frame[[name]]):  # Text is slow to fail.
+            for part in (frame[[name]].iloc[:_SAMPLE], frame[[name]]):  # Text is slow to fail.
                 numbers = parse_numbers(part, layout.markers, layout.decimal)[0][:, 0]
             known = ~np.isnan(numbers)
             for mode in modes if np.ptp(numbers[known]) else ():

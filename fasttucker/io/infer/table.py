@@ -47,7 +47,8 @@ def infer_schema(frame: pd.DataFrame, layout: ReadOptions) -> Schema:
     if layout.fitted and any(axis.columns for axis in layout.fitted.axes):
         schema = _matched(schema, frame, layout.fitted, layout.modes is None)
     else:
-        schema = _inferred(schema, Columns(frame, layout.markers), layout, named)
+        columns = Columns(frame, layout.markers, quick=len(schema.labels + values) == len(names))
+        schema = _inferred(schema, columns, layout, named)
     counts = Counter(schema.labels + schema.values)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise ValueError(f"column {repeated[0]!r} is named twice among the modes and values")
@@ -125,12 +126,12 @@ def _counts(columns: Columns, name: str) -> bool:
 def _derived(columns: Columns, schema: Schema, names: list[str], day_first: Any) -> dict[str, str]:
     """The columns that follow from the time label: its own parts, and times at a fixed distance."""
     sample = columns.sample
-    times = [mode for mode in schema.modes if mode[1:] or columns.are_dates(mode[0])]
     derived: dict[str, str] = {}
     names = [
         n for n in names if n in columns.whole or n in columns.stamps or n not in columns.numeric
     ]
-    if len(times) != 1 or len(sample) < 2 or not names:
+    times = [mode for mode in schema.modes if names and (mode[1:] or columns.are_dates(mode[0]))]
+    if len(times) != 1 or len(sample) < 2:
         return derived
     with contextlib.suppress(ValueError, TypeError):
         starts = moments_of(sample[list(times[0])], day_first)
@@ -154,9 +155,9 @@ def _constants(
     constants: dict[str, str] = {}
     settled = set()
     for subject in subjects:
-        first = cell_codes(frame[subject][:_FIRST_ROWS]) + 1
+        first = cell_codes(frame[subject].iloc[:_FIRST_ROWS]) + 1
         for name in (name for name in names if name not in settled and not is_remark(name)):
-            if not _agree(cell_codes(frame[name][:_FIRST_ROWS], columns.markers), first):
+            if not _agree(cell_codes(frame[name].iloc[:_FIRST_ROWS], columns.markers), first):
                 continue
             groups = columns.codes(subject)
             cells = cell_codes(frame[name], columns.markers)

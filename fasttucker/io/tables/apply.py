@@ -127,12 +127,17 @@ def observations(
         axes = [axes[0].given_as(Rows(codes[:, 0])), axis] if len(axes) == 1 else [*axes, axis]
     value = schema.values[0] if len(schema.values) == 1 else "value"
     data = Labelled(
-        indices, values.ravel()[known.ravel()], axes, replace(schema, value=value), mode, True
+        indices,
+        values.ravel() if known.all() else values[known],
+        axes,
+        replace(schema, value=value),
+        mode,
+        True,
     )
     data.notes = axis_notes(axes)
     if (marked := find_sentinels(data, variables, layout)).any():
-        values[known] = np.where(marked, np.nan, data.values)
         data = data.without(marked)
+        values.flat[np.flatnonzero(known)[marked]] = np.nan
     # Repeated coordinates are averaged only now that the sentinels are out.
     if column_rows is None or not pd.Index(flat_keys(codes, data.shape[:-1])).is_unique:
         data.average_duplicates()

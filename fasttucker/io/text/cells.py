@@ -195,8 +195,11 @@ def mixed_as_text(frame: pd.DataFrame) -> pd.DataFrame:
 
 def empty_rows(frame: pd.DataFrame) -> np.ndarray:
     """The positions of the rows that have nothing in any column."""
-    rows = np.flatnonzero(is_blank(frame.iloc[:, 0]))
-    for place in range(1, frame.shape[1]):
+    first = frame.iloc[:, 0]
+    # Blank text sorts before "!", which is quicker to test than that it is all spaces.
+    likely = pc.fill_null(pc.less(as_text(first), "!"), True) if is_text(first) else first.isna()
+    rows = np.flatnonzero(likely)
+    for place in range(frame.shape[1]):
         if len(rows):
             rows = rows[is_blank(frame.iloc[rows, place])]
     return rows

@@ -150,9 +150,13 @@ def _period_pattern(cells: pd.Series) -> str | None:
     first = str(cells.iloc[len(cells) // 2]) if len(cells) else ""
     if re.match(_PERIOD, first):
         return _PERIOD
-    # In 10:00-05:00 the end could be a zone, unless it changes with the start.
-    changes = re.match(_CLOCK_PERIOD, first) and cells.astype(str).str[-5:].nunique() > 2
-    return _CLOCK_PERIOD if changes else None
+    if not re.match(_CLOCK_PERIOD, first):
+        return None
+    # In 10:00-05:00 the end could be a zone, unless each start has its own.
+    ends, both = (
+        pc.count_distinct(pc.utf8_slice_codeunits(as_text(cells), -k)).as_py() for k in (5, 11)
+    )
+    return _CLOCK_PERIOD if ends == both > 3 else None
 
 
 def _starts(cells: pd.Series) -> pa.Array:

@@ -45,6 +45,8 @@ MARKS = {
     "valid minimum": {"gap": -5, "valid_min": 0},
     "packed range": PACKED | {"gap": 40, "valid_range": np.int16([-20000, 20000])},
     "unpacked range": PACKED | {"gap": 40, "valid_range": np.float32([0, 30])},
+    "whole unpacked range": PACKED | {"gap": 40, "valid_range": np.int32([0, 30])},
+    "wide packed range": PACKED | {"gap": 40, "valid_range": np.int32([-20000, 20000])},
     "unsigned": {"kind": "i2", "scale_factor": 0.0004, "_Unsigned": "true", "fill_value": -1},
 }
 

@@ -196,3 +196,8 @@ def test_a_reading_between_steps_stands_for_the_nearest():
     times = HOURS.where(HOURS[50] != HOURS, HOURS[50] + pd.Timedelta("20min"))
     assert list(filled(series(times)).index) == list(times)
     assert ft.read(series(times)).axes[0].even
+
+
+def test_the_zones_of_several_stations_are_not_the_ends_of_periods():
+    zones = np.resize(["-05:00", "-06:00", "-07:00", "-08:00", "-09:00"], 240)
+    assert ft.read(series(spelled(HOURS, "%F %R") + zones)).axes[0].labels.tz is not None
