@@ -198,3 +198,15 @@ def list_known(array: Reals, shape: Wholes, indices: NDArray[np.int32], values: 
             place[mode] = (place[mode] + 1) % shape[mode]
             if place[mode]:
                 break
+
+
+@kernel
+def pull_to_known(array: Reals, model: Reals, step: float) -> float:
+    """Move the model `step` times the way to each value that is not NaN. Returns Σ errors²."""
+    squares = 0.0
+    for at in range(len(array)):
+        error = array[at] - model[at]
+        error = error if error == error else 0.0
+        squares += error * error
+        model[at] += step * error
+    return squares

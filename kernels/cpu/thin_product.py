@@ -106,17 +106,21 @@ _LARGE_RIGHT = Plan(
 )
 
 
-def thin_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """left @ right, for a matrix on the left, and a matrix or a stack of them on the right."""
+def thin_product(left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """left @ right, for a matrix on the left, and a matrix or a stack of them on the right.
+
+    `out` is contiguous, and has the result's size and dtype.
+    """
     rows, depth = left.shape
     columns = right.shape[-1]
-    fits = left.dtype == right.dtype == np.float64 and right.shape[-2] == depth
+    shape = *right.shape[:-2], rows, columns
+    out = np.empty(shape, left.dtype) if out is None else out.reshape(shape)
+    fits = left.dtype == right.dtype == out.dtype == np.float64 and right.shape[-2] == depth
     if not fits or max(left.size, right.size) < _LEAST_SIZE:
-        return left @ right
+        return np.matmul(left, right, out=out)
     plan = _LARGE_LEFT if left.size > right.size else _LARGE_RIGHT
     left = np.ascontiguousarray(left)
     right = np.ascontiguousarray(right)
-    out = np.empty((*right.shape[:-2], rows, columns))
     blocks = -(-rows // plan.block_rows) * -(-columns // plan.block_columns)
     blocks *= right.size // (depth * columns)
     tasks = min(MOST_TASKS, blocks)

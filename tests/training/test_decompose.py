@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import tensorly
+import tensorly.datasets
 import torch
 
 import fasttucker as ft
@@ -92,6 +93,17 @@ def test_noise_is_not_carried_into_the_unknown_entries(method):
     array = low_rank(method, (30, 40, 50), kind="positive")
     model = ft.decompose(hide(noisy(array, 0.5), 0.03), 5, method)
     assert error_of(model, array) < 0.5 * array.std() / np.sqrt(np.mean(array**2))
+
+
+def test_outliers_make_no_unknown_entry_huge():
+    array = np.ascontiguousarray(tensorly.datasets.load_kinetic().tensor)  # Its zeros are gaps.
+    assert error_of(ft.decompose(hide(array, 0.5), 8), array) < 0.1
+
+
+@pytest.mark.parametrize("known", [0.35, 0.8])
+def test_weak_directions_do_not_fit_the_pattern_of_the_gaps(known):
+    array = low_rank("tucker", (40, 50, 60), 5, "positive")
+    assert error_of(ft.decompose(hide(array, known), 5, "tucker"), array) < 1e-5
 
 
 @full_and_masked

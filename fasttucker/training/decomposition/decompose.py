@@ -1,7 +1,6 @@
 """`decompose`: from an array or entries to a solver, and from its factors to a model."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from threadpoolctl import ThreadpoolController
 
 from fasttucker.checks import check_choice, check_order, check_whole
 from fasttucker.data.observations import Observations, to_numpy
-from fasttucker.kernels.cpu.dense_als import list_known
 from fasttucker.models import CP, Tucker
 from fasttucker.models.base import Rank, ranks_for
 from fasttucker.training.decomposition.factors import (
@@ -21,9 +19,8 @@ from fasttucker.training.decomposition.factors import (
     orthonormal,
     unfold,
 )
-from fasttucker.training.decomposition.full import FullTensor
 from fasttucker.training.decomposition.iteration import Stopping
-from fasttucker.training.decomposition.masked import MaskedTensor
+from fasttucker.training.decomposition.problem import solve_cp, solve_tucker
 
 
 def decompose(
@@ -68,15 +65,13 @@ def decompose(
         model = Tucker(known.shape, list(map(min, ranks, known.shape)), seed=0)
     # The kernels do the large products. BLAS's threads would spin beside theirs.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        tensor = _Scaled(known, stopping, rng)
         if method == "cp":
-            factors = tensor.expanded(tensor.solver.cp(ranks[0], nonnegative))
-            factors = _cp_in_order(factors, tensor.scale)
+            factors = _cp_in_order(*solve_cp(known, ranks[0], nonnegative, stopping, rng))
             state = {}
         else:
-            core, factors = tensor.solver.tucker(tuple(map(min, ranks, tensor.shape)))
-            core, factors = _tucker_in_order(core, tensor.expanded(factors), model.ranks)
-            state = {"core": core * tensor.scale}
+            scale, core, factors = solve_tucker(known, model.ranks, stopping, rng)
+            core, factors = _tucker_in_order(core, factors, model.ranks)
+            state = {"core": core * scale}
     state |= {f"factors.{mode}": factor for mode, factor in enumerate(factors)}
     values = known.values if isinstance(known, Observations) else known
     dtype = np.float32 if values.dtype == np.float32 else np.float64
@@ -101,77 +96,12 @@ def _as_array(data: Any) -> np.ndarray:
     return array
 
 
-class _Scaled:
-    """A `solver` for the data divided by `scale`, without the rows that have no entry."""
-
-    def __init__(
-        self, known: np.ndarray | Observations, stopping: Stopping, rng: np.random.Generator
-    ) -> None:
-        self.solver: FullTensor | MaskedTensor
-        self.shape = known.shape
-        self.scale = 1.0
-        self._seen: list[np.ndarray] = []
-        if isinstance(known, np.ndarray):
-            array = np.ascontiguousarray(known, np.float64)
-            squares = float(np.vdot(array, array))
-            if 1e-60 < squares < 1e60:
-                self.solver = FullTensor(array, squares, stopping, rng)
-                return
-            known = _known_entries(array)
-        if not len(known):
-            raise ValueError("the data has no known value")
-        self._seen = [np.zeros(size, bool) for size in known.shape]
-        for seen, rows in zip(self._seen, known.indices.T, strict=True):
-            seen[rows] = True
-        self.shape = tuple(int(seen.sum()) for seen in self._seen)
-        indices = np.require(known.indices, requirements=("C", "W"))  # For torch's sake.
-        if self.shape != known.shape:
-            pairs = zip(self._seen, indices.T, strict=True)
-            indices = np.stack([seen.cumsum(dtype=np.int32)[rows] - 1 for seen, rows in pairs], 1)
-        # Dividing by the largest first keeps the squares from overflowing. Zeros are fitted as
-        # ones, and scaled back to zero.
-        largest = float(max(known.values.max(), -known.values.min()))
-        values = known.values / np.float64(largest) if largest else np.ones(len(known))
-        size = math.sqrt(np.vdot(values, values) / len(values))
-        self.scale = largest * size
-        values /= size
-        if len(values) == math.prod(self.shape):
-            array = np.empty(self.shape)
-            array[tuple(indices.T)] = values
-            self.solver = FullTensor(array, array.size, stopping, rng)
-        else:
-            entries = Observations(indices, values.astype(np.float32), self.shape, True)
-            self.solver = MaskedTensor(entries, stopping, rng)
-
-    def expanded(self, factors: Factors) -> Factors:
-        """With all their rows. One without an entry gets the mean of the others."""
-        factors = list(factors)
-        for mode, seen in enumerate(self._seen):
-            rows = factors[mode]
-            factors[mode] = np.tile(rows.mean(0), (len(seen), 1))
-            factors[mode][seen] = rows
-        return factors
-
-
-def _known_entries(array: np.ndarray) -> Observations:
-    count = np.count_nonzero(array == array)
-    indices = np.empty((count + 1, array.ndim), np.int32)
-    values = np.empty(count + 1)
-    list_known(array.reshape(-1), np.array(array.shape, np.int64), indices, values)
-    indices = indices[:count]
-    values = values[:count]
-    if np.isinf(values).any():
-        place = tuple(indices[np.isinf(values).argmax()].tolist())
-        raise ValueError(f"the value at {place} is infinite; NaN marks an unknown one")
-    return Observations(indices, values, array.shape, assume_unique=True)
-
-
 def _signs(factor: np.ndarray) -> np.ndarray:
     """Those that make each column's largest element positive."""
     return np.copysign(1, factor[np.abs(factor).argmax(0), np.arange(factor.shape[1])])
 
 
-def _cp_in_order(factors: Factors, scale: float) -> Factors:
+def _cp_in_order(scale: float, factors: Factors) -> Factors:
     """Largest component first, each with one norm in all modes, and its sign in the last."""
     norms = np.array([np.linalg.norm(factor, axis=0) for factor in factors])
     weights = norms.prod(0)

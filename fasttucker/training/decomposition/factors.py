@@ -41,13 +41,15 @@ def outer_products(factors: Sequence[np.ndarray]) -> np.ndarray:
     return product
 
 
-def mode_product(array: np.ndarray, matrix: np.ndarray, mode: int) -> np.ndarray:
+def mode_product(
+    array: np.ndarray, matrix: np.ndarray, mode: int, out: np.ndarray | None = None
+) -> np.ndarray:
     """The array with each fibre along `mode` multiplied by the matrix. Nothing is transposed."""
     shape = array.shape
     if mode == array.ndim - 1:
-        product = thin_product(array.reshape(-1, shape[mode]), matrix.T)
+        product = thin_product(array.reshape(-1, shape[mode]), matrix.T, out)
     else:
-        product = thin_product(matrix, array.reshape(math.prod(shape[:mode]), shape[mode], -1))
+        product = thin_product(matrix, array.reshape(math.prod(shape[:mode]), shape[mode], -1), out)
     return product.reshape(*shape[:mode], len(matrix), *shape[mode + 1 :])
 
 
@@ -60,6 +62,10 @@ def orthonormal(matrix: np.ndarray) -> np.ndarray:
     """Q of a tall matrix's QR, with the signs that make it change smoothly with the matrix."""
     packed, reflectors, *_ = lapack.dgeqrf(matrix)
     return lapack.dorgqr(packed, reflectors)[0] * np.copysign(1, packed.diagonal())
+
+
+def random_bases(shape: Sequence[int], ranks: Sequence[int], rng: np.random.Generator) -> Factors:
+    return [orthonormal(rng.normal(size=size)) for size in zip(shape, ranks, strict=True)]
 
 
 def leading_vectors(matrix: np.ndarray, count: int) -> np.ndarray:

@@ -16,8 +16,8 @@ from fasttucker.training.decomposition.factors import (
     first_places,
     leading_vectors,
     mode_product,
-    orthonormal,
     outer_products,
+    random_bases,
     unfold,
 )
 from fasttucker.training.decomposition.iteration import Solution, Stopping, Sweep, converge
@@ -60,10 +60,9 @@ class FullTensor:
 
     def _subspaces(self, ranks: Sequence[int], stopping: Stopping) -> tuple[np.ndarray, Factors]:
         """Higher-order orthogonal iteration (De Lathauwer, De Moor and Vandewalle, 2000)."""
-        sizes = zip(self._array.shape, ranks, strict=True)
-        factors = [orthonormal(self._rng.normal(size=size)) for size in sizes]
+        factors = random_bases(self._array.shape, ranks, self._rng)
         for _ in range(stopping.max_sweeps):
-            first, *_, core = _update_subspaces(self._array, factors, range(len(ranks)))
+            first, *_, core = update_subspaces(self._array, factors, range(len(ranks)))
             # The first mode is up to date if the later ones gained nothing.
             explained = np.vdot(core, core) / self._squares
             gain = explained - np.vdot(first, first) / self._squares
@@ -110,15 +109,15 @@ def _projected(array: np.ndarray, factors: Factors, modes: range) -> np.ndarray:
     return array
 
 
-def _update_subspaces(array: np.ndarray, factors: Factors, modes: range) -> list[np.ndarray]:
+def update_subspaces(array: np.ndarray, factors: Factors, modes: range) -> list[np.ndarray]:
     """Replace these modes' factors, and return the core after each. The others are projected."""
     if len(modes) == 1:
         (mode,) = modes
         factors[mode] = leading_vectors(unfold(array, mode), factors[mode].shape[1])
         return [_projected(array, factors, modes)]
     cut = balanced_cut([array.shape[mode] for mode in modes])
-    cores = _update_subspaces(_projected(array, factors, modes[cut:]), factors, modes[:cut])
-    return cores + _update_subspaces(_projected(array, factors, modes[:cut]), factors, modes[cut:])
+    cores = update_subspaces(_projected(array, factors, modes[cut:]), factors, modes[:cut])
+    return cores + update_subspaces(_projected(array, factors, modes[:cut]), factors, modes[cut:])
 
 
 def _eigenvector_starts(core: np.ndarray, rank: int) -> list[Factors]:

@@ -21,17 +21,19 @@ from fasttucker.training.decomposition.sweeps import RESOLUTION, CPSweep, Masked
 from fasttucker.training.gibbs import Sampler
 
 _ENTRIES_PER_PARAMETER = 40  # In the sample that finds the start.
-_SCARCE = 0.1  # The share of known entries below which several fits compete on held-out ones.
+# With fewer known entries than either of these, several fits compete on held-out ones.
+_SCARCE_SHARE = 0.1
+_SCARCE_PER_PARAMETER = 4
 _HELD_OUT = 0.1
 # The strength of each fit's prior, and whether it starts from the Gibbs sampler.
 _TRIALS = ((3, True), (3, False), (20, False))
+_POOR = 0.5  # A fit that leaves this share of the variance may have found nothing.
 _GENERALISES = 1.5  # The held-out squared error, over that on the fitted entries.
 _DRAWS_PER_COMPONENT = 30
 _PATIENCE = 20
 _MOST_ROUNDS = 6
 _LARGEST_CORE = 2**20
 _ROUGH_TOL = 1e-2
-_NEARLY_EXACT = 1e-2  # A loss this low may be a weak component that was missed, and not noise.
 _EXACT = 100 * RESOLUTION
 
 SweepT = TypeVar("SweepT", bound=MaskedSweep)
@@ -50,7 +52,8 @@ class MaskedTensor:
         table = self._fitted(
             lambda data: CPSweep(data, nonnegative),
             lambda sweep, draws: self._search_cp(sweep, rank, draws),
-            self._sample(rank, rank * sum(shape)),
+            rank,
+            rank * sum(shape),
         )
         return as_factors(table, shape)
 
@@ -59,7 +62,8 @@ class MaskedTensor:
         state = self._fitted(
             lambda data: TuckerSweep(data, ranks),
             lambda sweep, draws: self._search_tucker(sweep, ranks, draws),
-            self._sample(max(ranks), np.dot(shape, ranks) + math.prod(ranks)),
+            max(ranks),
+            np.dot(shape, ranks) + math.prod(ranks),
         )
         return TuckerSweep.split(state, shape, ranks)
 
@@ -76,12 +80,15 @@ class MaskedTensor:
         self,
         sweep_over: Callable[[Observations], SweepT],
         search: Callable[[SweepT, bool], Solution],
-        sample: Observations,
+        rank: int,
+        parameters: int,
     ) -> np.ndarray:
         """Search on the sample, or on most of the entries, and then settle on all of them."""
         data = self._data
         caution = 1
-        if sample is data and 1 / _HELD_OUT <= len(data) < _SCARCE * math.prod(data.shape):
+        sample = self._sample(rank, parameters)
+        scarce = max(_SCARCE_SHARE * math.prod(data.shape), _SCARCE_PER_PARAMETER * parameters)
+        if sample is data and 1 / _HELD_OUT <= len(data) < scarce:
             train, held_out = data.split(1 - _HELD_OUT, _HELD_OUT, seed=self._seed())
             sweep = sweep_over(train)
             trials = []
@@ -91,11 +98,15 @@ class MaskedTensor:
                 error = np.square(sweep.residuals(found.state, held_out), dtype=np.float64).mean()
                 trials.append((error, sweep.caution, found))
                 # A fit that explains much, and generalises, leaves the others nothing to mend.
-                if error < min(_GENERALISES * found.loss + _EXACT, data.values.var() / 2):
+                if error < min(_GENERALISES * found.loss + _EXACT, _POOR * data.values.var()):
                     break
             _, caution, best = min(trials, key=lambda trial: trial[0])
         else:
-            best = search(sweep_over(sample), False)
+            sweep = sweep_over(sample)
+            best = search(sweep, False)
+            if best.loss > _POOR * data.values.var():
+                sweep.forget_noise()
+                best = min(best, search(sweep, True), key=lambda solution: solution.loss)
             if sample is data:
                 return best.state
         sweep = sweep_over(data)
@@ -114,8 +125,7 @@ class MaskedTensor:
             if best and not found.loss < best.loss * (0.8 if draws else 0.5):
                 break  # A smaller gain is mostly overfitting.
             best = found
-            may_be_stuck = draws or best.loss < _NEARLY_EXACT or wide.loss < best.loss / 2
-            if not may_be_stuck or best.loss < _EXACT:
+            if best.loss < _EXACT:
                 break
             residuals = sweep.residuals(best.state, sweep.data)
             fresh = self._components(sweep, _spare(rank), residuals, draws)
@@ -127,7 +137,7 @@ class MaskedTensor:
         rough = CPSweep(sweep.data, False)
         rough.caution = sweep.caution
         table = self._components(rough, max(ranks) + _spare(max(ranks)), sweep.data.values, draws)
-        found = converge(rough, table, self._stopping.at_most(_ROUGH_TOL, 10), RESOLUTION)
+        found = converge(rough, table, self._stopping.at_most(_ROUGH_TOL, 30), RESOLUTION)
         state = TuckerSweep.join(*_as_tucker(as_factors(found.state, sweep.data.shape), ranks))
         sweep.noise = found.loss
         return converge(sweep, state, self._stopping.loosened(), RESOLUTION)
@@ -177,7 +187,7 @@ class MaskedTensor:
 
 
 def _spare(rank: int) -> int:
-    return 2 + rank // 4
+    return 3 + rank // 5
 
 
 def _as_tucker(factors: Factors, ranks: Sequence[int]) -> tuple[np.ndarray, Factors]:

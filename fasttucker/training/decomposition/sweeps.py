@@ -5,6 +5,7 @@ prior, in proportion to the noise that the last sweep left. So a row with few en
 and exact data is fitted exactly.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -27,14 +28,18 @@ from fasttucker.training.decomposition.iteration import Solution
 
 RESOLUTION = 1e-14  # Of the loss, in float32.
 _TINY = 1e-12
+_NO_LAGS = np.zeros(1, np.int64)
+_CELL_RIDGE = 0.05  # This adds about its square, as a share, to the loss.
+_WEAK_RIDGE = 3
 _CORE_RIDGE = 3  # With less, a core nearly as large as the data overfits.
 
 
 class MaskedSweep:
     """`noise` estimates the variance that the model cannot explain. `caution` scales the priors."""
 
-    def __init__(self, data: Observations) -> None:
+    def __init__(self, data: Observations, nonnegative: bool = False) -> None:
         self.data = data
+        self.nonnegative = nonnegative
         self.caution = 1
         self._variance = float(data.values.var()) + _TINY
         self.forget_noise()
@@ -48,46 +53,39 @@ class MaskedSweep:
     def forget_noise(self) -> None:
         self.noise = self._variance
 
-    @property
-    def _ridge(self) -> float:
-        return self.caution * self.noise / self._variance
-
     def _learn_noise(self, loss: float, parameters: int) -> None:
         """Fitted parameters hide their share of the noise, up to three quarters here."""
         freedom = max(1 - parameters / len(self.data), 0.25)
         self.noise = min(self._variance, loss / freedom)
 
+    @property
+    def _noise_share(self) -> float:
+        return self.noise / self._variance + _TINY
 
-def _solve_rows(
-    table: np.ndarray,
-    rank: int,
-    entries: Entries,
-    ridge: float,
-    shape: np.ndarray | None = None,
-    nonnegative: bool = False,
-) -> float:
-    """Fit a mode's rows of a padded table to its others. Returns the sum of squared errors.
+    def _solve_rows(self, table: np.ndarray, entries: Entries, precision: np.ndarray) -> float:
+        """Fit a mode's rows of a padded table to its others. Returns the sum of squared errors.
 
-    The prior's precision is `ridge` times the identity plus `shape`.
-    """
-    rows = table[entries.first_row :][: len(entries.counts)]
-    lags, _, filters, precisions = gibbs.unit_prior(table.shape[1])
-    if shape is not None:
-        precisions = precisions.copy()
-        precisions[0, :rank, :rank] += shape
-    prior = gibbs.Prior(lags, np.add.reduce(rows) / len(rows), filters, precisions)
-    errors = np.empty(len(rows), np.float32)
-    precision = 1 / (ridge + _TINY)
-    gibbs.draw_rows(table, rank, None, entries, prior, precision, None, 0, errors, nonnegative)
-    return float(np.add.reduce(errors, dtype=np.float64))
+        The prior's `precision` is in units of the values' variance.
+        """
+        rank = len(precision)
+        rows = table[entries.first_row :][: len(entries.counts)]
+        ridge = self.caution * self._noise_share
+        precisions = np.zeros((1, rows.shape[1], rows.shape[1]), np.float32)
+        precisions[0, :rank, :rank] = precision
+        filters = np.ones((1, 1, rows.shape[1]), np.float32)
+        prior = gibbs.Prior(_NO_LAGS, np.add.reduce(rows) / len(rows), filters, precisions)
+        errors = np.empty(len(rows), np.float32)
+        gibbs.draw_rows(
+            table, rank, None, entries, prior, 1 / ridge, None, 0, errors, self.nonnegative
+        )
+        return float(np.add.reduce(errors, dtype=np.float64))
 
 
 class CPSweep(MaskedSweep):
     """The state is a table of any rank."""
 
     def __init__(self, data: Observations, nonnegative: bool) -> None:
-        super().__init__(data)
-        self.nonnegative = nonnegative
+        super().__init__(data, nonnegative)
         self._starts = first_places(data.shape)
         self._sizes = np.array(data.shape)
         longest_first = np.argsort(-self._sizes, kind="stable").tolist()
@@ -111,16 +109,25 @@ class CPSweep(MaskedSweep):
         table = gibbs.padded(rows, rank)
         table[:, :rank] = (state / norms.repeat(self._sizes, 1)).T
         weights = norms.prod(1).astype(np.float32)
-        ridge = rank * self._ridge
-        for entries in self._entries:
-            factor = table[entries.first_row :][: len(entries.counts), :rank]
+        # The prior's variance is an equal share of the values', and for a weak component about its
+        # own, or that could grow wild among the unknown entries. The noise's is the least.
+        own = _WEAK_RIDGE * self._variance / (weights**2 + self.noise + _TINY)
+        precision = np.diag(rank + own)
+        # Every cell pays a little for its square. Else a component could fit a few outliers, and
+        # be huge in unknown cells.
+        per_cell = _CELL_RIDGE * len(self.data) / (self.caution * math.sqrt(self._noise_share))
+        factors = [table[e.first_row :][: len(e.counts), :rank] for e in self._entries]
+        grams = [factor.T @ factor / len(factor) for factor in factors]
+        for turn, (factor, entries) in enumerate(zip(factors, self._entries, strict=True)):
             before = factor.copy()
             factor *= weights
-            squares = _solve_rows(table, rank, entries, ridge, None, self.nonnegative)
+            gram = functools.reduce(np.multiply, grams[:turn] + grams[turn + 1 :])
+            squares = self._solve_rows(table, entries, precision + per_cell / len(factor) * gram)
             if self.nonnegative:  # A column of zeros could never return.
                 factor += _TINY * before
             weights = np.sqrt(np.einsum("ir,ir->r", factor, factor) / len(factor)) + _TINY**2
             factor /= weights
+            grams[turn] = factor.T @ factor / len(factor)
         loss = squares / len(self.data)
         self._learn_noise(loss, rank * (rows - len(self._sizes) + 1))
         state[:] = table[:, :rank].T * weights[:, None] ** (1 / len(self._sizes))
@@ -162,8 +169,8 @@ class TuckerSweep(MaskedSweep):
             table[rows:].reshape(*designs.shape[:-1], -1)[..., :rank] = designs
             # The core's penalty is on the tensor's mean square, to which the rows add too.
             slices = unfold(core, mode)
-            shape = _CORE_RIDGE * core.size / rows * (slices @ slices.T)
-            _solve_rows(table, rank, entries, self._ridge, shape)
+            precision = np.eye(rank) + _CORE_RIDGE * core.size / rows * (slices @ slices.T)
+            self._solve_rows(table, entries, precision)
             # Orthogonal factors keep the core's equations well conditioned.
             solved = table[:rows, :rank].astype(np.float64)
             factors[mode] = orthonormal(solved) * math.sqrt(rows)

@@ -4,7 +4,6 @@ All modes' rows are stacked in one float32 table whose width is the rank padded 
 vectors. Rank and order are run-time values, so one compilation serves them all.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -28,15 +27,6 @@ _CALL_WORK = 2**28  # Entries × columns that one call predicts, since it cannot
 def padded(*shape: int) -> np.ndarray:
     """Aligned float32 zeros whose last size is rounded up to whole vectors."""
     return aligned_zeros((*shape[:-1], -(-shape[-1] // LANES) * LANES), np.float32)
-
-
-@functools.cache
-def unit_prior(width: int) -> Prior:
-    """Independent standard normals."""
-    filters = np.ones((1, 1, width), np.float32)
-    return Prior(
-        np.zeros(1, np.int64), padded(width), filters, np.eye(width, dtype=np.float32)[None]
-    )
 
 
 _NOTHING = np.zeros(0, np.float32)
