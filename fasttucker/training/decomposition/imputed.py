@@ -11,7 +11,7 @@ import numpy as np
 from fasttucker.kernels.cpu.dense_als import pull_to_known
 from fasttucker.training.decomposition.factors import Factors, mode_product, random_bases, unfold
 from fasttucker.training.decomposition.full import update_subspaces
-from fasttucker.training.decomposition.iteration import Stopping
+from fasttucker.training.decomposition.iteration import POOR, Stopping
 
 LEAST_SHARE = 0.25  # Of each row's entries. The fewer are known, the slower a row converges.
 _ENTRIES_PER_PARAMETER = 5  # With fewer, a fit needs the priors that only ALS has.
@@ -25,6 +25,8 @@ def imputed_tucker(
     array: np.ndarray, ranks: Sequence[int], stopping: Stopping, rng: np.random.Generator
 ) -> tuple[np.ndarray, Factors] | None:
     """The core and the factors, or None where ALS is needed. NaN is unknown."""
+    if array.ndim == 2:  # A matrix can stall with weak directions in its gaps.
+        return None
     is_known = array == array
     count = np.count_nonzero(is_known)
     parameters = np.dot(array.shape, ranks) + math.prod(ranks)
@@ -42,8 +44,8 @@ def imputed_tucker(
     if not 1e-60 < squares < 1e60:
         return None
     filled[...] = filled.sum() / count
-    gain = loss = pull_to_known(array.reshape(-1), filled.reshape(-1), step)
-    loss += gain
+    gain = spread = pull_to_known(array.reshape(-1), filled.reshape(-1), step)
+    loss = 2 * spread
     factors = random_bases(array.shape, ranks, rng)
     slow_sweeps = 0
     for _ in range(stopping.max_sweeps):
@@ -68,4 +70,4 @@ def imputed_tucker(
         slow_sweeps += loss > 0.8 * before
         if slow_sweeps > _MOST_SLOW_SWEEPS:
             return None
-    return core, factors
+    return (core, factors) if loss < POOR * spread else None

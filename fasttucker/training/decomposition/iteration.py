@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+POOR = 0.5  # A fit that leaves this share of the variance may have found nothing.
+
 
 class Stopping(NamedTuple):
     tol: float

@@ -16,7 +16,7 @@ from fasttucker.training.decomposition.factors import (
     overlaps,
 )
 from fasttucker.training.decomposition.full import FullTensor
-from fasttucker.training.decomposition.iteration import Solution, Stopping, converge
+from fasttucker.training.decomposition.iteration import POOR, Solution, Stopping, converge
 from fasttucker.training.decomposition.sweeps import RESOLUTION, CPSweep, MaskedSweep, TuckerSweep
 from fasttucker.training.gibbs import Sampler
 
@@ -27,7 +27,6 @@ _SCARCE_PER_PARAMETER = 4
 _HELD_OUT = 0.1
 # The strength of each fit's prior, and whether it starts from the Gibbs sampler.
 _TRIALS = ((3, True), (3, False), (20, False))
-_POOR = 0.5  # A fit that leaves this share of the variance may have found nothing.
 _GENERALISES = 1.5  # The held-out squared error, over that on the fitted entries.
 _DRAWS_PER_COMPONENT = 30
 _PATIENCE = 20
@@ -98,13 +97,13 @@ class MaskedTensor:
                 error = np.square(sweep.residuals(found.state, held_out), dtype=np.float64).mean()
                 trials.append((error, sweep.caution, found))
                 # A fit that explains much, and generalises, leaves the others nothing to mend.
-                if error < min(_GENERALISES * found.loss + _EXACT, _POOR * data.values.var()):
+                if error < min(_GENERALISES * found.loss + _EXACT, POOR * data.values.var()):
                     break
             _, caution, best = min(trials, key=lambda trial: trial[0])
         else:
             sweep = sweep_over(sample)
             best = search(sweep, False)
-            if best.loss > _POOR * data.values.var():
+            if best.loss > POOR * data.values.var():
                 sweep.forget_noise()
                 best = min(best, search(sweep, True), key=lambda solution: solution.loss)
             if sample is data:
@@ -116,6 +115,9 @@ class MaskedTensor:
 
     def _search_cp(self, sweep: CPSweep, rank: int, draws: bool) -> Solution:
         """Spare components lead out of local minima. Each round adds some and drops as many."""
+        if sweep.data.order == 2:  # A matrix has none, and spare ones would only fit its gaps.
+            table = self._components(sweep, rank, sweep.data.values, draws)
+            return converge(sweep, table, self._stopping, RESOLUTION)
         table = self._components(sweep, rank + _spare(rank), sweep.data.values, draws)
         best = None
         for _ in range(_MOST_ROUNDS):
@@ -136,7 +138,8 @@ class MaskedTensor:
         """The subspaces of a rough CP are the start."""
         rough = CPSweep(sweep.data, False)
         rough.caution = sweep.caution
-        table = self._components(rough, max(ranks) + _spare(max(ranks)), sweep.data.values, draws)
+        rank = max(ranks) + _spare(max(ranks)) * (sweep.data.order > 2)
+        table = self._components(rough, rank, sweep.data.values, draws)
         found = converge(rough, table, self._stopping.at_most(_ROUGH_TOL, 30), RESOLUTION)
         state = TuckerSweep.join(*_as_tucker(as_factors(found.state, sweep.data.shape), ranks))
         sweep.noise = found.loss
