@@ -15,8 +15,8 @@ from fasttucker.io.time.hours import DAY, SECOND, closed_times, is_closed
 _TOLERANCE = 0.15
 # A few readings off the grid do not make an axis irregular.
 _ON_GRID = 0.9
-# Fewer stamps than this could lie near a grid by chance, so they must lie on it.
-_FEWEST_INEXACT = 10
+# Fewer stamps than this could lie near a grid by chance, so they must lie much nearer.
+_MANY_STAMPS = 10
 _SAMPLE = 2000
 _MOST_GROWTH = 20
 _MOST_STRAYS = 50
@@ -185,7 +185,8 @@ def find_grid(
     grid = TimeGrid(places=places, calendar=calendar, offset=int(np.ravel(offsets)[-1]))
     ticks = np.round(grid.ticks(labels)).astype(np.int64)
     clock = as_numbers(labels.tz_localize(None)) + offsets if dated else ticks
-    if dated and np.median(np.diff(ticks[:_SAMPLE])) > (1 - _TOLERANCE) * DAY:
+    first = np.diff(ticks[:_SAMPLE])
+    if dated and np.sum(first > (1 - _TOLERANCE) * DAY) > np.sum(first > 60 * SECOND) / 2 > 0:
         grid = replace(grid, wall=True)
         ticks = clock
     gaps = np.sort(np.diff(ticks))
@@ -253,7 +254,7 @@ def _aligned(grid: TimeGrid, ticks: np.ndarray, second: int) -> TimeGrid:
 def _error(grid: TimeGrid, ticks: np.ndarray) -> float:
     """The mean distance of the stamps from their steps, or infinity if too many have none."""
     late = grid.locate(ticks)[1]
-    near = grid.is_near(late) if len(ticks) >= _FEWEST_INEXACT else late == 0
+    near = grid.is_near(late * max(_MANY_STAMPS / len(ticks), 1) ** 3)
     return abs(late).mean() if near.mean() >= _ON_GRID else np.inf
 
 

@@ -95,9 +95,9 @@ def test_late_stamps_have_gaps_and_are_written_back_unchanged(freq, most, unit, 
     assert axis.even and axis.extended(1)[0] == steps[240]
 
 
-@pytest.mark.parametrize("freq", ["h", "min"])
+@pytest.mark.parametrize("freq", ["h", "min", "B"])
 def test_each_station_may_be_late_by_itself(freq):
-    steps = pd.date_range("2024-03-01", periods=100, freq=freq).repeat(3)
+    steps = pd.date_range("2024-03-01", periods=100, freq=freq, tz="Europe/Oslo").repeat(3)
     rows = pd.DataFrame({"site": list("abc") * 100, "time": late(steps, 4), "v": 1.5})
     assert ft.read(rows).shape == (3, 100)
     assert len(filled(rows.drop([30, 31, 32, 100]))) == 300
