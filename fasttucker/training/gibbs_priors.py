@@ -1,15 +1,13 @@
 """The priors on a mode's rows: Normal-Wishart, or autoregressive along an ordered mode."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from fasttucker.kernels.cpu.bayes import gibbs_priors as kernels
-from fasttucker.kernels.cpu.bayes.gibbs import Prior, padded
+from fasttucker.kernels.cpu.bayes.gibbs import Prior
 from fasttucker.kernels.cpu.bayes.gibbs_algebra import LANES
-from fasttucker.kernels.cpu.runtime.memory import address, directory
 
 # The Wishart prior's inverse scale. More lets sparse rows overfit, and less slows the burn-in.
 PRIOR_SCATTER = 0.4
@@ -25,33 +23,31 @@ def draw_prior(rows: np.ndarray, rank: int, lags: Sequence[int], rng: np.random.
     """
     count, width = rows.shape
     steps = np.array([0, *lags], np.int64)
-    size = len(lags) + 1
-    lengths = (
-        1,
-        size * size,
-        size * width,
-        size * width,
-        2 * width + max(kernels.BLOCK, size * size),
+    size = len(steps)
+    prior = Prior(
+        steps,
+        np.zeros(width, np.float32),
+        np.zeros((size, size, width), np.float32),
+        np.zeros((size, width, width), np.float32),
     )
-    memory = padded(sum(lengths), width)
-    ends = list(itertools.accumulate(lengths))
-    mean, filters, precisions, bartlett, work = (
-        memory[e - n : e] for n, e in zip(lengths, ends, strict=True)
-    )
-    filters[::size, :rank] = 1
-    evidence = count - steps
-    evidence[:-1] = evidence[:-1].clip(max=_EARLY_ROWS)
-    triangles = bartlett.reshape(size, -1)
+    prior.filters[:, 0, :rank] = 1
+    # Bartlett's triangles: normals above the diagonal, and roots of chi-squares on it.
+    triangles = np.zeros((size, width * width), np.float32)
     above = _above_diagonal(rank, width)
     triangles[:, above] = rng.standard_normal((size, len(above)), np.float32)
-    freedom = evidence[:, None] + np.arange(1, rank + 1)
+    freedom = _degrees_of_freedom(count, rank, *lags)
     triangles[:, : rank * (width + 1) : width + 1] = np.sqrt(rng.chisquare(freedom))
-    normals = None if lags else rng.standard_normal(rank, np.float32)
-    tables = directory([rows, mean, filters, precisions, bartlett, normals, work])
-    kernels.draw_hyperparameters(tables, address(steps), rank, PRIOR_SCATTER, _EARLY_ROWS)
-    return Prior(
-        steps, mean[0], filters.reshape(size, size, width), precisions.reshape(size, width, width)
-    )
+    normals = rng.standard_normal(0 if lags else rank, np.float32)
+    job = kernels.Job(rows, *prior, triangles, normals, rank, PRIOR_SCATTER, _EARLY_ROWS)
+    kernels.draw_hyperparameters(job)
+    return prior
+
+
+@functools.lru_cache(64)
+def _degrees_of_freedom(count: int, rank: int, *lags: int) -> np.ndarray:
+    evidence = count - np.array([0, *lags])
+    evidence[:-1] = evidence[:-1].clip(max=_EARLY_ROWS)
+    return evidence[:, None] + np.arange(1.0, rank + 1)
 
 
 def stationary(lags: np.ndarray, filters: np.ndarray) -> np.ndarray:
