@@ -21,6 +21,7 @@ from fasttucker.io.options import Extent, ReadOptions
 from fasttucker.io.read import open_like, open_source
 from fasttucker.io.schema import Schema
 from fasttucker.io.source import Fill
+from tests.completion.model_files.make import FOLDER
 from tests.io.forms import GUESS, filled, gappy, guessed, hourly, saved
 
 FRAME = hourly(days=3)[["s1", "s0"]]
@@ -253,3 +254,12 @@ def test_parquet_keeps_decimals(tmp_path, writer):
     source.write(tmp_path / "out.parquet", fill)
     expected = decimals(gappy(FRAME).fillna(7.3))["s0"]
     polars.testing.assert_series_equal(pl.read_parquet(tmp_path / "out.parquet")["s0"], expected)
+
+
+@pytest.mark.parametrize("name", ["calendar", "columns", "years"])
+def test_a_version_2_model_still_builds_its_next_rows(name):
+    model = ft.Completer.load(FOLDER / "version2" / f"{name}.safetensors")
+    source, fill = forecast(model.schema, model.axes, 2)
+    assert (source.filled(fill) == GUESS).sum().sum() == len(fill.values) > 0
+    mode = source.data.time_modes[0]
+    assert align(model.axes, source.data).shape[mode] == len(model.axes[mode]) + 2
