@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,17 +12,19 @@ from fasttucker.kernels.spec import Score
 from fasttucker.models.base import Rank, TensorModel, generator_for
 from fasttucker.ops import cp_dot
 
+Matrix = TypeVar("Matrix", Tensor, np.ndarray)
+
 
 def cp_bounds(order: int, rank: int) -> list[tuple[float, float]]:
     """Positive factors whose mean score is 1. Starting around 0 generalises far worse."""
     return [(0.0, 2 * rank ** (-1 / order))] * order
 
 
-def khatri_rao(factors: Sequence[Tensor]) -> Tensor:
+def khatri_rao(factors: Sequence[Matrix]) -> Matrix:
     """The product of one row from each factor, for every choice of rows, the last fastest."""
     product = factors[0]
     for factor in factors[1:]:
-        product = (product[:, None] * factor).flatten(0, 1)
+        product = (product[:, None] * factor).reshape(-1, factor.shape[1])
     return product
 
 

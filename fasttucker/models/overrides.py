@@ -13,14 +13,12 @@ _HARMLESS = {"__init__", "_load_from_state_dict", "extra_repr", "reconstruct", "
 @functools.lru_cache(maxsize=256)
 def _methods(kind: type) -> tuple[frozenset[str], frozenset[str]]:
     """The methods that the class's equation may use, and those of them that a subclass replaces."""
-    # A class that defines `fused_score` answers for its own equation.
-    owner = next(cls for cls in kind.__mro__ if "fused_score" in vars(cls))
     used = {"__call__"}
     foreign: set[str] = set()
     for cls in kind.__mro__:
         if cls in nn.Module.__mro__:
             continue
-        if cls.__module__.startswith("fasttucker.models.") or issubclass(owner, cls):
+        if cls.__module__.startswith("fasttucker.models."):
             used.update(name for name, value in vars(cls).items() if inspect.isfunction(value))
         else:
             foreign.update(vars(cls))

@@ -149,7 +149,7 @@ def _is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
+        or torch.compiler._is_exporting_flag  # Older compilers take `is_exporting()` to be true.
         or torch.jit.is_tracing()
     )
 

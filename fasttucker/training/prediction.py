@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasttucker.models import CP, TGL
+from fasttucker.models import TensorModel
 from fasttucker.models.network import NetworkModel
 from fasttucker.models.overrides import is_altered
-from fasttucker.models.tucker import CoreModel
 from fasttucker.training.autograd import as_function
 
 _CHUNK = 2**13  # Keeps a plain-torch model's activations in the cache.
@@ -41,18 +40,11 @@ def predict(model: nn.Module, indices: Any) -> Tensor:
     """The model's (n,) predictions in evaluation mode, on its device."""
     indices = prepared_indices(model, indices)
     call = as_function(model)
-    is_ours = isinstance(model, CoreModel | CP | TGL) and not is_altered(model)
-    size = _FUSED_CHUNK if is_ours and not model.sparse else _CHUNK
+    is_ours = isinstance(model, TensorModel) and not is_altered(model) and bool(model.fused_score())
+    is_fused = is_ours and not isinstance(model, NetworkModel) and not model.sparse
+    size = _FUSED_CHUNK if is_fused else _CHUNK
     # Ours behave the same in both modes, and switching costs as much as a small batch.
-    with (
-        contextlib.nullcontext()
-        if is_ours or _is_plain_network(model)
-        else in_mode(model, training=False)
-    ):
+    with contextlib.nullcontext() if is_ours else in_mode(model, training=False):
         if len(indices) <= size:
             return call(indices)
         return torch.cat([call(chunk) for chunk in indices.split(size)])
-
-
-def _is_plain_network(model: nn.Module) -> bool:
-    return isinstance(model, NetworkModel) and not is_altered(model) and bool(model.fused_score())

@@ -185,6 +185,15 @@ def test_compiling_without_a_break(library):
     assert_close(results(model, compiled), results(model))
 
 
+def test_compiled_code_runs_the_kernels():
+    graphs = []
+    model = torch.compile(
+        build(ft, "Tucker"), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    model(INDICES)
+    assert "fasttucker.fused" in graphs[0].code
+
+
 def test_exporting_for_any_batch_size(library):
     model = Everything(library)
     batch = {"indices": {0: torch.export.Dim("batch")}}
@@ -275,6 +284,12 @@ def test_a_changed_equation_is_never_bypassed(library, name, method, how):
     assert_close(model.reconstruct()[tuple(data.indices.T)], scores)
     (loss,) = ft.fit(model, data, epochs=1).train_loss
     assert loss == pytest.approx(np.mean((scores.numpy() - data.values) ** 2), rel=1e-5)
+
+
+def test_a_subclass_that_declines_the_fused_step_keeps_its_equation():
+    methods = {"predict": halved(ft.CP, "predict"), "fused_score": lambda self: None}
+    model = type("Halved", (ft.CP,), methods)(SHAPE, 3)
+    assert_close(model.reconstruct()[tuple(INDICES.T)], model(INDICES))
 
 
 def test_tgl_trains_on_a_subclasss_graph():

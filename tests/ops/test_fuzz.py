@@ -1,13 +1,14 @@
 """No call corrupts memory. FASTTUCKER_PROPERTY_CASES asks for more calls."""
 
 import os
+import random
 
 import pytest
 import torch
 
 import fasttucker as ft
 from tests.cases import SHAPE, factors_for, normal, random_indices
-from tests.ops.fuzz import without_storage
+from tests.ops.fuzz import odd_tensors, without_storage
 from tests.processes import output_of, start
 
 FACTORS = factors_for(SHAPE, (3, 3, 3))
@@ -18,6 +19,11 @@ def test_odd_tensors():
     count = 1100 * int(os.environ.get("FASTTUCKER_PROPERTY_CASES", 1))
     output = output_of(start(f"from tests.ops import fuzz; fuzz.run(range({count}))"))
     assert output.split()[-1] == str(count - 1)
+
+
+def test_odd_tensors_on_each_back_end(device):
+    for seed in range(12):
+        odd_tensors(random.Random(seed), device)
 
 
 def test_a_vanishing_gradient(device):

@@ -33,14 +33,6 @@ def overlaps(factors: Iterable[np.ndarray]) -> np.ndarray:
     return functools.reduce(np.multiply, (factor.T @ factor for factor in factors))
 
 
-def outer_products(factors: Sequence[np.ndarray]) -> np.ndarray:
-    """The Khatri-Rao product: each column is a component's flattened outer product."""
-    product = factors[0]
-    for factor in factors[1:]:
-        product = (product[:, None] * factor).reshape(-1, factor.shape[1])
-    return product
-
-
 def mode_product(
     array: np.ndarray, matrix: np.ndarray, mode: int, out: np.ndarray | None = None
 ) -> np.ndarray:

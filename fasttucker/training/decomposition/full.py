@@ -8,7 +8,7 @@ from scipy import linalg
 
 from fasttucker.kernels.cpu import dense_als
 from fasttucker.kernels.cpu.thin_product import thin_product
-from fasttucker.models.cp import balanced_cut
+from fasttucker.models.cp import balanced_cut, khatri_rao
 from fasttucker.training.decomposition.factors import (
     Factors,
     as_factors,
@@ -16,7 +16,6 @@ from fasttucker.training.decomposition.factors import (
     first_places,
     leading_vectors,
     mode_product,
-    outer_products,
     random_bases,
     unfold,
 )
@@ -136,5 +135,5 @@ def _eigenvector_starts(core: np.ndarray, rank: int) -> list[Factors]:
     for axis in range(1, array.ndim):
         slices = picked.swapaxes(1, axis).reshape(rank, array.shape[axis], -1)
         others.append(np.linalg.eigh(slices @ slices.mT)[1][:, :, -1].T)
-    factors = [np.linalg.lstsq(outer_products(others), unfold(array, 0).T)[0].T, *others]
+    factors = [np.linalg.lstsq(khatri_rao(others), unfold(array, 0).T)[0].T, *others]
     return [[factors[place] for place in np.argsort(modes)]]

@@ -7,12 +7,12 @@ from typing import TypeVar
 import numpy as np
 
 from fasttucker.data.observations import Observations
+from fasttucker.models.cp import khatri_rao
 from fasttucker.training.decomposition.factors import (
     Factors,
     as_factors,
     as_table,
     leading_vectors,
-    outer_products,
     overlaps,
 )
 from fasttucker.training.decomposition.full import FullTensor
@@ -201,4 +201,4 @@ def _as_tucker(factors: Factors, ranks: Sequence[int]) -> tuple[np.ndarray, Fact
         basis = leading_vectors(factor @ (vectors * np.sqrt(np.abs(values))), rank)
         bases.append(basis * math.sqrt(len(basis)))
     small = [basis.T @ factor / len(basis) for basis, factor in zip(bases, factors, strict=True)]
-    return (small[0] @ outer_products(small[1:]).T).reshape(ranks), bases
+    return (small[0] @ khatri_rao(small[1:]).T).reshape(ranks), bases
