@@ -5,8 +5,8 @@
 The goal is 1% above the error of our default call, over the whole tensor, hidden entries too. Each
 peer gets the fewest iterations that reach it, and so never pays to find out that it has converged.
 "Default" is the ratio to our default call, which does pay. "Same stop" is the ratio to our loosest
-`tol` that reaches the goal. A peer that runs `PATIENCE` times the target without reaching the goal
-is given up, and its ratio is then a lower bound.
+`tol` that reaches the goal. A peer that runs `PATIENCE` times the target, and half a second,
+without reaching the goal is given up, and its ratio is then a lower bound.
 """
 
 import contextlib
@@ -163,12 +163,12 @@ def measure(case):
     loose = (timed(ours, {"tol": tol}) for tol in (0.3, 0.1, 0.01, 0.001))
     reached = (seconds for model, seconds in loose if error_of(model.reconstruct()) <= 1.01 * error)
     same_stop = min(default, next(reached, default))
-    limit = PATIENCE * TARGETS[case.known] * default
+    limit = max(0.5, PATIENCE * TARGETS[case.known] * default)
     times = {}
     for name, run in peers_for(case, data).items():
         times[name] = time_to(1.01 * error, run, error_of, limit)
         limit = min(limit, times[name][0]) if times[name][1] else limit
-    best = min(times, key=lambda name: (not times[name][1], times[name][0]))
+    best = min(times, key=lambda name: times[name][0])
     seconds, has_reached = times[best]
     ratios = [f"{'' if has_reached else '> '}{seconds / own:.1f}x" for own in (default, same_stop)]
     target = f"{TARGETS[case.known]}x"
