@@ -53,9 +53,9 @@ def recalibrated(
         queries = Queries(cells, trial.known, trial.gaps)
         replace(blend, components=blend.components | fallback).predict(queries)
         widths = high - low + blend.mixture.variables.spread(trial.calibration.unit, cells)
-        mixture = _reweighed(
-            blend.mixture, queries, truth.values, is_plain / widths, runs, tolerance
-        )
+        # A constant run is filled whatever the weights, and would teach them nothing that lasts.
+        scales = is_plain * (queries.answers["fallback"] != truth.values) / widths
+        mixture = _reweighed(blend.mixture, queries, truth.values, scales, runs, tolerance)
 
         def reweighed(model: Predictor) -> Predictor:
             first, *others = model.blends
