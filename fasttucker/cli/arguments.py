@@ -59,7 +59,7 @@ Marks = Annotated[bool, option("Mark the filled cells (default).")]
 Samples = Annotated[
     int | None, option("Write this many random completions, as OUT-1 and so on.", metavar="N")
 ]
-Refit = Annotated[bool, option("Fit again when the record has grown by half (default).")]
+Refit = Annotated[bool, option("Fit again when the record has grown by a quarter (default).")]
 Given = Annotated[Path | None, option("Columns that are known for those steps.", metavar="FILE")]
 Unknown = Annotated[
     str, option("What a new label gets: error (default) or average.", metavar="NAME")

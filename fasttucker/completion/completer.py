@@ -118,7 +118,7 @@ class Completer:
         """Take new entries into the model. One at a fitted coordinate replaces the old value.
 
         It warns of new labels, outliers and level shifts. With `refit`, it fits again whenever the
-        record has grown by half, unless the model is one of the papers'.
+        record has grown by a quarter, unless the model is one of the papers'.
         """
         with _LOCKS.setdefault(self, threading.Lock()):
             source = self.open(data, **layout)

@@ -29,7 +29,8 @@ from fasttucker.io.source import Source
 from fasttucker.io.text.cells import listing
 from fasttucker.training.progress import Report
 
-_GROWTH = 1.5
+# A model is fitted again when its entries have grown by this factor.
+_GROWTH = 1.25
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, NumbaError, RuntimeError, TypeError)
 
 

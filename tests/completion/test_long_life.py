@@ -79,12 +79,12 @@ def test_weights_and_intervals_follow_the_arriving_errors():
     )
 
 
-def test_it_fits_again_each_time_the_record_has_grown_by_half():
+def test_it_fits_again_each_time_the_record_has_grown_by_a_quarter():
     completer, ages = ft.Completer("interpolate", effort="fast").fit(TRUTH[:96]), []
     for day in range(4, 15):
         completer.update(TRUTH[24 * day :][:24])
         ages += [day + 1 for note in completer.report["data"]["notes"] if "fitted again" in note]
-    assert ages == [6, 9, 14] and entries(completer) == 15 * 96
+    assert ages == [5, 7, 9, 12, 15] and entries(completer) == 15 * 96
 
 
 def test_a_fit_that_cannot_be_repeated_loses_no_update():
