@@ -8,6 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 import fasttucker as ft
+from fasttucker.completion import update
 from tests.completion.planted import holed, rms, weather
 
 
@@ -68,3 +69,20 @@ def test_an_unknown_parameter_is_refused():
     assert ft.Imputer().set_params(rank=3).get_params()["rank"] == 3
     with pytest.raises(ValueError, match="no parameter 'nonsense'"):
         ft.Imputer().set_params(nonsense=1)
+
+
+def test_new_rows_cost_nothing_for_the_fitted_ones(monkeypatch):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(400, 2)) @ rng.normal(size=(2, 6))
+    table[rng.random(table.shape) < 0.1] = np.nan
+    imputer = ft.Imputer(time=False, effort="fast").fit(table[20:])
+    windows = []
+    reindex = update.reindex
+
+    def noting(batch, window, **options):
+        windows.append(window)
+        return reindex(batch, window, **options)
+
+    monkeypatch.setattr(update, "reindex", noting)
+    assert np.isfinite(imputer.transform(table[:20])).all()
+    assert windows == [range(20)]

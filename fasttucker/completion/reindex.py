@@ -135,9 +135,9 @@ def around(batch: Batch, cells: np.ndarray) -> tuple[range, np.ndarray]:
     fitted = batch.fitted
     records = fitted.metadata.records
     window = range(batch.data.shape[records])
-    if fitted.gaps.axis:
+    if fitted.gaps.axis or batch.is_unrelated:
         rows = np.append(cells[:, records], [*batch.rows[:1], *batch.rows[-1:]]).astype(int)
-        reach = batch.records_in(fitted.metadata.reach)
+        reach = batch.records_in(fitted.metadata.reach) if fitted.gaps.axis else 0
         window = window[max(rows.min() - reach, 0) : rows.max() + 1 + reach]
     cells = cells.copy()
     cells[:, records] -= window.start
