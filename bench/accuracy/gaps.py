@@ -28,12 +28,15 @@ def measure(name: str, kind: str, **options: Any) -> dict[str, float]:
     predicted = completer.predict(cells)
     seconds, (low, high) = time.process_time() - start, completer.interval(cells)
     covered, rmse = (low <= actual) & (actual <= high), metrics.rmse(actual, predicted)
+    # The report describes the cells that are filled, and some empty columns stay empty.
+    filled = completer.complete(hourly(given)).notna().to_numpy()[hidden]
+    filled_rmse = metrics.rmse(actual[filled], predicted[filled]) if filled.any() else np.nan
     return {
         "rmse": rmse,
         "to_linear": rmse / metrics.rmse(actual, masks.interpolated(given)[hidden]),
         "coverage": covered.mean(),
         "top_coverage": covered[predicted >= np.quantile(predicted, 0.9)].mean(),
-        "reported": completer.report["validation"]["rmse"] / rmse,
+        "reported": completer.report["validation"]["rmse"] / filled_rmse,
         "seconds": seconds,
     }
 
