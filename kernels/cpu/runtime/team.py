@@ -27,7 +27,12 @@ from fasttucker.kernels.cpu.runtime.jit import kernel, subroutine
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, Address, scratch, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG, LOG
-from fasttucker.kernels.cpu.runtime.threads import openmp_libraries, run_tasks, thread_count
+from fasttucker.kernels.cpu.runtime.threads import (
+    openmp_libraries,
+    run_tasks,
+    stop_if_cancelled,
+    thread_count,
+)
 
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num")
 _TIME_SLICE = 0.003  # Seconds.
@@ -100,6 +105,7 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
     Members are numbered from 0, and each has its own scratch memory. They may run one after
     another, so any one must be able to finish the job. Returns whether one called `raise_flag`.
     """
+    stop_if_cancelled()
     counters = np.zeros(2 * COUNTERS, np.int64)  # A kernel may run two jobs side by side.
     if log_source:
         counters.reshape(2, -1)[:, LOG : LOG + 2] = log_source()

@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -51,7 +52,7 @@ def _processors() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
-def _unbind() -> None:
+def unbind() -> None:
     """Under `OMP_PROC_BIND`, a new thread starts on the one processor of its parent."""
     if _IS_BOUND:
         os.sched_setaffinity(0, _PROCESSORS)
@@ -59,7 +60,7 @@ def _unbind() -> None:
 
 def _start_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "fasttucker", _unbind)
+    _pool = ThreadPoolExecutor(os.cpu_count(), "fasttucker", unbind)
 
 
 # OpenMP is loaded now, since threadpoolctl can only limit a library that is there.
@@ -72,8 +73,59 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)
 
 
+class Cancelled(BaseException):
+    """Stops a job whose result is no longer wanted."""
+
+
+class _Thread(threading.local):
+    group: "JobGroup | None" = None
+
+
+_this_thread = _Thread()
+
+
+class JobGroup:
+    """The jobs of one `map_jobs`, whose workers split the caller's threads between them."""
+
+    def __init__(self, jobs: int) -> None:
+        self.parent = _this_thread.group
+        self.is_cancelled = False
+        self._threads = thread_count()
+        self.workers = max(1, min(jobs, self._threads))
+        self._finished: list[None] = []  # Appending is atomic.
+
+    def threads_each(self) -> int:
+        total = self.parent.threads_each() if self.parent else self._threads
+        return max(1, total // (self.workers - len(self._finished)))
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        outer = _this_thread.group
+        _this_thread.group = None
+        thread_count()  # Torch sets a thread's OpenMP count when first asked, over any limit.
+        _this_thread.group = self
+        try:
+            yield
+        finally:
+            _this_thread.group = outer
+            self._finished.append(None)
+
+
+def stop_if_cancelled() -> None:
+    group = _this_thread.group
+    while group:
+        if group.is_cancelled:
+            raise Cancelled
+        group = group.parent
+
+
 def thread_count() -> int:
-    """Torch's if it is loaded, and otherwise OpenMP's, within any quota unless the user set it."""
+    """Torch's if it is loaded, and otherwise OpenMP's, within any quota unless the user set it.
+
+    Inside a job, it is that job's part of them.
+    """
+    if _this_thread.group:
+        return _this_thread.group.threads_each()
     if ask_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
         return int(ask_torch())
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
