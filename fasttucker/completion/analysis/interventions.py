@@ -150,7 +150,8 @@ def confirmed_outliers(
 def level_shifts(table: np.ndarray, alone: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The steps, columns and sizes of the sudden and lasting moves in a (steps, series) table.
 
-    With `alone`, a move is none if many series jump with it, as when a front passes.
+    A move is none if many series jump with it, as when a front passes, unless they all shift and
+    need not do so `alone`.
     """
     seen = ~np.isnan(table)
     steps = np.arange(len(table))[:, None]
@@ -182,11 +183,11 @@ def level_shifts(table: np.ndarray, alone: bool) -> tuple[np.ndarray, np.ndarray
     # A spike is gone within a day, and a flood within a week. Frequent switches are a habit.
     is_shift &= lasts(DAY)
     is_shift &= lasts(WEEK) & (np.bincount(columns, is_shift)[columns] <= _MIN_EVENT)
-    if alone:
-        # The largest move of each series within a few steps, against its usual large one.
-        nearby = np.fmax.reduce(sizes[inside[WEEK - MIN_LEVEL : WEEK + MIN_LEVEL]], initial=0)
-        company = (nearby > 1.5 * fence / _FENCE).sum(axis=1) - 1
-        is_shift &= company <= table.shape[1] // 4
+    # The largest move of each series within a few steps, against its usual large one.
+    nearby = np.fmax.reduce(sizes[inside[WEEK - MIN_LEVEL : WEEK + MIN_LEVEL]], initial=0)
+    company = (nearby > 1.5 * fence / _FENCE).sum(axis=1)
+    company -= 1 if alone else np.bincount(at, is_shift)[at].astype(int)
+    is_shift &= company <= table.shape[1] // 4
     return at[is_shift], columns[is_shift], jumps[is_shift]
 
 

@@ -6,7 +6,14 @@ import numpy as np
 
 from fasttucker.completion.analysis.interventions import DAY, level_shifts
 from fasttucker.completion.analysis.periods import find_periods
-from fasttucker.completion.analysis.series import Axis, Series, SeriesIndex, as_table, axis_length
+from fasttucker.completion.analysis.series import (
+    Axis,
+    Series,
+    SeriesIndex,
+    as_table,
+    axis_length,
+    steps_along,
+)
 from fasttucker.completion.forecasting.exogenous import explained
 from fasttucker.data.observations import Observations
 
@@ -85,6 +92,9 @@ class Window:
         end = -first if backward else origin or last
         values = np.ascontiguousarray(values[:length, own])
         return cls(values, centre, slope, scale, Series(heads, axis, {}), sign, end, settled, parts)
+
+    def horizons(self, indices: np.ndarray) -> np.ndarray:
+        return self.sign * steps_along(indices, self.series.shape, self.series.axis) - self.end
 
 
 def periods_of(values: np.ndarray) -> tuple[int, ...]:
