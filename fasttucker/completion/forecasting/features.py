@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     volatility: np.ndarray
     groups: np.ndarray
 
-    def take(self, at: np.ndarray) -> "Rows":
+    def take(self, at: np.ndarray | slice) -> "Rows":
         return Rows(*(column[at] for column in self))
 
 
