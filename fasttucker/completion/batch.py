@@ -1,12 +1,13 @@
 """New entries beside the fitted ones: which are news, which to trust, and whose record they are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fasttucker.completion.analysis.interventions import Interventions
 from fasttucker.completion.analysis.kinds import VariableTypes
-from fasttucker.completion.analysis.series import Positions, axis_length
+from fasttucker.completion.analysis.series import Axis, Positions, axis_length
 from fasttucker.completion.new_data import RowMap
 from fasttucker.completion.predictor import Predictor
 from fasttucker.data.groups import flat_keys
@@ -19,7 +20,8 @@ class Batch:
 
     Attributes:
         data: The entries to set.
-        moved: For each mode, the grown row of each fitted row, or None if they all stay.
+        axis: Time, and `records` the mode in which new data brings new rows.
+        moved: For each mode whose fitted rows do not all stay, the grown row of each.
         fitted_rows: For each mode, the fitted row of each grown row, or −1.
         removed: The cells whose fitted entries no longer hold.
         positions: Of the uneven modes that have grown.
@@ -29,7 +31,9 @@ class Batch:
 
     fitted: Predictor
     data: Observations
-    moved: tuple[np.ndarray | None, ...]
+    axis: Axis
+    records: int
+    moved: dict[int, np.ndarray]
     fitted_rows: tuple[np.ndarray, ...]
     types: VariableTypes
     removed: np.ndarray
@@ -41,39 +45,45 @@ class Batch:
 
     @classmethod
     def of(
-        cls, fitted: Predictor, data: Observations, moved: tuple[np.ndarray | None, ...]
+        cls, fitted: Predictor, data: Observations, places: Sequence[np.ndarray | None] = ()
     ) -> "Batch":
-        shifts, outliers = (
-            replace(x, cells=move(x.cells, moved)) for x in (fitted.shifts, fitted.outliers)
-        )
+        moved = {mode: x for mode, x in enumerate(places) if x is not None}
         rows = tuple(np.full(size, -1) for size in data.shape)
-        for own, places, size in zip(rows, moved, fitted.shape, strict=True):
-            own[slice(size) if places is None else places] = np.arange(size)
-        types = RowMap(rows).types(fitted.types)
-        return cls(fitted, data, moved, rows, types, data.indices[:0], shifts, outliers)
+        for mode, size in enumerate(fitted.shape):
+            rows[mode][moved.get(mode, slice(size))] = np.arange(size)
+        return cls(
+            fitted, data, fitted.gaps.axis, fitted.metadata.records, moved, rows,
+            RowMap(rows).types(fitted.types), data.indices[:0],
+            *(replace(x, cells=move(x.cells, moved)) for x in (fitted.shifts, fitted.outliers)),
+        )  # fmt: skip
 
     @classmethod
     def empty(cls, fitted: Predictor, shape: tuple[int, ...]) -> "Batch":
-        nothing = Observations(np.zeros((0, len(shape)), np.int32), np.zeros(0), shape)
-        return cls.of(fitted, nothing, (None,) * len(shape))
+        return cls.of(fitted, Observations(np.zeros((0, len(shape)), np.int32), [], shape))
 
     @property
     def rows(self) -> range:
         """From the first record that it changes to the last."""
-        rows = np.vstack([self.data.indices, self.removed])[:, self.fitted.metadata.records]
+        rows = np.vstack([self.data.indices, self.removed])[:, self.records]
         return range(rows.min(), rows.max() + 1) if len(rows) else range(0)
 
     @property
-    def grown_modes(self) -> set[int]:
-        return set(np.flatnonzero(np.not_equal(self.data.shape, self.fitted.shape)))
+    def all_rows(self) -> range:
+        return range(self.data.shape[self.records])
 
     @property
-    def is_in_place(self) -> bool:
-        return all(rows is None for rows in self.moved)
+    def steps(self) -> int:
+        """Of time, in its `rows`."""
+        return len(self.rows) * self.steps_per_record
 
     @property
     def steps_per_record(self) -> int:
-        return axis_length(self.data.shape, self.fitted.gaps.axis[1:])
+        return axis_length(self.data.shape, self.axis[1:])
+
+    def grows_only(self, *modes: int) -> bool:
+        """Whether the fitted rows all stay, and no other mode has new ones."""
+        grown = np.not_equal(self.data.shape, self.fitted.shape)
+        return not (self.moved or np.delete(grown, modes).any())
 
     def records_in(self, steps: int) -> int:
         return -(-steps // self.steps_per_record)
@@ -81,57 +91,57 @@ class Batch:
     def entries(self, indices: np.ndarray, values: np.ndarray) -> Observations:
         return Observations(indices, values, self.data.shape, assume_unique=True)
 
-    def old(self, first: int, stop: int) -> Observations:
+    def shift_at(self, cells: np.ndarray) -> np.ndarray:
+        return self.shifts.total(cells, self.data.shape, self.axis)
+
+    def old(self, rows: range) -> Observations:
         """The fitted entries that still hold in these records, without their level shifts."""
         if self.is_unrelated or not (known := self.fitted.known):
             return self.data.take(slice(0))
-        records = self.fitted.metadata.records
-        if (moved := self.moved[records]) is not None:
-            first, stop = np.searchsorted(moved, [first, stop]).tolist()
-        old = known.data.take(known.in_rows(records, first, stop))
+        ends = [rows.start, rows.stop]
+        if self.records in self.moved:
+            ends = np.searchsorted(self.moved[self.records], ends).tolist()
+        old = known.data.take(known.in_rows(self.records, *ends))
         old = self.entries(move(old.indices, self.moved), old.values)
         return old.take(matches(self.removed, old.indices) < 0)
 
-    def readings(self, first: int, stop: int) -> Observations:
+    def readings(self, rows: range) -> Observations:
         """All that was fitted in these records, as it was read."""
-        old = self.old(first, stop)
-        rows = self.outliers.cells[:, self.fitted.metadata.records]
-        aside = self.outliers.take((first <= rows) & (rows < stop))
-        values = old.values + self.shifts.total(old.indices, old.shape, self.fitted.gaps.axis)
-        return self.entries(np.vstack([old.indices, aside.cells]), np.append(values, aside.values))
+        old = self.old(rows)
+        own = self.outliers.cells[:, self.records]
+        aside = self.outliers.take((rows.start <= own) & (own < rows.stop))
+        values = np.append(old.values + self.shift_at(old.indices), aside.values)
+        return self.entries(np.vstack([old.indices, aside.cells]), values)
 
     def is_other_record(self) -> bool:
         """Whether most of the entries contradict the fitted ones at the same coordinates. A model
         that kept none goes by its intervals."""
         data = self.data.take(slice(None, None, 1 + len(self.data) // 1000))
         if self.fitted.known:
-            old = values_at(self.readings(self.rows.start, self.rows.stop), data.indices)
+            old = values_at(self.readings(self.rows), data.indices)
             # One value may be stored in two precisions, and any two dry days agree.
             agrees = np.isclose(old, data.values, 1e-6, 0)
-            return bool((~agrees & ~np.isnan(old)).sum() > (agrees & (old != 0)).sum())
-        data = data.take(np.flatnonzero((data.indices < self.fitted.shape).all(axis=1)))
-        low, high = self.fitted.interval(data.indices)
-        return bool(((data.values < low) | (data.values > high)).sum() > len(data) / 3)
+            return (~agrees & ~np.isnan(old)).sum() > np.count_nonzero(old[agrees])
+        data = data.take((data.indices < self.fitted.shape).all(axis=1))
+        _, low, high = self.fitted.answer(data.indices, 0.9)
+        return np.count_nonzero(data.values.clip(low, high) - data.values) > len(data) / 3
 
 
-def move(indices: np.ndarray, moved: tuple[np.ndarray | None, ...]) -> np.ndarray:
+def move(indices: np.ndarray, moved: dict[int, np.ndarray]) -> np.ndarray:
     """Fitted coordinates on the grown axes."""
     indices = indices.copy()
-    for column, rows in zip(indices.T, moved, strict=True):
-        if rows is not None:
-            column[:] = rows[column]
+    for mode, rows in moved.items():
+        indices[:, mode] = rows[indices[:, mode]]
     return indices
 
 
 def matches(cells: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """The place of each coordinate among the cells, or −1."""
-    if not len(cells) or not len(indices) or (indices.min(axis=0) > cells.max(axis=0)).any():
+    if not len(cells):
         return np.full(len(indices), -1)
     both = np.vstack([cells, indices])
-    keys, asked = np.split(flat_keys(both, (both.max(axis=0) + 1).tolist()), [len(cells)])
-    order = np.argsort(keys, kind="stable")
-    found = order[np.searchsorted(keys, asked, sorter=order).clip(max=len(cells) - 1)]
-    return np.where(keys[found] == asked, found, -1)
+    _, firsts, same = np.unique(flat_keys(both, (both.max(axis=0) + 1).tolist()), True, True)
+    return np.where(firsts < len(cells), firsts, -1)[same[len(cells) :]]
 
 
 def values_at(data: Observations, indices: np.ndarray) -> np.ndarray:

@@ -180,7 +180,7 @@ class Completer:
         if not len(cells):
             return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
         predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)
-        values, *ends = predictor.answer(at, True, level)
+        values, *ends = predictor.answer(at, level, True)
         return Fill(cells, values, (ends[0], ends[1]) if ends else None, marks)
 
     def sample_fills(
@@ -207,7 +207,7 @@ class Completer:
         cells = source.gaps(Extent("none"))
         warn_of(data := self.open(given).data)
         predictor, at, known = self._fitted.known_ahead(data, source.data, cells, self.options)
-        values, *ends = np.where(np.isnan(known), predictor.answer(at, True, level), known)
+        values, *ends = np.where(np.isnan(known), predictor.answer(at, level, True), known)
         return source, Fill(cells, values, tuple(ends) or None, False)
 
     def answer(
@@ -216,13 +216,14 @@ class Completer:
         """The predictions and any interval's ends, where labels give −1 for the average row."""
         fitted = self.predictor
         if not (ahead and (is_new := indices < 0).any()):
-            return fitted.answer(indices, ahead, level)
+            return fitted.answer(indices, level, ahead)
         # The average row is a new one that has no entries.
         shape = tuple(np.add(fitted.shape, is_new.any(axis=0)).tolist())
-        grown = reindex(Batch.empty(fitted, shape), range(shape[fitted.metadata.records]))
-        found = np.array(fitted.answer(indices.clip(0), True, level))
+        batch = Batch.empty(fitted, shape)
+        grown = reindex(batch, batch.all_rows)
+        found = np.array(fitted.answer(indices.clip(0), level, True))
         at = is_new.any(axis=1)
-        found[:, at] = grown.answer(np.where(is_new, fitted.shape, indices)[at], True, level)
+        found[:, at] = grown.answer(np.where(is_new, fitted.shape, indices)[at], level, True)
         return list(found)
 
     @property

@@ -76,10 +76,10 @@ class LabelledModel:
         batch = self._aligned(given, options, (records,))[1]
         cells = align(self.axes, blank).coordinates(cells)
         values = values_at(batch.data, cells)
-        if batch.grown_modes - {records}:
-            raise ValueError("`given` has a label that the model lacks")
-        if not batch.is_in_place or np.isnan(values).all():
+        if records in batch.moved or np.isnan(values).all():
             raise ValueError("`given` must hold values for the steps that are forecast")
+        if not batch.grows_only(records):
+            raise ValueError("`given` has a label that the model lacks")
         return *apply(batch, cells, options, False, True), values
 
     def updated(self, source: Source, options: Options, refit: bool) -> "LabelledModel":
@@ -179,7 +179,7 @@ def _refitted(
 ) -> tuple[Predictor, FitRecord]:
     """A fit to all the readings, with the same roles for the modes."""
     assert predictor.known is not None
-    readings = Batch.empty(predictor, predictor.shape).readings(0, max(predictor.shape))
+    readings = Batch.empty(predictor, predictor.shape).readings(range(max(predictor.shape)))
     mode = predictor.types.variables.mode
     data = Labelled(readings.indices, readings.values, axes, schema, mode, assume_unique=True)
     hints = with_hints(

@@ -70,11 +70,9 @@ class Predictor:
             return self.types.allowed(indices, component.predict_alone(indices))  # type: ignore[attr-defined]
         return self.estimate(indices, np.zeros((0, 1)), ahead)[0]
 
-    def interval(self, indices: Any, level: float = 0.9) -> Sequence[np.ndarray]:
-        """(low, high), between which a share `level` of the true values is expected to lie."""
-        return self.answer(indices, False, level)[1:]
-
-    def answer(self, indices: Any, ahead: bool, level: float | None) -> Sequence[np.ndarray]:
+    def answer(
+        self, indices: Any, level: float | None, ahead: bool = False
+    ) -> Sequence[np.ndarray]:
         """The predictions and, with a `level`, the two ends of their intervals."""
         if level is None:
             return [self.predict(indices, ahead)]

@@ -7,7 +7,6 @@ import numpy as np
 from fasttucker.completion.analysis.interventions import WEEK, ConstantRuns
 from fasttucker.completion.analysis.kinds import VariableTypes
 from fasttucker.completion.analysis.series import SeriesIndex, at_steps, steps_along
-from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.batch import Batch, move
 from fasttucker.completion.intervals import MOST_COUNTED
 from fasttucker.completion.new_data import NewData
@@ -22,52 +21,54 @@ def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int 
     """
     fitted = batch.fitted
     metadata = fitted.metadata
-    axis = fitted.gaps.axis
-    records = metadata.records
-    parts = [
-        window if mode == records else range(size) for mode, size in enumerate(batch.data.shape)
-    ]
+    axis = batch.axis
+    records = batch.records
+    parts = [range(size) for size in batch.data.shape]
+    parts[records] = window
     shape = tuple(map(len, parts))
     corner = np.array([part.start for part in parts], np.int32)
-    rows = [
-        x[part.start : part.stop].copy() for x, part in zip(batch.fitted_rows, parts, strict=True)
-    ]
-    is_whole = shape == batch.data.shape
+    rows = list(batch.fitted_rows)
+    rows[records] = np.where(batch.is_unrelated, -1, rows[records][window.start : window.stop])
+    is_whole = window == batch.all_rows
 
     def placed(data: Observations) -> Observations:
         return Observations(data.indices - corner, data.values, shape, assume_unique=True)
 
     changed = placed(batch.data)
-    origin = window.start * batch.steps_per_record
-    if batch.is_unrelated:
-        rows[records].fill(-1)
-    span = steps_along(changed.indices, shape, axis) if axis else np.zeros(1, int)
-    if axis and not batch.is_unrelated:
-        ends = at_steps(np.zeros((2, len(shape)), int), fitted.shape, axis, np.array(metadata.span))
-        span = np.append(span, steps_along(move(ends, batch.moved) - corner, shape, axis))
-        if (moved := batch.moved[records]) is not None:
-            origin -= int(moved[0]) * batch.steps_per_record
+    origin = window.start
+    if axis:
+        ends = changed.indices
+        if not batch.is_unrelated:
+            old = at_steps(
+                np.zeros((2, len(shape)), int), fitted.shape, axis, np.array(metadata.span)
+            )
+            ends = np.vstack([ends, move(old, batch.moved) - corner])
+            origin -= int(batch.moved.get(records, [0])[0])
+        steps = steps_along(ends, shape, axis)
+        metadata = replace(metadata, span=(int(steps.min()), int(steps.max())))
 
-    positions = {}
-    for mode, old in {
-        **(fitted.known.positions if fitted.known else {}),
-        **batch.positions,
-    }.items():
-        # Rows that only count go on one step apart.
-        more = old[-1] + 1 + np.arange(batch.data.shape[mode] - len(old))
-        positions[mode] = np.append(old, more)[parts[mode]]
+    # Rows that only count go on one step apart.
+    positions = {
+        mode: np.append(old, old[-1] + np.arange(1, batch.data.shape[mode]))[parts[mode]]
+        for mode, old in {
+            **(fitted.known.positions if fitted.known else {}),
+            **batch.positions,
+        }.items()
+    }
     # The fitted entries are shared, and not copied, if they all stay as they are.
     kept = fitted.known
-    if not (kept and is_whole and batch.is_in_place) or len(batch.removed) or batch.is_unrelated:
-        kept = SeriesIndex(placed(batch.old(window.start, window.stop)), {})
+    if not (kept and is_whole) or batch.moved or len(batch.removed) or batch.is_unrelated:
+        kept = SeriesIndex(placed(batch.old(window)), {})
 
     free = []
     counts = []
     estimated = []
     for mode, own in enumerate(rows):
         had = np.append(fitted.calibration.row_counts[mode], 0)[own].astype(int)
-        added = np.bincount(changed.indices[:, mode], minlength=len(own))
-        lost = np.bincount(batch.removed[:, mode] - corner[mode], minlength=len(own))
+        added, lost = (
+            np.bincount(x[:, mode] - corner[mode], minlength=len(own))
+            for x in (batch.data.indices, batch.removed)
+        )
         # A station's row is settled by its history, unless that is shorter than the news. A user's
         # is estimated again whenever all of its few entries are at hand.
         is_open = (added >= had) | (is_whole and mode not in metadata.donor_modes)
@@ -87,61 +88,67 @@ def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int 
     free[records][reviewed] = True
 
     known = kept.joined(changed, positions)
-    new = NewData(
-        tuple(rows), known, _entries_of(known, free), tuple(free), metadata.ordered, origin + phase
+    types = _with_room_for(batch)
+    recent = _entries_of(known, free)
+    if fitted.follows_series and len(recent):
+        recent = _without_stuck_sensors(batch, recent, types)
+    origin = origin * batch.steps_per_record + phase
+    new = NewData(tuple(estimated), known, recent, tuple(free), metadata.ordered, origin)
+    blends = tuple(
+        blend.condition(
+            replace(
+                new,
+                known=types.channel(known, at),
+                recent=recent.with_values(types.encode(recent, at)),
+            )
+        )
+        for at, blend in enumerate(fitted.blends)
     )
-    shifts = replace(batch.shifts, cells=batch.shifts.cells - corner)
-    types = batch.types
-    if len(changed):  # Bounds that were only inferred give way to new readings.
-        readings = changed.with_values(changed.values + shifts.total(changed.indices, shape, axis))
-        least, greatest = extremes(readings, types.variables)
-        is_learnt = types.learnt & (types.variables.counts(changed.indices) > 0)
-        low = np.where(
-            is_learnt[0] & (least < types.low), np.where(least < 0, -np.inf, 0), types.low
-        )
-        high = np.where(is_learnt[1] & (greatest > types.high), np.inf, types.high)
-        types = replace(types, low=low, high=high)
-    features = {}
-    for mode, old in metadata.features.items():
-        table = new.take(mode, old, new=np.nan)
-        if (given := batch.features.get(mode)) is not None and given.shape[1] == old.shape[1]:
-            table = np.where(np.isnan(table), given[parts[mode]], table)
-        features[mode] = table
-    recent = _without_stuck_sensors(fitted, batch, new.recent, types)
-    new = replace(new, rows=tuple(estimated))
-    blends = []
-    for channel, blend in enumerate(fitted.blends):
-        coded = recent.with_values(types.encode(recent, channel))
-        blends.append(
-            blend.condition(replace(new, known=types.channel(known, channel), recent=coded))
-        )
-    span_ends = int(span.min()), int(span.max())
+    features = {
+        mode: np.take(np.vstack([x, x[0] * np.nan]), rows[mode], 0)
+        for mode, x in metadata.features.items()
+    }
+    for mode, table in features.items():
+        if (given := batch.features.get(mode)) is not None and given.shape[1] == table.shape[1]:
+            np.copyto(table, given[parts[mode]], where=np.isnan(table))
+    shifts, outliers = (replace(x, cells=x.cells - corner) for x in (batch.shifts, batch.outliers))
     return replace(
         fitted,
         shape=shape,
-        blends=tuple(blends),
+        blends=blends,
         types=types,
         known=fitted.known and known,
-        metadata=replace(metadata, span=span_ends, features=features, digest=None),
+        metadata=replace(metadata, features=features, digest=None),
         calibration=fitted.calibration.on(new, tuple(counts)),
         shifts=shifts,
-        outliers=replace(batch.outliers, cells=batch.outliers.cells - corner),
-        dependence=fitted.dependence and fitted.dependence.on(shape),
+        outliers=outliers,
     )
 
 
 def around(batch: Batch, cells: np.ndarray) -> tuple[range, np.ndarray]:
     """The records that bear on the cells and on the batch, and the cells as placed among them."""
-    fitted = batch.fitted
-    records = fitted.metadata.records
-    window = range(batch.data.shape[records])
-    if fitted.gaps.axis or batch.is_unrelated:
-        rows = np.append(cells[:, records], [*batch.rows[:1], *batch.rows[-1:]]).astype(int)
-        reach = batch.records_in(fitted.metadata.reach) if fitted.gaps.axis else 0
+    window = batch.all_rows
+    if batch.axis or batch.is_unrelated:
+        rows = np.vstack([cells, batch.data.indices, batch.removed])[:, batch.records]
+        reach = batch.records_in(batch.fitted.metadata.reach) if batch.axis else 0
         window = window[max(rows.min() - reach, 0) : rows.max() + 1 + reach]
     cells = cells.copy()
-    cells[:, records] -= window.start
+    cells[:, batch.records] -= window.start
     return window, cells
+
+
+def _with_room_for(batch: Batch) -> VariableTypes:
+    """Bounds that were only inferred give way to new readings."""
+    types = batch.types
+    data = batch.data
+    readings = data.values + batch.shift_at(data.indices)
+    rows = types.variables.of(data.indices)
+    below, negative, above = (
+        np.bincount(rows, x, len(types.kinds)) > 0
+        for x in (readings < types.low[rows], readings < 0, readings > types.high[rows])
+    )
+    low = np.where(types.learnt[0] & below, np.where(negative, -np.inf, 0), types.low)
+    return replace(types, low=low, high=np.where(types.learnt[1] & above, np.inf, types.high))
 
 
 def _entries_of(known: SeriesIndex, rows: list[np.ndarray]) -> Observations:
@@ -169,17 +176,13 @@ def _pseudo_entries(
 
 
 def _without_stuck_sensors(
-    fitted: Predictor, batch: Batch, recent: Observations, types: VariableTypes
+    batch: Batch, recent: Observations, types: VariableTypes
 ) -> Observations:
     """They would drag the other series' fills along. A price, which always stands still, stays."""
-    axis = fitted.gaps.axis
-    if not (fitted.follows_series and len(recent)):
+    at = ConstantRuns(SeriesIndex(recent, {}), batch.axis, types).entries
+    first = max(batch.fitted.metadata.span[0], 0) // batch.steps_per_record
+    if not (len(at) and len(early := batch.old(range(first, first + batch.records_in(WEEK))))):
         return recent
-    at = ConstantRuns(SeriesIndex(recent, {}), axis, types).entries
-    first = max(fitted.metadata.span[0], 0) // batch.steps_per_record
-    if not (len(at) and len(early := batch.old(first, first + batch.records_in(WEEK)))):
-        return recent
-    start = SeriesIndex(early, {})
-    shares = np.append(ConstantRuns(start, axis, types).repeated_shares, 1)
-    stuck = at[shares[start.along(axis).find(recent.indices[at])] < 0.5]
-    return recent.take(np.delete(np.arange(len(recent)), stuck))
+    start = ConstantRuns(SeriesIndex(early, {}), batch.axis, types)
+    shares = np.append(start.repeated_shares, 1)[start.series.find(recent.indices[at])]
+    return recent.take(np.delete(np.arange(len(recent)), at[shares < 0.5]))

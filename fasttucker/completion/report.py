@@ -30,10 +30,10 @@ class FitRecord:
     history: History
     held_out: tuple[np.ndarray, np.ndarray]
 
-    def updated(self, predictor: Predictor, moved: tuple[np.ndarray | None, ...]) -> "FitRecord":
+    def updated(self, predictor: Predictor, moved: dict[int, np.ndarray]) -> "FitRecord":
         report = self.report | interventions(predictor)
         report["kinds"] = list(predictor.types.kinds[:_MAX_LISTED])
-        if (mode := report["variable_mode"]) is not None and (rows := moved[mode]) is not None:
+        if (rows := moved.get(report["variable_mode"])) is not None:
             variables = [
                 x | {"row": int(rows[x["row"]])} for x in report["validation"]["variables"]
             ]

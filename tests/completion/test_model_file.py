@@ -142,7 +142,7 @@ def test_wrong_content_under_a_right_checksum_never_crashes(tmp_path, model):
             assert str(error).startswith(f"{tmp_path / 'model'}: ")
             outcomes.add("refused")
         else:
-            assert np.isfinite(loaded.predictor.interval(everything)).all(), seed
+            assert np.isfinite(loaded.predictor.answer(everything, 0.9)).all(), seed
             outcomes.add("harmless")
     assert outcomes == {"refused", "harmless"}
 

@@ -205,7 +205,7 @@ class ConstantRuns:
     """
 
     def __init__(self, known: SeriesIndex, axis: Axis, types: VariableTypes) -> None:
-        series = self._series = known.along(axis)
+        series = self.series = known.along(axis)
         values = known.data.values[series.order]
         is_first = np.diff(values, prepend=np.nan) != 0
         is_first[series.starts[:-1]] = True
@@ -231,7 +231,7 @@ class ConstantRuns:
         chance that it still holds."""
         if not len(self.entries):
             return fills
-        before, after, since, until = around = self._series.neighbours(cells)
+        before, after, since, until = around = self.series.neighbours(cells)
         left = np.where(np.isinf(since), after, before)
         right = np.where(np.isinf(until), before, after)
         run = np.searchsorted(self._firsts, left, side="right") - 1
