@@ -51,11 +51,17 @@ class Batch:
         rows = tuple(np.full(size, -1) for size in data.shape)
         for mode, size in enumerate(fitted.shape):
             rows[mode][moved.get(mode, slice(size))] = np.arange(size)
-        return cls(
-            fitted, data, fitted.gaps.axis, fitted.metadata.records, moved, rows,
-            RowMap(rows).types(fitted.types), data.indices[:0],
-            *(replace(x, cells=move(x.cells, moved)) for x in (fitted.shifts, fitted.outliers)),
-        )  # fmt: skip
+        shifts, outliers = (
+            replace(x, cells=move(x.cells, moved)) for x in (fitted.shifts, fitted.outliers)
+        )
+        layout = (
+            fitted.gaps.axis,
+            fitted.metadata.records,
+            moved,
+            rows,
+            RowMap(rows).types(fitted.types),
+        )
+        return cls(fitted, data, *layout, data.indices[:0], shifts, outliers)
 
     @classmethod
     def empty(cls, fitted: Predictor, shape: tuple[int, ...]) -> "Batch":
@@ -122,9 +128,9 @@ class Batch:
             # One value may be stored in two precisions, and any two dry days agree.
             agrees = np.isclose(old, data.values, 1e-6, 0)
             return (~agrees & ~np.isnan(old)).sum() > np.count_nonzero(old[agrees])
-        data = data.take((data.indices < self.fitted.shape).all(axis=1))
+        data = data.take(np.less(data.indices, self.fitted.shape).all(axis=1))
         _, low, high = self.fitted.answer(data.indices, 0.9)
-        return np.count_nonzero(data.values.clip(low, high) - data.values) > len(data) / 3
+        return 3 * (data.values.clip(low, high) != data.values).sum() > len(data)
 
 
 def move(indices: np.ndarray, moved: dict[int, np.ndarray]) -> np.ndarray:

@@ -16,7 +16,6 @@ from fasttucker.completion.analysis.gaps import (
     DEPTHS,
     FAMILIES,
     FAMILY_OF_KIND,
-    KINDS,
     LONG,
     Queries,
 )
@@ -87,39 +86,33 @@ class Calibration:
     groups: np.ndarray
     scores: tuple[Scores, ...]
 
-    def __post_init__(self) -> None:
-        fits = self.groups.shape == (KINDS, self.bands.shape[1] + 1)
-        fits &= self.unit.shape == (self.variables.count,)
-        if not fits or not 0 <= self.groups.min() <= self.groups.max() < len(self.scores):
-            raise ValueError("the intervals' groups do not match their errors")
-
     def offsets(self, queries: Queries, predicted: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """How far from the predictions the (…, n) signed levels lie; see `Scores.at`."""
         rows = self.variables.of(queries.indices)
-        features = {
-            name: _size_feature(name, queries, predicted, self.row_counts) for name in self.edges
-        }
-        sizes = self.unit[rows] * np.exp(
-            self.log_size.predict(_columns(queries.indices, rows, features, self.edges))
-        )
+        columns = [
+            _bins(edges, rows, _size_feature(name, queries, predicted, self.row_counts))
+            for name, edges in self.edges.items()
+        ]
+        logs = self.log_size.predict(np.column_stack([queries.indices, *columns]))
         groups = self.groups[queries.kinds, _bins(self.bands, rows, predicted)]
         found = np.empty(levels.shape)
         for group in np.unique(groups):
             found[..., groups == group] = self.scores[group].at(levels[..., groups == group])
-        return sizes * found
+        return self.unit[rows] * np.exp(logs) * found
 
     def on(self, new: NewData, row_counts: tuple[np.ndarray, ...]) -> "Calibration":
         mode = self.variables.mode
-        effects = list(self.log_size.effects)
-        for at in range(len(row_counts)):
-            effects[at] = new.take(at, effects[at], new=0) if len(effects[at]) else effects[at]
+        effects = tuple(
+            new.take(at, x, new=0) if at < len(row_counts) and len(x) else x
+            for at, x in enumerate(self.log_size.effects)
+        )
         return replace(
             self,
             variables=new.variables(self.variables),
             unit=new.take(mode, self.unit),
             row_counts=row_counts,
             edges={name: new.take(mode, x, new=x[len(x) // 2]) for name, x in self.edges.items()},
-            log_size=replace(self.log_size, effects=tuple(effects)),
+            log_size=replace(self.log_size, effects=effects),
             bands=new.take(mode, self.bands),
         )
 
@@ -143,35 +136,31 @@ def calibrate(
     truth = validation.truth
     data = validation.holdouts.known.data
     rows = variables.of(truth.indices)
-    counts = variables.counts(truth.indices)
     # A variable's typical error, with one entry's worth of the others' relative to their spread.
-    sums = variables.means(truth.indices, np.abs(errors)) * counts
-    units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1)
-    units = np.maximum(units, 1e-16 * spans)
+    sums, counts = (np.bincount(rows, x, len(spans)) for x in (np.abs(errors), None))
+    units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1) + 1e-16 * spans
+    relative = errors / units[rows]
     row_counts = count_rows(data)
     names = ["long", "level", *["disagreement"] * (len(asked[0].answers) > 1)]
     names += ["depth", "swing", "roughness"] if asked[0].in_time else ["thinnest"]
     # A held-out entry is itself one of its rows' entries.
     fewer = tuple(x - ((x > 0) & (x < MOST_COUNTED)) for x in row_counts)
     folds = list(zip(asked, validation.split(predicted), strict=True))
-    features = {
-        name: np.concatenate([_size_feature(name, *fold, fewer) for fold in folds])
-        for name in names
-    }
-    edges = {
-        name: _edges(name, feature, rows, variables.count) for name, feature in features.items()
-    }
+    edges = {}
+    every = truth.indices
+    for name in names:
+        feature = np.concatenate([_size_feature(name, *fold, fewer) for fold in folds])
+        edges[name] = _edges(name, feature, rows, variables.count)
+        every = np.column_stack([every, _bins(edges[name], rows, feature)])
     bands = _quantiles(predicted, rows, variables.count, (0.1, 0.3, 0.7, 0.9))
     # Long runs are few, so thinning spares them.
     runs = validation.runs
     kept = np.flatnonzero(
         (validation.kinds > 0) | (np.arange(len(runs)) % -(-len(runs) // _MAX_ENTRIES) == 0)
     )
-    every = _columns(truth.indices, rows, features, edges)
     columns = every[kept]
-    relative = (errors / units[rows])[kept]
     runs = runs[kept]
-    logs = np.log(np.abs(relative) + 0.1)
+    logs = np.log(np.abs(relative[kept]) + 0.1)
     sizes = [*data.shape, *(x.shape[1] + 1 for x in edges.values())]
     # Each error is scored by a size model that saw neither it nor the rest of its run.
     turns = np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS
@@ -180,12 +169,12 @@ def calibrate(
     if "depth" in edges:
         at = data.order + names.index("depth")
         _make_rising(log_size.effects[at], np.bincount(columns[:, at], minlength=sizes[at]))
-    ratios = relative / np.exp(fitted)
+    ratios = relative[kept] / np.exp(fitted)
     band = _bins(bands, rows, predicted)[kept]
     groups, scores = _scores(
         ratios, runs, validation.kinds[kept], band, validation.importance[kept]
     )
-    ratios = errors / units[rows] / np.exp(log_size.predict(every))
+    ratios = relative / np.exp(log_size.predict(every))
     return Calibration(variables, units, row_counts, edges, log_size, bands, groups, scores), ratios
 
 
@@ -227,9 +216,9 @@ def _edges(name: str, feature: np.ndarray, rows: np.ndarray, count: int) -> np.n
         return np.tile(np.arange(2 * DEPTHS - 1) + 0.5, (count, 1))
     bins = int(np.clip(len(feature) // _MIN_BIN_ENTRIES, 1, _BINS))
     levels = [*np.linspace(0, 1, bins + 1)[1:-1], *[0.97] * (bins == _BINS)]
-    return np.column_stack(
-        [_quantiles(feature, rows, count, levels), np.full(count, np.finfo(float).max)]
-    )
+    edges = _quantiles(feature, rows, count, [*levels, 1])
+    edges[:, -1] = np.finfo(float).max  # Only a missing neighbour's feature lies beyond.
+    return edges
 
 
 def _quantiles(
@@ -241,15 +230,4 @@ def _quantiles(
 
 
 def _bins(edges: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-    if len(edges) == 1:
-        return np.searchsorted(edges[0], values)
     return (edges[rows] < values[:, None]).sum(axis=1)
-
-
-def _columns(
-    indices: np.ndarray,
-    rows: np.ndarray,
-    features: dict[str, np.ndarray],
-    edges: dict[str, np.ndarray],
-) -> np.ndarray:
-    return np.column_stack([indices, *(_bins(edges[name], rows, features[name]) for name in edges)])

@@ -47,14 +47,20 @@ class RowMap:
         mode = fitted.variables.mode
         rows = [0] if mode is None else self.rows[mode].tolist()
         alike = len(set(fitted.kinds)) == 1 and not fitted.categories
-        return VariableTypes(
-            self.variables(fitted.variables),
-            tuple(fitted.kinds[row] if row >= 0 or alike else "number" for row in rows),
-            self.take(mode, fitted.low, new=fitted.low.min()),
-            self.take(mode, fitted.high, new=fitted.high.max()),
-            self.take(mode, fitted.learnt, 1, new=fitted.learnt.any(axis=1)),
-            self.take(mode, fitted.dry, new=0),
-            {at: fitted.categories[x] for at, x in enumerate(rows) if x in fitted.categories},
+        fills = {
+            "low": fitted.low.min(),
+            "high": fitted.high.max(),
+            "learnt": fitted.learnt.any(axis=1),
+            "dry": 0,
+        }
+        return replace(
+            fitted,
+            variables=self.variables(fitted.variables),
+            kinds=tuple(fitted.kinds[row] if row >= 0 or alike else "number" for row in rows),
+            categories={
+                at: fitted.categories[x] for at, x in enumerate(rows) if x in fitted.categories
+            },
+            **{name: self.take(mode, getattr(fitted, name), -1, x) for name, x in fills.items()},
         )
 
 

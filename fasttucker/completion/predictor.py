@@ -122,19 +122,14 @@ class Predictor:
 
     def check(self) -> None:
         """Refuse a model whose parts do not belong together."""
-        entries = self.known.data.shape if self.known else self.shape
-        if not tuple(map(len, self.calibration.row_counts)) == entries == self.shape:
-            raise ValueError("its parts disagree about their shapes")
         metadata = self.metadata
-        modes = {
-            *self.gaps.axis,
-            metadata.records,
-            *metadata.ordered,
-            *metadata.donor_modes,
-            *metadata.features,
+        modes = {*self.gaps.axis, metadata.records, *metadata.ordered, *metadata.donor_modes}
+        shapes = {
+            tuple(map(len, self.calibration.row_counts)),
+            (self.known.data if self.known else self).shape,
         }
-        if not all(isinstance(mode, int) and 0 <= mode < len(self.shape) for mode in modes):
-            raise ValueError("it names a mode that it does not have")
+        if shapes != {self.shape} or not modes <= {*range(len(self.shape))}:
+            raise ValueError("its parts disagree about their shapes")
         # The first and last rows reach both ends of every table.
         corners = np.array([np.zeros(len(self.shape)), np.subtract(self.shape, 1)], np.int32)
         with np.errstate(all="ignore"):
@@ -171,7 +166,7 @@ class Predictor:
         channels: list[np.ndarray] = []
         for channel in reversed(range(len(self.blends))):
             values, offsets = self._channel(
-                channel, queries, indices, levels, self._cold_starts[channel]
+                channel, queries, indices, levels, self.cold_starts[channel]
             )
             channels.insert(0, values)
         shifts = self.shifts.total(indices, self.shape, self.gaps.axis)
@@ -227,12 +222,10 @@ class Predictor:
         }
         for kind in filter(needs.get, needs):
             if (key := (channel, kind)) not in self._forecasts:
-                known = self.blends[channel].known
-                known, span = (
-                    (known, (first, last)) if known else self._curves(channel, kind == "backward")
-                )
+                is_backward = kind == "backward"
+                known = self.blends[channel].known or self._curves(channel, is_backward)
                 origin = self.origin if kind == "given" else None
-                window = known and Window.of(known, axis, span, kind == "backward", origin)
+                window = known and Window.of(known, axis, (first, last), is_backward, origin)
                 self._forecasts[key] = window and Forecast(
                     window, self.types.variables, self.median, self.forecasters.get(key)
                 )
@@ -254,7 +247,7 @@ class Predictor:
         return is_full and is_plain and self.model is not None
 
     @cached_property
-    def _cold_starts(self) -> list[list[ColdStart]]:
+    def cold_starts(self) -> list[list[ColdStart]]:
         def fill(channel: int, cells: np.ndarray) -> np.ndarray:
             queries = Queries(self.within(cells), self.known, self.gaps)
             return self._channel(channel, queries, cells, np.zeros((0, len(cells))))[0]
@@ -274,20 +267,22 @@ class Predictor:
         """Whether it watches for level shifts and constant runs, as no paper's model does."""
         return bool(self.known and self.gaps.axis) and self.model is None
 
-    def _curves(self, channel: int, backward: bool) -> tuple[SeriesIndex | None, tuple[int, int]]:
+    def _curves(self, channel: int, backward: bool) -> SeriesIndex | None:
         """The model's own values near one end of the record, for want of the entries."""
         axis = self.gaps.axis
         first, last = self.metadata.span
         sizes = [1 if mode in axis else size for mode, size in enumerate(self.shape)]
-        if (length := min(last - first + 1, _CURVE_CELLS // math.prod(sizes))) < 8:
-            return None, (first, last)
-        first = first if backward else last + 1 - length
-        heads = np.indices(sizes, np.int32).reshape(len(sizes), -1).T
-        steps = np.tile(np.arange(length) + first, len(heads))
-        cells = at_steps(np.repeat(heads, length, axis=0), self.shape, axis, steps)
+        steps = np.arange(first, last + 1)[:: 1 if backward else -1][
+            : _CURVE_CELLS // math.prod(sizes)
+        ]
+        if len(steps) < 8:
+            return None
+        heads = np.argwhere(np.ones(sizes)).astype(np.int32)
+        cells = at_steps(
+            heads.repeat(len(steps), axis=0), self.shape, axis, np.tile(steps, len(heads))
+        )
         values = self.blends[channel].predict(Queries(cells, None, self.gaps))
-        curves = Observations(cells, values, self.shape, assume_unique=True)
-        return SeriesIndex(curves, {}), (first, first + length - 1)
+        return SeriesIndex(Observations(cells, values, self.shape, assume_unique=True), {})
 
     def within(self, indices: np.ndarray) -> np.ndarray:
         """The nearest fitted coordinates."""

@@ -1,7 +1,6 @@
 """What a fit chose and how well it did. docs/auto.md lists the report's keys."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from fasttucker.completion.analysis.series import steps_along
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.training.history import History
 
 _MAX_LISTED = 1000
@@ -32,7 +32,6 @@ class FitRecord:
 
     def updated(self, predictor: Predictor, moved: dict[int, np.ndarray]) -> "FitRecord":
         report = self.report | interventions(predictor)
-        report["kinds"] = list(predictor.types.kinds[:_MAX_LISTED])
         if (rows := moved.get(report["variable_mode"])) is not None:
             variables = [
                 x | {"row": int(rows[x["row"]])} for x in report["validation"]["variables"]
@@ -42,7 +41,7 @@ class FitRecord:
 
 
 def interventions(predictor: Predictor) -> dict[str, Any]:
-    """The report's keys for the largest outliers and the latest level shifts."""
+    """The report's keys that updates change: kinds, the largest outliers and the latest shifts."""
     outliers = predictor.outliers
     worst = outliers.take(np.argsort(-np.abs(outliers.sizes), kind="stable")[:_MAX_LISTED])
     suspects, shifts = (
@@ -50,6 +49,7 @@ def interventions(predictor: Predictor) -> dict[str, Any]:
         for own in (worst, predictor.shifts)
     )
     return {
+        "kinds": list(predictor.types.kinds[:_MAX_LISTED]),
         "suspect_count": len(outliers),
         "suspects": [{"index": at, "value": x, "expected": x - size} for at, x, size in suspects],
         "level_shifts": [{"index": at, "size": size} for at, _, size in shifts][-_MAX_LISTED:],
@@ -81,7 +81,6 @@ def describe(
         "periods": list(structure.periods),
         "variable_mode": structure.variables.mode,
         "scale_slices": structure.units.mode is not None,
-        "kinds": list(predictor.types.kinds[:_MAX_LISTED]),
         "gaps": kind,
         "gap_mode": mode,
         "validation": _errors(predictor, validation, predicted),
@@ -95,85 +94,88 @@ def _errors(predictor: Predictor, validation: Validation, predicted: np.ndarray)
     """The errors to expect in the real gaps: overall, by variable and by family of gap."""
     truth = validation.truth
     variables = validation.structure.variables
-    record = validation.holdouts.record
+    holdouts = validation.holdouts
     errors = predictor.types.errors(truth, predicted)
     rows = variables.of(truth.indices)
-    weights = validation.relevance.copy()
-    families = FAMILY_OF_KIND[validation.kinds]
+    weights = validation.relevance + 1e-12
     if (wanted := validation.gaps_by_variable) is not None:
-        weights *= (wanted / (np.bincount(rows, weights, len(wanted)) + 1e-9))[rows]
-    weights *= (validation.holdouts.real_gaps[1] + 1e-3 if record else 1) / (weights.sum() + 1e-300)
-    absolute = np.abs(errors)
-    squared = errors**2
+        weights *= (wanted / (np.bincount(rows, weights, len(wanted)) + 1e-9) + 1e-20)[rows]
     lines = _interpolation_errors(predictor, validation)
-    for family, cells, count in _beyond_reach(predictor, validation) if record else ():
+    # For each cell: its variable, its family, its weight, whether it was held out, and its errors.
+    kinds = FAMILY_OF_KIND[validation.kinds]
+    table: Any = np.broadcast_arrays(
+        rows, kinds, weights / weights.sum(), 1, np.abs(errors), errors**2, lines**2
+    )
+    if holdouts.record:
+        cells, families, each = _beyond_reach(predictor, holdouts)
         fills, ends = predictor.estimate(cells, _LEVELS)
-        absolute = np.append(absolute, np.abs(ends - fills).mean(axis=0))
-        squared = np.append(squared, ((ends - fills) ** 2).mean(axis=0))
-        rows = np.append(rows, variables.of(cells))
-        families = np.append(families, [family] * len(cells))
-        weights = np.append(weights, np.full(len(cells), count / len(cells)))
+        moments = (np.mean(np.abs(ends - fills) ** power, axis=0) for power in (1, 2))
+        each /= holdouts.real_gaps[1] + 1e-3
+        table = np.hstack(
+            [table, np.broadcast_arrays(variables.of(cells), families, each, 0, *moments, np.nan)]
+        )
+    rows, families, weights, is_held, *sizes = table
+    sizes = np.ma.masked_invalid(sizes)
 
-    def summary(part: np.ndarray, own: np.ndarray = weights) -> dict[str, Any]:
-        held = part[part < len(truth)]
-        own = own + 1e-12 * (own.mean() or 1)
-        compared = lines is not None and len(held)
-        return {
-            "entries": len(held),
-            "mae": float(np.average(absolute[part], weights=own[part])),
-            "rmse": math.sqrt(np.average(squared[part], weights=own[part])),
-            "interpolation_rmse": math.sqrt(np.average(lines[held] ** 2, weights=own[held]))
-            if lines is not None and compared
-            else None,
-        }
+    def summary(part: Any) -> dict[str, Any]:
+        means = np.ma.average(sizes[:, part], 1, weights[part]) ** [1, 0.5, 0.5]
+        return dict(
+            zip(
+                ("entries", "mae", "rmse", "interpolation_rmse"),
+                [int(is_held[part].sum()), *means.tolist()],
+                strict=True,
+            )
+        )
 
-    listed = [] if variables.mode is None else np.unique(rows)[:_MAX_LISTED].tolist()
     names = (*FAMILIES, "outside the record")
-    by_family = [
-        {
-            "kind": names[x],
-            "share": round(float(weights[families == x].sum() / (weights.sum() or 1)), 3),
-        }
-        | summary(np.flatnonzero(families == x))
-        for x in np.unique(families)
-    ]
-    by_variable = [{"row": row, **summary(np.flatnonzero(rows == row))} for row in listed]
-    return {**summary(np.arange(len(rows))), "variables": by_variable, "gaps": by_family}
+    listed: Any = [] if variables.mode is None else np.unique(rows)[:_MAX_LISTED]
+    return summary(slice(None)) | {
+        "variables": [{"row": int(row), **summary(rows == row)} for row in listed],
+        "gaps": [
+            {
+                "kind": name,
+                "share": round(float(weights @ part / weights.sum()), 3),
+                **summary(part),
+            }
+            for at, name in enumerate(names)
+            if (part := families == at).any()
+        ],
+    }
 
 
-def _interpolation_errors(predictor: Predictor, validation: Validation) -> np.ndarray | None:
+def _interpolation_errors(predictor: Predictor, validation: Validation) -> Any:
     """Of straight lines with flat ends, and of the mean in an empty series."""
     truth = validation.truth
     structure = validation.structure
     train = validation.folds[0].known.data
     if not structure.axes or len(train) > _MAX_COMPARED_ENTRIES:
-        return None
-    means = structure.variables.spread(
-        structure.variables.means(train.indices, train.values), truth.indices
-    )
+        return np.nan
+    means = structure.variables.means(train.indices, train.values)[
+        structure.variables.of(truth.indices)
+    ]
     lines = np.concatenate(
         [x.known.interpolate(structure.axes[0], x.valid.indices, True) for x in validation.folds]
     )
     return predictor.types.errors(truth, np.where(np.isnan(lines), means, lines))
 
 
-def _beyond_reach(
-    predictor: Predictor, validation: Validation
-) -> Iterator[tuple[int, np.ndarray, float]]:
-    """Real gaps that no fold imitates: their family, a sample of their cells, and their number."""
+def _beyond_reach(predictor: Predictor, holdouts: Holdouts) -> tuple[np.ndarray, np.ndarray, float]:
+    """Real gaps that no fold imitates: a sample of their cells, their families, and how many cells
+    each stands for."""
     shape = predictor.shape
-    axis = predictor.gaps.axis
     rng = np.random.default_rng(0)
-    wanted = validation.holdouts.wanted
     cells = rng.integers(shape, size=(50 * _SAMPLED_CELLS, len(shape)))
-    if wanted is not None:
-        cells = rng.choice(wanted, min(len(cells), 50 * len(wanted)))
-    each = (math.prod(shape) if wanted is None else len(wanted)) / max(len(cells), 1)
-    steps = steps_along(cells, shape, axis)
-    exists = validation.holdouts.known.along(axis).find(cells) >= 0
-    groups = [(len(FAMILIES), exists & (steps != steps.clip(*predictor.metadata.span)))]
-    for mode, sparse, *_ in predictor.metadata.sparse_rows(predictor.calibration.row_counts):
-        groups.append((len(FAMILIES) - 1, sparse[cells[:, mode]]))
-    for family, members in groups:
-        if members.any():
-            yield family, cells[members][:_SAMPLED_CELLS], each * members.sum()
+    total = math.prod(shape)
+    if holdouts.wanted is not None and (total := len(holdouts.wanted)):
+        cells = rng.choice(holdouts.wanted, len(cells))
+    steps = steps_along(cells, shape, holdouts.axis)
+    exists = holdouts.known.along(holdouts.axis).find(cells) >= 0
+    families = len(FAMILIES) * (exists & (steps != steps.clip(*predictor.metadata.span)))
+    for cold_start in predictor.cold_starts[0]:
+        families[cold_start.claims(cells)] = len(FAMILIES) - 1
+    at = np.flatnonzero(families * bool(total))
+    return (
+        cells[at[:_SAMPLED_CELLS]],
+        families[at[:_SAMPLED_CELLS]],
+        total / len(cells) * max(len(at) / _SAMPLED_CELLS, 1),
+    )

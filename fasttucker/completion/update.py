@@ -101,5 +101,5 @@ def _best_phase(batch: Batch) -> int:
         ranks = pd.Series(part.values).groupby(series).rank(pct=True) - 0.5
         # Series beyond the first thousand share their places, which bounds the memory.
         sums = np.bincount(series % 1000 * period + steps % period, ranks, 1000 * period)
-        spectra.append(np.fft.rfft(sums.reshape(-1, period)))
-    return int(np.fft.irfft(np.vecdot(spectra[1], spectra[0], axis=0), period).argmax())
+        spectra.append(np.fft.rfft(sums.reshape(-1, period)).T)
+    return int(np.fft.irfft(np.vecdot(spectra[1], spectra[0]), period).argmax())

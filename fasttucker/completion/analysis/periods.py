@@ -15,12 +15,18 @@ _MAX_CELLS = 1 << 17
 
 
 def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
-    """At most two periods, of which the second is a multiple of the first."""
-    busy = known.along(axis).busy[0]
-    if not 12 <= np.ptp(busy) + 1 <= 50 * len(busy):
+    return periods_in(_longest_series(known, axis))
+
+
+def periods_in(table: np.ndarray) -> tuple[int, ...]:
+    """At most two periods of a (steps, series) table, the second a multiple of the first."""
+    steps = len(table)
+    seen = np.isfinite(table)
+    if not 12 <= steps <= 50 * seen.any(axis=1).sum():
         return ()
-    series = _ranked_series(known, axis)
-    steps = series.shape[2]
+    ranks = pd.DataFrame(table).rank(pct=True)
+    scores = np.nan_to_num((ranks - ranks.mean()) / (ranks.std() + 1e-9))
+    series = np.array([scores.T, seen.T], np.float32)
     prominence = _prominence(series[0])
     periods = np.arange(2, min(int(steps / _MIN_CYCLES), _LONGEST) + 1)
     harmonics = np.arange(1, 7)[:, None]
@@ -50,7 +56,7 @@ def find_periods(known: SeriesIndex, axis: Axis) -> tuple[int, ...]:
 
 def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
     """The number of steps after which the gaps recur, if they do."""
-    seen = _ranked_series(known, axis)[1]
+    seen = np.isfinite(_longest_series(known, axis).T)
     alike = scipy.fft.irfft(_power(seen - seen.mean(axis=1, keepdims=True), 2))
     alike = alike[: min(seen.shape[1] // 4, _LONGEST) + 1]
     # A long gap is like itself at every small lag; a rhythm is like itself again after a dip.
@@ -59,9 +65,8 @@ def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
     return int(peaks[0]) if len(peaks) and rises.max() > 0.1 * alike[0] else None
 
 
-def _ranked_series(known: SeriesIndex, axis: Axis) -> np.ndarray:
-    """Two (series, steps) tables, from the first step with any entry: the standardised ranks within
-    the longest series, with zeros in the gaps, and ones where there are entries."""
+def _longest_series(known: SeriesIndex, axis: Axis) -> np.ndarray:
+    """A (steps, series) table from the first step with any entry, with NaN in the gaps."""
     series = known.along(axis)
     steps = series.steps - series.steps.min()
     size = min(steps.max() + 1, _MAX_CELLS)
@@ -69,9 +74,7 @@ def _ranked_series(known: SeriesIndex, axis: Axis) -> np.ndarray:
     at = (rows < _MAX_CELLS // size) & (steps < size)
     table = np.full((rows[at].max() + 1, size), np.nan)
     table[rows[at], steps[at]] = known.data.values[series.order[at]]
-    ranks = pd.DataFrame(table.T).rank(pct=True)
-    scores = (ranks - ranks.mean()) / (ranks.std() + 1e-9)
-    return np.array([np.nan_to_num(scores.T), np.isfinite(table)], np.float32)
+    return table.T
 
 
 def _power(table: np.ndarray, padding: int) -> np.ndarray:

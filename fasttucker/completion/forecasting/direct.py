@@ -31,8 +31,8 @@ class DirectForecaster:
         weights /= np.maximum(sizes / (3 * _typical(sizes)), 1) ** 2
         layout = rows.groups, stretches % _BLOCKS, len(np.unique(targets))
         errors = _ridge(features, changes, weights, *layout)[1]
-        # The second pass discounts a few storms or, for the median, every large error.
-        discounts = np.maximum(np.abs(errors) / ((0.3 if median else 3) * _typical(errors)), 1)
+        # The second pass discounts a few storms.
+        discounts = np.maximum(np.abs(errors) / _ordinary(errors, median), 1)
         self._coefficients, errors = _ridge(features, changes, weights / discounts, *layout)
 
         self._networks = []
@@ -42,14 +42,15 @@ class DirectForecaster:
             from fasttucker.training.perceptron import fit_perceptron
 
             unit = _typical(errors / spreads)
+            goals = np.clip(errors / spreads / unit, -100, 100)
             found = np.zeros(len(errors))
             for half in range(2):
                 own = stretches % 2 == half
                 network = fit_perceptron(
-                    inputs[~own], (errors / spreads / unit)[~own].clip(-30, 30),
+                    inputs[~own], goals[~own],
                     weights=(weights * np.minimum(spreads / _typical(spreads), 5))[~own],
-                    hidden=(32, 32), loss="huber", loss_scale=0.2 if median else 3.0, epochs=8,
-                    batch_size=256, lr=0.01, weight_decay=0.5, seed=half,
+                    hidden=(32, 32), loss="huber", loss_scale=_ordinary(goals, median),
+                    epochs=8, batch_size=256, lr=0.01, weight_decay=0.5, seed=half,
                 )  # fmt: skip
                 self._networks.append(network)
                 found[own] = unit * spreads[own] * network.predict(inputs[own])
@@ -88,7 +89,14 @@ class DirectForecaster:
 def _typical(values: np.ndarray) -> float:
     """Their mean size, which a series that wakes from a long calm does not sway."""
     sizes = np.abs(values)
-    return float(np.minimum(sizes, np.quantile(sizes, 0.99)).mean()) + 1e-9
+    return float(np.minimum(sizes, np.quantile(sizes, 0.997)).mean()) + 1e-9
+
+
+def _ordinary(errors: np.ndarray, median: bool) -> float:
+    """The size up to which errors count in full. For the median none do. Where rare events make up
+    most of them, they are the mean itself and no storms."""
+    usual = _typical(errors)
+    return 0.25 * usual if median else 1.5 * _typical(errors**2) / usual
 
 
 def _inputs(rows: Rows, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +110,7 @@ def _inputs(rows: Rows, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _size_features(rows: Rows, changes: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     level = np.arcsinh(rows.latest + rows.volatility * changes)
-    return np.column_stack([rows.context, np.log(spreads), level, np.hypot(level, 1), level**0])
+    return np.column_stack([level**0, level, np.hypot(level, 1), np.log(spreads), rows.context])
 
 
 def _ridge(

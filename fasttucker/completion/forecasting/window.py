@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fasttucker.completion.analysis.interventions import DAY, level_shifts
-from fasttucker.completion.analysis.periods import find_periods
+from fasttucker.completion.analysis.periods import periods_in
 from fasttucker.completion.analysis.series import (
     Axis,
     Series,
@@ -19,8 +19,6 @@ from fasttucker.data.observations import Observations
 
 _MAX_CELLS = 6_000_000
 _MAX_STEPS = 20_000
-# A trend is judged by the rises between so many stretches.
-_STRETCHES = 8
 
 
 @dataclass(frozen=True)
@@ -102,41 +100,30 @@ def periods_of(values: np.ndarray) -> tuple[int, ...]:
     nothing where there is none, so any cycle is tried seven at a time too."""
     fullest = np.argsort(np.isnan(values).sum(axis=0), kind="stable")
     values = values[:, fullest[: 1 + (1 << 17) // len(values)]]
-    seen = np.isfinite(values)
-    entries = Observations(np.argwhere(seen), values[seen], values.shape, assume_unique=True)
-    found = find_periods(SeriesIndex(entries, {}), (0,))
+    found = periods_in(values)
     found = (*found, 7 * found[0]) if len(found) == 1 else found
     return tuple(period for period in found if 1.3 * period < len(values))
 
 
-def _steady_slopes(table: np.ndarray) -> np.ndarray:
-    """Each series' slope, if its rises over its life average four standard errors, and else 0."""
-    seen = np.isfinite(table)
-    steps, series = np.nonzero(seen)
-    stretches = ((seen.cumsum(axis=0) - 1) * _STRETCHES // seen.sum(axis=0).clip(1))[seen]
-    counts, times, totals = (
-        np.bincount(series * _STRETCHES + stretches, x, table.shape[1] * _STRETCHES).reshape(
-            -1, _STRETCHES
-        )
-        for x in (None, steps, table[seen])
-    )
-    with np.errstate(all="ignore"):
-        slopes = np.diff(totals / counts) / np.diff(times / counts)
-        mean = slopes.mean(axis=1)
-        spread = (slopes / mean[:, None]).std(axis=1, ddof=1)
-    return np.where(4 * spread < np.sqrt(_STRETCHES - 1), mean, 0)
-
-
 def _standardised(table: np.ndarray, settled: int) -> tuple[np.ndarray, ...]:
-    """Only a steady trend is taken out, as it would drown the cycles."""
-    slope = _steady_slopes(table[:settled])
+    """Only a steady trend is taken out, as it would drown the cycles. It is steady if it stands out
+    in the rises over a short or a long lag."""
+    slope = np.zeros(table.shape[1])
+    for lag in (1 + settled // 64, 1 + settled // 8):
+        mean, spread = _mean_and_spread(table[lag:settled] - table[: settled - lag])
+        slope = np.where(np.abs(mean) > 2 * spread, mean / lag, slope)
     table = table - slope * np.arange(len(table))[:, None]
-    counts = np.isfinite(table[:settled]).sum(axis=0).clip(1)
-    centre = np.nansum(table[:settled], axis=0) / counts
-    table -= centre
-    # Dividing by the range first keeps squares from overflowing or vanishing.
-    scale = np.fmax.reduce(np.abs(table[:settled]), axis=0, initial=0)
-    scale += 1e-12 * (np.abs(centre) + np.abs(slope) * settled) + 1e-200
-    scale *= np.sqrt(np.nansum((table[:settled] / scale) ** 2, axis=0) / counts) + 1e-3
+    centre, scale = _mean_and_spread(table[:settled])
+    scale = 1.25 * scale + 1e-12 * (np.abs(centre) + np.abs(slope) * settled) + 1e-200
     with np.errstate(over="ignore"):
-        return (table / scale).astype(np.float32), centre, slope, scale
+        return ((table - centre) / scale).astype(np.float32), centre, slope, scale
+
+
+def _mean_and_spread(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column. The mean absolute deviation cannot overflow, and a few values leave it in
+    doubt."""
+    counts = np.isfinite(table).sum(axis=0)
+    mean = np.nansum(table, axis=0) / counts.clip(1)
+    return mean, (np.nansum(np.abs(table - mean), axis=0) + np.abs(mean) * (counts < 4)) / (
+        counts - 3
+    ).clip(1)

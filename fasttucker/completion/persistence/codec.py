@@ -54,5 +54,6 @@ def decode(kind: Any, state: Any, **given: Any) -> Any:
     hints = get_type_hints(kind)
     if hasattr(kind, "_fields"):
         return kind(*map(decode, hints.values(), state))
-    names = [x.name for x in fields(kind) if x.name in given or x.compare]
-    return kind(**{x: given[x] if x in given else decode(hints[x], state[x]) for x in names})
+    # A field that an older file lacks keeps its default.
+    saved = {x: decode(hints[x], state[x]) for x in hints.keys() & state.keys() - given.keys()}
+    return kind(**saved, **{x: given[x] for x in hints.keys() & given.keys()})

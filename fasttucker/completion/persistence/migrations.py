@@ -177,10 +177,7 @@ def _component(part: State) -> State:
     base = part.get("base", {})
     if old := base.setdefault("hyperparameters", base.get("beliefs")):
         old |= old["noise"] | {"priors": [list(enumerate(map(_prior, x))) for x in old["priors"]]}
-    return part | {
-        "stages": [x | {"smoother": x} for x in part.get("stages", ())],
-        "flat_ends": False,
-    }
+    return part | {"stages": [x | {"smoother": x} for x in part.get("stages", ())]}
 
 
 def _prior(old: State) -> list[np.ndarray]:

@@ -24,30 +24,18 @@ class Scores:
     below: np.ndarray
     above: np.ndarray
 
-    def __post_init__(self) -> None:
-        if self.below.shape != self.above.shape or self.above.ndim != 1 or not len(self.above):
-            raise ValueError("an interval's two sides do not match")
-
     @classmethod
-    def of(
-        cls, errors: np.ndarray, runs: np.ndarray, weights: np.ndarray | None = None
-    ) -> "Scores":
-        weights = np.ones(len(errors)) if weights is None else weights
+    def of(cls, errors: np.ndarray, runs: np.ndarray, weights: np.ndarray | float = 1) -> "Scores":
         count = independent(runs)
         kept = min(len(errors), _KEPT)
-        levels = np.arange(1, kept + 1) / (kept + 1)
         own = count / (count + _SIDE_EVIDENCE)
-        both = np.append(errors, -errors)
-        weights = np.append((1 + own) * weights, (1 - own) * weights)
-        order = np.argsort(both)
-        shares = np.cumsum(weights[order]) / weights.sum()
-        low, high = (
-            both[order[np.searchsorted(shares, (1 + side * levels) / 2).clip(max=len(both) - 1)]]
-            for side in (-1, 1)
+        upper = np.linspace(0.5, 1, kept + 2)[1:-1]
+        weights = np.outer([1 + own, 1 - own], weights * np.ones(len(errors))).ravel()
+        low, high = np.quantile(
+            np.append(errors, -errors), [1 - upper, upper], weights=weights, method="inverted_cdf"
         )
         # Few independent errors leave their own size in doubt, as in Student's t. Whole runs differ
         # more than normal errors would, so each counts for a little less than one.
-        upper = (1 + levels) / 2
         doubt = scipy.special.stdtrit(max(0.8 * count, 3), upper) / scipy.special.ndtri(upper)
         return cls(-low * doubt, high * doubt)
 

@@ -159,3 +159,9 @@ def test_a_dozen_steps_do_not_run_away():
         errors.append([values - truth[12:], truth[11] - truth[12:]])
     ours, last = np.swapaxes(errors, 0, 1)
     assert rms(ours) < 1.1 * rms(last)
+
+
+def test_rare_counts_keep_their_total():
+    counts = np.random.default_rng(0).poisson(0.05, (500, 30)).astype(float)
+    values = ft.Completer(**QUICK).fit(counts, time=0).forecast(6)
+    assert values.mean() == pytest.approx(0.05, rel=0.2)
