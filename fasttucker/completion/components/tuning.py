@@ -1,12 +1,14 @@
 """Searching a paper's model's settings, on the held-out entries alone.
 
 Each setting has a ladder of values. From a start that suits most data, the search climbs one ladder
-at a time for as long as the held-out error falls, and goes round again until nothing helps.
+at a time for as long as the held-out error falls, and goes round again until nothing helps. Spare
+threads run ahead on the trials that it may want next, which changes no result.
 """
 
+import contextlib
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +19,8 @@ from fasttucker.completion.components.network import TorchModel, for_training, p
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
+from fasttucker.kernels.cpu.runtime.threads import thread_count
 from fasttucker.metrics import mae, rmse
 from fasttucker.training.history import History
 from fasttucker.training.loop import Diverged
@@ -31,6 +35,8 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
     "lr": (0.003, 0.01, 0.03, 0.1),
     "length": (1, 3, 9),
 }
+_START = {"transform": "sqrt", "lr": 0.01, "l2": 3.0, "rank": 12, "neighbors": 10, "length": 1}
+_START_SMOOTHNESS = 30.0
 _LEAST_STEPS = 3000
 _LEAST_EPOCHS = 20  # Of a trial of length 1.
 _LARGEST_CORE = 32**3
@@ -40,24 +46,22 @@ _STAGES = ((1.0, 0.25, 0.5), (1.0, 0.3, 0.25), (0.3, 0.3, 0.06), (0.1, 0.15, mat
 _LEAST_GAIN = 0.002
 _NEAR_TIE = 0.02
 _MOST_TRIALS = 48
+_MOST_HELD = 2**23  # Entries and factor elements, over the trials that run side by side.
 
 Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trial:
-    """`losses` and `best_epochs` have one for each stage that it ran."""
+    """After some stages, each with one of `losses` and `best_epochs`. The rest is from the best."""
 
     options: Options
     transform: Transform
     network: TorchModel
     history: History = field(default_factory=History)
-    losses: list[float] = field(default_factory=list)
-    best_epochs: list[int] = field(default_factory=list)
-
-    @property
-    def loss(self) -> float:
-        return min(self.losses) if len(self.losses) == len(_STAGES) else math.inf
+    losses: tuple[float, ...] = ()
+    best_epochs: tuple[int, ...] = ()
+    errors: tuple[float | None, ...] = (None, None)
 
     def refitted(self, data: Observations, ordered: Sequence[int]) -> TorchModel:
         """The last two stages again, for as long as they helped, with the held-out entries too."""
@@ -88,19 +92,13 @@ class Tuning:
         self._train = known.data
         self._structure = search.validation.structure
         self._ladders = self._open_ladders()
-        start = {
-            "transform": "sqrt",
-            "lr": 0.01,
-            "l2": 3.0,
-            "rank": 12,
-            "neighbors": 10,
-            "length": 1,
-        }
         self._best_setting = {
-            name: x if (x := start.get(name, 30.0)) in ladder else ladder[-1]
+            name: x if (x := _START.get(name, _START_SMOOTHNESS)) in ladder else ladder[-1]
             for name, ladder in self._ladders.items()
         }
+        self._runs: dict[tuple[Any, ...], tuple[Iterator[Trial], list[Trial]]] = {}
         self._best: Trial | None = None
+        self._loss = math.inf
         self._tried: dict[tuple[Any, ...], float] = {}
         self.table: list[dict[str, Any]] = []
 
@@ -132,7 +130,7 @@ class Tuning:
     def run(self) -> Trial:
         with reporter(self._search.progress, _MOST_TRIALS) as self._report:
             try:
-                self._shortfall(self._best_setting)
+                self._shortfall(self._best_setting, next(iter(self._ladders), "length"))
                 # Longer trials cost the most, so they wait until all else has settled.
                 while any([self._climb(name) for name in self._ladders if name != "length"]):
                     pass
@@ -156,26 +154,60 @@ class Tuning:
             for value in values if self._best_setting is start else ():
                 if (
                     len(self._tried) >= allowed
-                    or self._shortfall(start | {name: value}) > _NEAR_TIE
+                    or self._shortfall(start | {name: value}, name) > _NEAR_TIE
                 ):
                     break
         return self._best_setting is not start
 
-    def _shortfall(self, setting: Setting) -> float:
-        """By how much this setting's loss exceeds the best."""
+    def _shortfall(self, setting: Setting, name: Any) -> float:
+        """By how much this setting's loss exceeds the best, on the way along a ladder."""
         key = tuple(setting.values())
         if key not in self._tried:
-            self._tried[key] = self._try(setting)
-        return self._tried[key] - self._best.loss if self._best else 0.0
+            likely = {tuple(x.values()): x for x in (setting, *self._likely_next(setting, name))}
+            self._runs = {
+                key: self._runs.get(key) or (self._stages(likely[key]), [])
+                for key in likely
+                if key not in self._tried
+            }
+            size = len(self._train) + sum(self._train.shape) * _LADDERS["rank"][-1]
+            width = min(thread_count(), 1 + _MOST_HELD // size)
+            while not (trial := self._outcome(self._runs[key][1])):
+                runs = [run for run in self._runs.values() if not self._outcome(run[1])]
+                map_jobs(lambda run: run[1].append(next(run[0])), runs[:width])
+            self._tried[key] = self._judged(setting, trial)
+        return self._tried[key] - self._loss if self._best else 0.0
 
-    def _try(self, setting: Setting) -> float:
-        trial = self._untrained(setting)
-        errors = self._train_in_stages(trial)
+    def _likely_next(self, setting: Setting, name: Any) -> list[Setting]:
+        """A step or two from the best, sooner on this ladder and those that follow it."""
+        names = [x for x in self._ladders if (x == "length") == (name == "length")]
+        steps = [
+            (
+                (names.index(other) - names.index(name)) % len(names) + abs(place - here),
+                self._best_setting | {other: value},
+            )
+            for other in names
+            for here in [self._ladders[other].index(setting[other])]
+            for place, value in reversed(list(enumerate(self._ladders[other])))
+            if abs(place - here) <= 2
+        ]
+        return [step[1] for step in sorted(steps, key=lambda step: step[0])]
+
+    def _outcome(self, stages: list[Trial]) -> Trial | None:
+        """The trial where it ends or falls too far behind the best, if it has come that far."""
+        for stage, trial in enumerate(stages):
+            limit = self._best.losses[stage] + _STAGES[stage][2] if self._best else math.inf
+            if not trial.losses[-1] < limit or stage + 1 == len(_STAGES):
+                return trial
+        return None
+
+    def _judged(self, setting: Setting, trial: Trial) -> float:
         options = trial.options
-        is_whole = trial.loss < math.inf
-        is_best = is_whole and (self._best is None or trial.loss < self._best.loss - _LEAST_GAIN)
+        is_whole = len(trial.losses) == len(_STAGES) and trial.losses[-1] < math.inf
+        loss = min(trial.losses) if is_whole else math.inf
+        is_best = loss < self._loss - _LEAST_GAIN
         if is_best:
             self._best = trial
+            self._loss = loss
             self._best_setting = setting
             for row in self.table:
                 row["chosen"] = False
@@ -190,7 +222,7 @@ class Tuning:
                     (options.smoothness or {}).get(m, 0.0) for m in range(self._train.order)
                 ],
                 "epochs": len(trial.history.train_loss),
-                **errors,
+                **dict(zip(("mae", "rmse"), trial.errors, strict=True)),
                 "stopped": not is_whole,
                 "chosen": is_best,
             }
@@ -198,7 +230,7 @@ class Tuning:
         if self._best:
             history = self._best.history
             self._report(len(self._tried), history.train_loss[history.best_epoch], None)
-        return trial.loss
+        return loss
 
     def _untrained(self, setting: Setting) -> Trial:
         options = self._options
@@ -228,34 +260,31 @@ class Tuning:
         )
         return Trial(options, transform, network)
 
-    def _train_in_stages(self, trial: Trial) -> dict[str, float | None]:
-        """Leaves the trial at its best stage, and returns that stage's held-out errors."""
+    def _stages(self, setting: Setting) -> Iterator[Trial]:
+        """A stage that diverges or collapses has an infinite loss."""
+        trial = self._untrained(setting)
         valid = self._valid
-        transform = trial.transform
         network = trial.network
-        history = trial.history
-        train, watched = (for_training(transform, part, network) for part in (self._train, valid))
-        errors: dict[str, float | None] = {"mae": None, "rmse": None}
-        for stage, (_, _, margin) in enumerate(_STAGES):
-            try:
+        train, watched = (for_training(trial.transform, x, network) for x in (self._train, valid))
+        for stage in range(len(_STAGES)):
+            part = History()
+            loss = math.inf
+            history = copy.deepcopy(trial.history)
+            with contextlib.suppress(Diverged):
                 part = network.train(train, watched, _in_stage(trial.options, stage), False)
-            except Diverged:
-                break
-            done = len(history.train_loss)
+            if part.train_loss and not network.has_collapsed(train):
+                filled = copy.deepcopy(network)
+                filled.fill_untrained_rows(train, self._structure.ordered)
+                predicted = trial.transform.inverse(valid.indices, filled.predict(valid.indices))
+                loss = self._search.validation.loss(predicted)
+                if loss < min(trial.losses, default=math.inf):
+                    history.best_epoch = len(history.train_loss) + part.best_epoch
+                    errors = mae(valid.values, predicted), rmse(valid.values, predicted)
+                    trial = replace(trial, network=filled, errors=errors)
             history.train_loss += part.train_loss
             history.valid_loss += part.valid_loss
-            if network.has_collapsed(train):
-                break
-            filled = copy.deepcopy(network)
-            filled.fill_untrained_rows(train, self._structure.ordered)
-            predicted = transform.inverse(valid.indices, filled.predict(valid.indices))
-            loss = self._search.validation.loss(predicted)
-            if loss < min(trial.losses, default=math.inf):
-                trial.network = filled
-                history.best_epoch = done + part.best_epoch
-                errors = {x.__name__: x(valid.values, predicted) for x in (mae, rmse)}
-            trial.losses.append(loss)
-            trial.best_epochs.append(part.best_epoch + 1)
-            if self._best and loss > self._best.losses[stage] + margin:
-                break
-        return errors
+            epochs = *trial.best_epochs, part.best_epoch + 1
+            trial = replace(
+                trial, history=history, losses=(*trial.losses, loss), best_epochs=epochs
+            )
+            yield trial
