@@ -7,36 +7,45 @@ cores. With two or more cores it also times two real threads, as a check.
 
 import argparse
 import collections
+import contextlib
+import ctypes
 import functools
 import heapq
+import math
 import re
+import signal
 import time
 import timeit
 from unittest import mock
 
+import numba
 import numpy as np
 import torch
 from numba import types
+from threadpoolctl import threadpool_limits
 
 import fasttucker as ft
 from bench.graph_jobs import features
 from bench.test_bayes import LAGS, observed
-from bench.workloads import TAXI, generated
+from bench.workloads import TAXI, generated, real_or_generated
+from fasttucker.completion.components import tuning
 from fasttucker.kernels.cpu import training
-from fasttucker.kernels.cpu.runtime import tasks, team
+from fasttucker.kernels.cpu.runtime import jobs, tasks, team
 from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, address, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores import passes
-from fasttucker.kernels.cpu.train import shards
 from fasttucker.ops.knn import nearest_neighbors
 from fasttucker.training.gibbs import Sampler
 
 THREADS = (2, 4, 8, 16)
+COUNTS = (1, *THREADS)
 BARRIER = 1e-6
 NETFLIX = (480_189, 17_770, 2182)
 SENSORS = (214, 61, 144)
-LOG_SIZE = 2**22
+LOG_SIZE = 2**23
+TICK = 5e-4
+JOB_START = 1e-4  # For each Python thread.
 
 
 @kernel
@@ -80,77 +89,155 @@ def line_seconds(lines=4096, rounds=200):
     return float(moved - kept) / (rounds * lines)
 
 
-def phases_in(log):
-    """The seconds of each task, for each phase in turn."""
+def kernel_jobs(log):
+    """For each job and each of its halves: the seconds of each task, by (round, phase)."""
     records = log[tasks.LOG_FIELDS :][: log[0] * tasks.LOG_FIELDS].reshape(-1, tasks.LOG_FIELDS)
     assert len(records) == log[0], "the log is too small"
-    phases = collections.defaultdict(list)
+    found = []
     seconds = np.diff(records[:, 0]) / cycles_per_second()
-    for (_, number, phase, _), duration in zip(records.tolist(), seconds.tolist(), strict=False):
-        if number >= 0:
-            phases[number, phase].append(duration)
-    return list(phases.values())
+    for (_, number, phase, half), duration in zip(records.tolist(), seconds.tolist(), strict=False):
+        if number == tasks.NEW_JOB[0]:
+            found.append([collections.defaultdict(list) for _ in range(2)])
+        elif number >= 0:
+            found[-1][half][number, phase].append(duration)
+    log[0] = 0
+    return found
 
 
-def makespan(phases, threads):
+def makespan(durations, threads):
     """Each task goes to the thread that is free first."""
-    total = 0.0
-    for durations in phases:
-        ends = [0.0] * threads
-        for duration in durations:
-            heapq.heapreplace(ends, ends[0] + duration)
-        total += max(ends) + BARRIER * (threads > 1 and len(durations) > 1)
-    return total
+    if threads == 1 or len(durations) <= threads:
+        return sum(durations) if threads == 1 else max(durations, default=0)
+    ends = [0.0] * threads
+    for duration in durations:
+        heapq.heapreplace(ends, ends[0] + duration)
+    return max(ends)
 
 
 def job_seconds(job, threads):
     """A job's second half, which fills the next window, runs beside the first where it can."""
-    alone = [makespan(phases, threads) for phases in job]
-    if all(len(phases[-1]) > 1 for phases in job if phases):
+    halves = [list(half.values()) for half in job if half]
+    alone = [
+        sum(makespan(x, threads) + BARRIER * (threads > 1 and len(x) > 1) for x in phases)
+        for phases in halves
+    ]
+    if all(len(phases[-1]) > 1 for phases in halves):
         return sum(alone)
-    return max(*alone, sum(makespan(phases, 1) for phases in job) / threads)
+    return max(*alone, sum(sum(map(sum, phases)) for phases in halves) / threads)
 
 
-def traced(run, is_short):
-    """One call's serial seconds, its jobs, and the cache lines that a thread takes from others."""
-    space = np.zeros((2, LOG_SIZE), np.int64)
-    logs = []
-    traffic = []
+@contextlib.contextmanager
+def sampled_lock():
+    """Gives a count that rises for each `TICK` in which the main thread holds the GIL."""
+    ticks = np.zeros(1, np.int64)
+    holds_lock = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))
+    where = address(ticks)
 
-    def log_source():
-        used = [(log[0] + 1) * tasks.LOG_FIELDS for log in logs[-1]] if logs else [0, 0]
-        logs.append(
-            [log[size:] for log, size in zip(logs[-1] if logs else space, used, strict=True)]
-        )
-        return [address(log) for log in logs[-1]]
+    @numba.cfunc(types.void(types.intc))
+    def on_tick(_):
+        span(where, types.int64)[0] += holds_lock()
 
-    def run_steps(trainer, window, first, count, *rest, original=training.FusedTrainer._run):
-        steps = -(-count // trainer._setup.batch_size)
-        entry_lines = 4 * (len(trainer.schedule.layout.modes) + 1) * count / CACHE_LINE
-        each = trainer.schedule.lines_for_each
-        traffic.append(lambda n: steps * each(n) + entry_lines / min(n, trainer.schedule.shards))
-        return original(trainer, window, first, count, *rest)
+    before = signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    ctypes.CDLL(None).signal(int(signal.SIGALRM), on_tick.ctypes)
+    signal.setitimer(signal.ITIMER_REAL, TICK, TICK)
+    try:
+        yield ticks
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
-    def run_pass(layout, task, params, grads, indices, values, count, *rest, **options):
-        size = sum(grad.nbytes for grad in grads if grad is not None) / CACHE_LINE
-        traffic.append(lambda n: size / min(n, count) * (count > 1))
-        return run_op(layout, task, params, grads, indices, values, count, *rest, **options)
 
-    run_op = passes._run
-    space += 0  # Touches the pages now.
-    with (
-        mock.patch.object(team, "log_source", log_source),
-        mock.patch.object(training.FusedTrainer, "_run", run_steps),
-        mock.patch.object(passes, "_run", run_pass),
-    ):
-        if is_short:  # Touching the log has emptied the caches.
-            run()
-            traffic.clear()
-        first = len(logs)
-        seconds = timeit.timeit(run, number=1)
-    jobs = [[phases_in(log) for log in pair] for pair in logs[first:]]
-    serial = seconds - sum(makespan(phases, 1) for job in jobs for phases in job)
-    return seconds, serial, jobs, lambda threads: sum(lines(threads) for lines in traffic)
+class Trace:
+    """Times calls on one thread, and projects them on each of `COUNTS`.
+
+    The jobs of a `map_jobs` are scheduled whole, each on its part of the threads. They take at
+    least as long as they hold the GIL between them.
+    """
+
+    log = np.zeros(LOG_SIZE, np.int64)
+
+    def __init__(self, line, ticks=(0,)):
+        self.line = line
+        self.ticks = ticks
+        self.traffic = []  # Functions from the threads to the lines that each takes from others.
+        self.parallel = 0.0
+        self.saved = np.zeros(len(COUNTS))
+        self.paused = np.zeros(2)
+
+    def clocks(self):
+        """The time, and that under the GIL, without this class's own."""
+        return np.array([time.perf_counter(), self.ticks[0] * TICK]) - self.paused
+
+    def collect(self):
+        start = self.clocks()
+        for job in kernel_jobs(self.log):
+            seconds = np.array([job_seconds(job, n) for n in COUNTS])
+            self.parallel += seconds[0]
+            self.saved += seconds[0] - seconds
+        self.saved[1:] -= [self.line * sum(lines(n) for lines in self.traffic) for n in THREADS]
+        self.traffic.clear()
+        self.paused += self.clocks() - start
+
+    def timed(self, run):
+        """The result, the seconds on each count, and those under the GIL."""
+        self.collect()
+        outer = self.saved
+        self.saved = np.zeros(len(COUNTS))
+        start = self.clocks()
+        result = run()
+        seconds, locked = self.clocks() - start
+        self.collect()
+        projected = seconds - self.saved
+        self.saved = outer
+        return result, projected, locked
+
+    def run_all(self, calls):
+        if not calls:
+            return []
+        before = self.parallel
+        results, projected, locked = zip(*map(self.timed, calls), strict=True)
+        total = sum(x[0] for x in projected)
+        self.parallel = before + total - sum(locked) if len(calls) > 1 else self.parallel
+        for at, count in enumerate(THREADS, 1):
+            each = max(1, count // len(calls)).bit_length() - 1
+            seconds = max(makespan([x[each] for x in projected], count), sum(locked))
+            self.saved[at] += total - seconds - JOB_START * min(count, len(calls))
+        return list(results)
+
+    @contextlib.contextmanager
+    def installed(self):
+        def run_steps(trainer, window, first, count, *rest, run=training.FusedTrainer._run):
+            steps = count / trainer._setup.batch_size
+            self.traffic.append(functools.partial(step_lines, trainer.schedule, steps, count))
+            return run(trainer, window, first, count, *rest)
+
+        def launch(*sizes, original=passes._launch):
+            found = original(*sizes)
+            self.traffic.append(functools.partial(pass_lines, *found))
+            return found
+
+        counters = team.blank_counters.copy()
+        counters.reshape(2, -1)[:, tasks.LOG : tasks.LOG + 2] = address(self.log)
+        with (
+            mock.patch.object(team, "blank_counters", counters),
+            mock.patch.object(jobs, "_run_all", self.run_all),
+            mock.patch.object(training.FusedTrainer, "_run", run_steps),
+            mock.patch.object(passes, "_launch", launch),
+            threadpool_limits(1, "blas"),
+        ):
+            yield
+
+
+def step_lines(schedule, steps, count, threads):
+    entry_lines = 4 * (len(schedule.layout.modes) + 1) * count / CACHE_LINE
+    lines = math.ceil(steps) * schedule.lines_for_each(threads)
+    return lines + entry_lines / min(threads, schedule.shards)
+
+
+def pass_lines(plan, cut, _, threads):
+    return (
+        cut.copy_size * plan.itemsize / CACHE_LINE * (cut.shards > 1) * max(1, cut.shards / threads)
+    )
 
 
 def fit(name, rank, shape, batch, entries, epochs, sparse=False):
@@ -177,6 +264,12 @@ def sweep():
     return Sampler(observed(), 30, seed=0, lags={2: LAGS}).sweep
 
 
+def completer(model, **options):
+    load, _ = real_or_generated("nyc_taxi", TAXI, 10**6)
+    train = load().split(0.1, 0.9)[0]
+    return lambda: ft.Completer(model, progress=False, **options).fit(train)
+
+
 CASES = {
     "fit KaBiN, rank 16, batch 65536": (10, lambda: fit("KaBiN", 16, TAXI, 65536, 2**21, 20)),
     "fit CP, rank 32, batch 65536": (10, lambda: fit("CP", 32, TAXI, 65536, 2**21, 20)),
@@ -196,45 +289,52 @@ CASES = {
     "op CP, rank 32, 1M entries": (12, lambda: op("CP", 32, TAXI, True)),
     "neighbours, 30,000 rows": (12, lambda: neighbors(30_000)),
     "Gibbs sweep, rank 30": (12, sweep),
+    "`auto`, nyc_taxi 10%": (6, lambda: completer("auto")),
+    "`tune=True`, KaBiN, nyc_taxi 10%": (8, lambda: completer("kabin", tune=True)),
 }
 
 
-def project(run, line):
+def traced(run, line, repeats):
+    """The serial share, and the seconds of a call on each of `COUNTS`."""
+    with sampled_lock() if repeats == 1 else contextlib.nullcontext((0,)) as ticks:
+        trace = Trace(line, ticks)
+        with trace.installed():
+            seconds = trace.timed(lambda: timeit.timeit(run, number=repeats))[1]
+    return 1 - trace.parallel / seconds[0], *seconds / repeats
+
+
+def project(name, run, line):
     """The serial share, the speed-up on each of `THREADS`, and that of two real threads."""
     torch.set_num_threads(1)
-    first = min(timeit.repeat(run, number=1, repeat=2))
-    repeats = max(2, min(20, int(0.3 / first)))
-    seconds, serial, jobs, lines = min(
-        (traced(run, first < 0.1) for _ in range(2)), key=lambda run: run[0]
-    )
-    times = [serial + sum(job_seconds(job, n) for job in jobs) + lines(n) * line for n in THREADS]
+    first = timeit.timeit(run, number=1)  # It may load kernels.
+    if not name.startswith("`"):
+        first = timeit.timeit(run, number=1)
+    repeats = 1 if name.startswith("`") else max(2, min(21, int(0.5 / first)))
+    serial, one, *many = traced(run, line, repeats)
+    for at, count in enumerate(THREADS if "tune" in name else ()):  # More threads, more trials.
+        with mock.patch.object(tuning, "thread_count", functools.partial(int, count)):
+            many[at] = traced(run, line, 1)[2 + at]
     real = []
     for threads in (1, 2):
         torch.set_num_threads(threads)
         real.append(min(timeit.repeat(run, number=1, repeat=repeats)))
-    return serial / seconds, [seconds / each for each in times], real[0] / real[1]
+    return real, serial, [one / each for each in many]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the cases to run")
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        default=shards.TOLERANCE,
-        help="how much longer a step may take on two threads, so that many gain",
-    )
     options = parser.parse_args()
-    shards.TOLERANCE = options.tolerance
     line = line_seconds()
     print(f"A cache line from another core takes {line * 1e9:.1f} ns. Projected speed-ups:")
-    header = ["Case", "Serial", "2, real", *map(str, THREADS), "Target for 16"]
+    header = ["Case", "ms on one", "Serial", "2, real", *map(str, THREADS), "Target for 16"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, (target, build) in CASES.items():
         if re.search(options.pattern, name):
-            serial, speed_ups, real = project(build(), line)
+            (one, two), serial, speed_ups = project(name, build(), line)
             verdict = f"{target}x" + " (missed)" * (speed_ups[-1] < target)
-            cells = name, f"{serial:.1%}", *(f"{x:.1f}x" for x in (real, *speed_ups)), verdict
+            ratios = (f"{x:.1f}x" for x in (one / two, *speed_ups))
+            cells = name, f"{one * 1e3:,.1f}", f"{serial:.1%}", *ratios, verdict
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -65,14 +65,11 @@ def backward(
     kept: dict[str, object] | None = None,
 ) -> list[Tensor | None]:
     """`squashed` is the forward's output, if that had the sigmoid."""
-    if squashed is not None:
-        grad = torch.ops.aten.sigmoid_backward.default(grad, squashed)
     for grouped in (False, True):
         layout, params = _arrange(factors, core, indices, grouped)
         arranged = [*(needs[mode] for mode in layout.modes), *needs[-2:]]
-        if grads := backward_pass(
-            layout, grad, [*params, _bias_like(core.dtype)], indices, arranged
-        ):
+        params.append(_bias_like(core.dtype))
+        if grads := backward_pass(layout, grad, params, indices, arranged, squashed):
             break
     if layout.is_natural:
         return grads

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ def map_jobs(function: Callable[[Item], Result], items: Iterable[Item]) -> list[
     return _run_all(jobs)
 
 
-def _run_all(jobs: list[Callable[[], Any]]) -> list[Any]:
+def _run_all(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     """`bench.scaling` replaces this, to time the jobs."""
     results: list[Any] = [None] * len(jobs)
     numbers = iter(range(len(jobs)))

@@ -26,6 +26,7 @@ _LINE = 8  # Counters that threads write stand a cache line apart.
 FLAG = 0
 LOG = 1  # The address and the size of an array in which one thread notes when each task starts.
 LOG_FIELDS = 4
+NEW_JOB = (-2, 0, 0, 0)
 _FINISHED = _LINE
 _CLAIMS = 2 * _LINE
 COUNTERS = _CLAIMS + MOST_TASKS * _LINE
@@ -81,15 +82,16 @@ def cycle_count(_: Any) -> Any:
 
 
 @subroutine
-def _log(counters: Span, ticket: Ticket) -> None:
-    """Append (time, round, phase, task). The log's first number counts its records."""
+def note(counters: Span, ticket: Ticket) -> None:
+    """Log (time, round, phase, which half of a job). The log's first number counts its records."""
     log = span((counters[LOG], counters[LOG + 1]), types.int64)
     log[0] += 1
     record = log[log[0] * LOG_FIELDS :]
     if record.size >= LOG_FIELDS:
         record[0] = cycle_count()
-        for field in range(1, LOG_FIELDS):
-            record[field] = ticket[field - 1]
+        record[1] = ticket[0]
+        record[2] = ticket[1]
+        record[3] = counters.size == COUNTERS
 
 
 @helper
@@ -106,7 +108,7 @@ def next_task(seat: Seat, phases: tuple[int, ...], rounds: int, previous: Ticket
     """
     ticket = _wait_for_task(seat, phases, rounds, previous)
     if seat[0][LOG]:
-        _log(seat[0], ticket)
+        note(seat[0], ticket)
     return ticket
 
 

@@ -12,7 +12,6 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,9 @@ from numba.extending import intrinsic
 
 from fasttucker.kernels.cpu.runtime.compiler import cgutils, emit_call
 from fasttucker.kernels.cpu.runtime.jit import kernel, subroutine
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, Address, scratch, span
+from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, scratch, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG, LOG
+from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FLAG, LOG, NEW_JOB, note
 from fasttucker.kernels.cpu.runtime.threads import (
     openmp_libraries,
     run_tasks,
@@ -95,8 +94,9 @@ class _Contention:
 
 
 _contention = _Contention()
-# For `bench.scaling`: called before each job, it gives a log for each half of the counters.
-log_source: Callable[[], Sequence[Address]] | None = None
+# Each job starts from a copy, with a half for each of two parts that it may run side by side.
+# `bench.scaling` writes its log's address here.
+blank_counters = np.zeros(2 * COUNTERS, np.int64)
 
 
 def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -> bool:
@@ -106,9 +106,7 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
     another, so any one must be able to finish the job. Returns whether one called `raise_flag`.
     """
     stop_if_cancelled()
-    counters = np.zeros(2 * COUNTERS, np.int64)  # A kernel may run two jobs side by side.
-    if log_source:
-        counters.reshape(2, -1)[:, LOG : LOG + 2] = log_source()
+    counters = blank_counters.copy()
     stride = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
     threads = thread_count() if limit > 1 else 1
     if threads == 1:
@@ -135,6 +133,8 @@ def run_team(plan: Plan, job: tuple[Any, ...], limit: int, scratch_bytes: int) -
 @subroutine
 def _serve(plan: Any, job: Any, shared: Any, member: int) -> None:
     counters, start, stride, members = shared
+    if counters[LOG]:
+        note(span(counters, types.int64), NEW_JOB)
     if member < members:
         memory = span((start + member * stride, stride), types.uint8)
         plan.work(plan, job, (span(counters, types.int64), member, members), memory)

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime import memory
 from fasttucker.kernels.cpu.runtime.jit import helper
-from fasttucker.kernels.cpu.runtime.memory import carve, prefetch, span, spans
+from fasttucker.kernels.cpu.runtime.memory import Address, Span, carve, prefetch, span, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.runtime.tasks import FIRST, next_task, raise_flag
+from fasttucker.kernels.cpu.runtime.tasks import FIRST, Seat, next_task, raise_flag
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.entries import BACKWARD, PREDICT, call_score
 from fasttucker.kernels.cpu.scores.grouping import SortKey, call_sort
@@ -22,6 +23,38 @@ from fasttucker.kernels.cpu.train.losses import apply_sigmoid
 from fasttucker.kernels.spec import refuse_out_of_range
 
 _LEAST_SHARD_COST = 60_000  # Cycles; a team whose threads have gone to sleep takes about as long.
+_LINE = 16  # Elements.
+
+
+class Cut(NamedTuple):
+    """What follows from a call's sizes.
+
+    Each `parts` shards in turn sort the same stretch of entries, and take equal parts of it. The
+    first `common` gradients have one row per entry, and all shards write to the same ones. Each
+    shard has a copy of the others, of `copy_size` elements in all.
+    """
+
+    score: int
+    sort: int
+    sizes: Address
+    task: int
+    shards: int
+    parts: int
+    chunk: int
+    common: int
+    sigmoid: int
+    copy_size: int
+
+
+class Job(NamedTuple):
+    """`tables` is a directory of the parameters and then their gradients. The last two may be 0."""
+
+    cut: Cut
+    tables: Address
+    indices: tuple[Any, ...]
+    per_entry: Address
+    squashed: int
+    copies: int
 
 
 @helper
@@ -31,15 +64,34 @@ def _clear(values: Any, begin: int, end: int) -> None:
 
 
 @helper
-def _sum_piece(grads: Any, stride: int, shards: int, number: int) -> None:
-    """Add one piece of the other shards' gradients, which lie `stride` apart, to the first's."""
-    piece = -(-grads[0].size // (16 * shards)) * 16
-    begin = min(grads[0].size, number * piece)
-    summed = grads[0][begin:]
-    for shard in range(1, shards):
-        part = grads[shard * stride][begin:]
-        for at in range(min(piece, summed.size)):
-            summed[at] += part[at]
+def _open_grads(plan: Plan, job: Job, shard: int, results: Span, grads: Span) -> None:
+    """The first shard adds to the results, and each other to its own stretch of `copies`."""
+    start = (shard - 1) * job.cut.copy_size
+    for table in range(results.size):
+        grad = results[table]
+        if table >= job.cut.common:
+            if shard:
+                grad = span((job.copies + start * plan.itemsize, grad.size), plan.real)
+            start += grad.size + _LINE - 1 & -_LINE
+            _clear(grad, 0, grad.size)
+        grads[table] = grad
+
+
+@helper
+def _sum_piece(plan: Plan, job: Job, number: int, results: Span) -> None:
+    """Add one piece of the other shards' gradients to the first's."""
+    cut = job.cut
+    copies = span((job.copies, (cut.shards - 1) * cut.copy_size), plan.real)
+    for table in range(cut.common, results.size):
+        size = results[table].size
+        piece = -(-size // (_LINE * cut.shards)) * _LINE
+        begin = min(size, number * piece)
+        summed = results[table][begin:]
+        for shard in range(cut.shards - 1):
+            part = copies[shard * cut.copy_size + begin :]
+            for at in range(min(piece, size - begin)):
+                summed[at] += part[at]
+        copies = copies[size + _LINE - 1 & -_LINE :]
 
 
 @helper
@@ -75,19 +127,18 @@ def _score_chunk(plan: Any, task: int, scoring: Any, chunk: Any, part: Any, free
 
 
 @helper
-def score_shards(plan: Any, job: Any, seat: Any, free: Any) -> None:
-    """Score the shards, then sum their gradients into the first's.
-
-    Each `parts` shards in turn sort the same stretch of entries, and take equal parts of it. The
-    first `common` gradients have one row per entry, and all shards write to the same ones.
-    """
-    (score, sort, sizes_address), given, described, options = job
-    task, shards, chunk, common, sigmoid, parts, tables = options
-    params = spans(span((given[0][0], 2 * tables), types.int64), plan.real)
-    all_grads = spans(span(given[0], types.int64), plan.real)[tables:]
-    sizes = span(sizes_address, types.int64)
-    per_entry = span(given[1], plan.real)
-    phases = shards, shards if task == BACKWARD and shards > 1 else 0
+def score_shards(plan: Plan, job: Job, seat: Seat, free: Span) -> None:
+    """Score the shards, then sum their gradients into the first's."""
+    cut = job.cut
+    tables = job.tables[1] // 4
+    params = spans(span((job.tables[0], 2 * tables), types.int64), plan.real)
+    results = spans(span(job.tables, types.int64), plan.real)[tables:]
+    words, free = carve(free, 2 * tables, types.int64)
+    grads = spans(words, plan.real)
+    sizes = span(cut.sizes, types.int64)
+    per_entry = span(job.per_entry, plan.real)
+    squashed = span((job.squashed, per_entry.size if job.squashed else 0), plan.real)
+    phases = cut.shards, cut.shards if cut.task == BACKWARD and cut.shards > 1 else 0
     ticket = FIRST
     while True:
         ticket = next_task(seat, phases, 1, ticket)
@@ -95,34 +146,51 @@ def score_shards(plan: Any, job: Any, seat: Any, free: Any) -> None:
             return
         number = ticket[2]
         if ticket[1]:
-            for table in range(common, tables):
-                _sum_piece(all_grads[table:], tables, shards, number)
+            _sum_piece(plan, job, number, results)
             continue
-        grads = all_grads[number * tables if task == BACKWARD else 0 :]
-        for table in range(common, tables if task == BACKWARD else 0):
-            _clear(grads[table], 0, grads[table].size)
-        stretch = number // parts
-        stretches = shards // parts
+        _open_grads(plan, job, number, results, grads)
+        stretch = number // cut.parts
+        stretches = cut.shards // cut.parts
         end = (stretch + 1) * per_entry.size // stretches
-        for first in range(stretch * per_entry.size // stretches, end, chunk):
-            count = min(chunk, end - first)
-            records, rest = pack_records(plan, described, first, count, free)
-            if described[3] and not all_in_range(plan, records, count, params, sizes, rest):
+        for first in range(stretch * per_entry.size // stretches, end, cut.chunk):
+            count = min(cut.chunk, end - first)
+            records, rest = pack_records(plan, job.indices, first, count, free)
+            if job.indices[3] and not all_in_range(plan, records, count, params, sizes, rest):
                 raise_flag(seat)
                 break
-            for mode in range(common):  # Just before their use, while they stay in the cache.
-                _clear(grads[mode], first * sizes[mode], (first + count) * sizes[mode])
+            for mode in range(cut.common):  # Just before their use, while they stay in the cache.
+                _clear(results[mode], first * sizes[mode], (first + count) * sizes[mode])
                 for at in range(first * sizes[mode], (first + count) * sizes[mode], 16):
                     prefetch(params[mode], at)
-            scoring = score, sort, sizes, params, grads, sigmoid
-            own = records, count, per_entry[first:]
-            if _score_chunk(plan, task, scoring, own, (number % parts, parts), rest) != 0:
+            items = per_entry[first:]
+            if squashed.size:
+                items, rest = carve(rest, count, plan.real)
+                for at in range(count):
+                    chance = squashed[first + at]
+                    items[at] = per_entry[first + at] * (plan.real(1) - chance) * chance
+            scoring = cut.score, cut.sort, sizes, params, grads, cut.sigmoid
+            part = number % cut.parts, cut.parts
+            if _score_chunk(plan, cut.task, scoring, (records, count, items), part, rest) != 0:
                 raise_flag(seat)
 
 
 @functools.cache
-def _plan(scoring: Plan) -> Plan:
-    return Plan(work=score_shards, real=scoring.real, order=scoring.order)
+def _plan(real: Any, order: int) -> Plan:
+    return Plan(work=score_shards, real=real, itemsize=real.bitwidth // 8, order=order)
+
+
+@functools.lru_cache(maxsize=256)
+def _launch(
+    layout: Layout, task: int, count: int, rows: int, sigmoid: bool, sizes: tuple[int, ...]
+) -> tuple[Plan, Cut, int]:
+    """The plan, the cut and the bytes of scratch. `rows` are mode 0's, or 0 without indices."""
+    common = 0 if rows else len(layout.modes)
+    copy_size = sum(size + -size % _LINE for size in sizes[common:])
+    shards = layout.shards(count, _LEAST_SHARD_COST * (2 if task == PREDICT else 1), copy_size)
+    parts = layout.parts(rows, count, shards) if layout.grouped and rows else 1
+    cut = Cut(*layout.handle, task, shards, parts, layout.chunk, common, int(sigmoid), copy_size)
+    packing = layout.chunk * 4 * (2 * len(layout.modes) + 9) + 32 * memory.CACHE_LINE
+    return _plan(layout.plan.real, layout.plan.order), cut, layout.scratch_bytes + packing
 
 
 def _run(
@@ -132,24 +200,32 @@ def _run(
     grads: Sequence[Tensor | None],
     indices: Tensor | None,
     per_entry: Tensor,
-    shards: int,
-    common: int = 0,
     sigmoid: bool = False,
+    squashed: Tensor | None = None,
 ) -> bool:
     """False if the score function declined the job."""
-    parts = 1
-    if shards > 1 and layout.grouped and indices is not None:
-        parts = layout.parts(params[0].shape[0], indices.shape[0], shards)
     words = memory.words((*params, *grads))
-    options = task, shards, layout.chunk, common, int(sigmoid), parts, len(params)
-    given = words.buffer_info(), (per_entry.data_ptr(), per_entry.numel())
-    job = layout.handle, given, describe(indices, layout.modes), options
-    sorting = layout.chunk * 4 * (2 * len(layout.modes) + 7) + 8 * memory.CACHE_LINE
-    if run_team(_plan(layout.plan), job, shards, layout.scratch_bytes + sorting):
-        if indices is not None:
-            refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
-        return False
-    return True
+    count = per_entry.numel()
+    rows = 0 if indices is None else params[0].shape[0] or 1
+    sizes = tuple(words[2 * len(params) + 1 :: 2])
+    plan, cut, scratch = _launch(layout, task, count, rows, sigmoid, sizes)
+    copies = 0
+    if cut.shards > 1 and cut.copy_size:
+        room = np.empty((cut.shards - 1) * cut.copy_size * plan.itemsize + memory.CACHE_LINE, "B")
+        copies = room.ctypes.data + -room.ctypes.data % memory.CACHE_LINE
+    job = Job(
+        cut,
+        words.buffer_info(),
+        describe(indices, layout.modes),
+        (per_entry.data_ptr(), count),
+        0 if squashed is None else squashed.data_ptr(),
+        copies,
+    )
+    if not run_team(plan, job, cut.shards, scratch):
+        return True
+    if indices is not None:
+        refuse_out_of_range(indices, [len(params[place]) for place in layout.places])
+    return False
 
 
 def forward_pass(
@@ -159,10 +235,7 @@ def forward_pass(
     count = (params[0] if indices is None else indices).shape[0]
     scores = params[0].new_empty(count)
     if count:
-        shards = layout.shards(count, 2 * _LEAST_SHARD_COST)
-        _run(
-            layout, PREDICT, params, [None] * len(params), indices, scores, shards, sigmoid=sigmoid
-        )
+        _run(layout, PREDICT, params, [None] * len(params), indices, scores, sigmoid)
     return scores
 
 
@@ -172,22 +245,13 @@ def backward_pass(
     params: Sequence[Any],
     indices: Tensor | None,
     needs: Sequence[bool],
+    squashed: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """An empty list means that the layout's score function declined."""
-    count = upstream.shape[0]
-    wanted = [param if need else None for param, need in zip(params, needs, strict=True)]
-    if not count:
-        return [None if param is None else torch.zeros_like(param) for param in wanted]
-    # Without indices each entry has its own rows, so shards cannot collide on the factors.
-    common = len(layout.modes) if indices is None else 0
-    grads = [None if param is None else torch.empty_like(param) for param in wanted]
-    shards = 1
-    if count * layout.entry_cost >= 2 * _LEAST_SHARD_COST:
-        private = wanted[common:]
-        size = sum(param.numel() for param in private if param is not None)
-        shards = layout.shards(count, _LEAST_SHARD_COST, size)
-        for _ in range(shards - 1):
-            grads += grads[:common]
-            grads += [None if param is None else torch.empty_like(param) for param in private]
-    done = _run(layout, BACKWARD, params, grads, indices, upstream.contiguous(), shards, common)
-    return grads[: len(params)] if done else []
+    """`squashed` is the output, if it ended in a sigmoid. No results mean the score declined."""
+    make = torch.empty_like if upstream.numel() else torch.zeros_like
+    grads = [make(param) if need else None for param, need in zip(params, needs, strict=True)]
+    if upstream.numel() and not _run(
+        layout, BACKWARD, params, grads, indices, upstream.contiguous(), squashed=squashed
+    ):
+        return []
+    return grads

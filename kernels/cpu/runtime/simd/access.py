@@ -201,10 +201,11 @@ class PartialRows:
         tile = self._tile
         word = self.count.type
         lanes = Tile(tile.dtype, 1, tile.width - start).lanes
+        # LLVM would repeat a comparison in each turn of a loop, but it hoists signs and bits.
         if not HAS_MASKS:
             limit = splat(builder, builder.trunc(self.count, INT32), lanes)
-            return builder.icmp_signed("<", limit.type(list(range(start, start + lanes))), limit)
-        # LLVM would repeat a comparison in each turn of a loop, but it hoists these bits.
+            excess = builder.sub(limit.type(list(range(start, start + lanes))), limit)
+            return builder.icmp_signed("<", excess, limit.type(None))
         left = builder.sub(self.count, word(start))
         left = builder.select(builder.icmp_signed("<", left, word(0)), word(0), left)
         left = builder.select(builder.icmp_signed("<", left, word(lanes)), left, word(lanes))

@@ -75,17 +75,19 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def any_greater(_: Any, tile: Any, limit: Any) -> Any:
-    """Whether any element of `tile` exceeds `limit`, which broadcasts. NaN exceeds nothing."""
+    """Whether any element of `tile` exceeds `limit`, a scalar or vector. NaN exceeds nothing."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         rows = tile.unpack(builder, arguments[0])
-        limits = tile.broadcast(context, builder, limit, arguments[1])
+        limits = tile.broadcast(context, builder, limit, arguments[1])[0]
         found = first_lanes(tile.lanes, 0)
-        for row, bound in zip(rows, limits, strict=True):
-            for part in range(tile.parts):
-                greater = builder.fcmp_ordered(">", row[part], bound[part])
-                used = first_lanes(tile.lanes, tile.used(part))
-                found = builder.or_(found, builder.and_(greater, used))
+        for part, bound in enumerate(limits):
+            highest = bound  # Maxima take half the instructions and registers of comparisons.
+            for row in rows:
+                highest = _if_less(builder, highest, row[part], row[part], highest)
+            greater = builder.fcmp_ordered(">", highest, bound)
+            used = first_lanes(tile.lanes, tile.used(part))
+            found = builder.or_(found, builder.and_(greater, used))
         bits = builder.bitcast(found, ir.IntType(tile.lanes))
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
