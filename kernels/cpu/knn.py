@@ -1,11 +1,16 @@
 """Exact nearest neighbours by dot product, with the similarities kept in registers.
 
-Each vector lane serves one query and keeps its own sorted list. Candidates stream past in index
-order, a tile at a time, and almost every tile fails one comparison with the lists' last entries.
+Each vector lane serves one query. Candidates stream past a tile at a time, and almost every tile
+fails one comparison with the last entries of the queries' sorted lists.
+
+With many rows, each pair of blocks is multiplied once and serves both blocks' lists. A round takes
+the pairs whose numbers have one sum. So no two of its tasks share a list, and every list meets its
+candidates in index order, which settles ties.
 """
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,112 +18,233 @@ from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper
-from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, address, carve, span
+from fasttucker.kernels.cpu.runtime.jit import helper, next_rolled, subroutine, trailing_zeros
+from fasttucker.kernels.cpu.runtime.memory import (
+    CACHE_LINE,
+    Address,
+    Span,
+    address,
+    aligned_zeros,
+    carve,
+    span,
+)
 from fasttucker.kernels.cpu.runtime.plan import Plan
-from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, next_task
+from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, Seat, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
 from fasttucker.kernels.cpu.scores.layout import REALS
 
 _HEIGHT = simd.REGISTERS // 4
 _PARTS = 3  # Registers of queries: with _HEIGHT rows, three quarters of all accumulate.
-_TASK_PRODUCTS = 2**25  # Under a millisecond.
+_TASK_PRODUCTS = 2**23  # Some tenths of a millisecond.
+_CALL_PRODUCTS = 2**33  # Python sees Ctrl-C between the calls.
+_LEAST_PAIRED = 800  # Vector products for each place of a list. With fewer, the lists cost more.
+_EARLY = 12  # One in so many blocks comes so early that lists change often, and is best not paired.
+_BLOCKS = 192  # When paired: enough that most rounds have a task for every thread.
+
+
+class Search(NamedTuple):
+    """`rows` are padded with NaN to whole blocks. `queries` has them transposed, in groups.
+
+    Place p of row r's list is at p × `stride` + r, in `best` and `owners`. A list has a place for
+    the row itself too. Candidates travel as the bits of floats, which `ids` has.
+    """
+
+    rows: Address
+    queries: Address
+    ids: Address
+    best: Address
+    owners: Address
+    out: Address
+    columns: int
+    k: int
+    stride: int
+    block: int
+    blocks: int
+    is_paired: bool
+    tasks: int
 
 
 @helper
-def _insert(plan: Any, lists: Any, at: int, similarity: Any, candidate: Any) -> None:
-    """Insert into one register's lists. Candidates travel as the bits of floats."""
-    best, owners = lists
+def _insert(plan: Plan, job: Search, first: int, similarity: Any, candidate: Any) -> None:
+    """Into the lists of one register of rows."""
+    best = span(job.best, plan.real)
+    owners = span(job.owners, plan.real)
     carried = similarity
     owner = candidate
-    for place in range(at, best.size, plan.width):
-        held = simd.load(best, place, plan.lanes)
-        holder = simd.load(owners, place, plan.lanes)
-        simd.store(best, place, simd.if_less(held, similarity, carried, held))
-        simd.store(owners, place, simd.if_less(held, similarity, owner, holder))
+    while first < best.size:
+        held = simd.load(best, first, plan.lanes)
+        holder = simd.load(owners, first, plan.lanes)
+        simd.store(best, first, simd.if_less(held, similarity, carried, held))
+        simd.store(owners, first, simd.if_less(held, similarity, owner, holder))
         carried = simd.if_less(held, similarity, held, similarity)
         owner = simd.if_less(held, similarity, holder, candidate)
+        first += job.stride
 
 
 @helper
-def _search(plan: Any, arrays: Any, columns: int, bounds: Any, memory: Any) -> None:
-    """Fill `out` for the queries within `bounds`. The rows are padded with NaN to whole tiles."""
-    rows = span(arrays[0], plan.real)
-    ids = span(arrays[1], plan.real)
-    out = arrays[2]
-    count, k = out.shape
-    queries, memory = carve(memory, columns * plan.width, plan.real)
-    best, memory = carve(memory, (k + 1) * plan.width, plan.real)  # The query finds itself too.
-    owner_ids, _ = carve(memory, best.size, plan.integer)
-    owners, memory = carve(memory, best.size, plan.real)
+def _insert_one(plan: Plan, job: Search, row: int, similarity: float, candidate: int) -> None:
+    best = span(job.best, plan.real)
+    owners = span(job.owners, plan.integer)
+    at = job.k * job.stride + row
+    if best[at] < similarity:
+        while at > row and best[at - job.stride] < similarity:
+            best[at] = best[at - job.stride]
+            owners[at] = owners[at - job.stride]
+            at -= job.stride
+        best[at] = similarity
+        owners[at] = candidate
+
+
+@subroutine
+def _offer_candidates(
+    plan: Plan, job: Search, tile: Span, first: int, top: int, hits: Span
+) -> None:
+    """To the queries from `first` on. `tile` has their similarities to the rows from `top` on."""
+    worst = span(job.best, plan.real)[job.k * job.stride + first :]
+    found = 0
+    for register in range(_HEIGHT * _PARTS):
+        limit = simd.load(worst, register % _PARTS * plan.lanes, plan.lanes)
+        hits[found] = register
+        found += simd.greater_lanes(simd.load(tile, register * plan.lanes, plan.lanes), limit) != 0
+    for hit in range(found):
+        register = hits[hit]
+        similarity = simd.load(tile, register * plan.lanes, plan.lanes)
+        candidate = simd.fill(span(job.ids, plan.real)[top + register // _PARTS], 1, plan.lanes)
+        _insert(plan, job, first + register % _PARTS * plan.lanes, similarity, candidate)
+
+
+@subroutine
+def _offer_queries(plan: Plan, job: Search, tile: Span, first: int, top: int, hits: Span) -> None:
+    """The other way round."""
+    worst = span(job.best, plan.real)[job.k * job.stride + top :]
+    found = 0
+    for row in range(_HEIGHT):
+        lanes = 0
+        for part in range(_PARTS):
+            similarities = simd.load(tile, row * plan.width + part * plan.lanes, plan.lanes)
+            lanes |= simd.greater_lanes(similarities, worst[row]) << part * plan.lanes
+        hits[found] = lanes | row << plan.width
+        found += lanes != 0
+    for hit in range(found):
+        row = hits[hit] >> plan.width
+        lanes = hits[hit] & (1 << plan.width) - 1
+        while lanes:
+            lane = trailing_zeros(lanes)
+            _insert_one(plan, job, top + row, tile[row * plan.width + lane], first + lane)
+            lanes &= lanes - 1
+
+
+@subroutine
+def _compare(
+    plan: Plan, job: Search, block: int, begin: int, end: int, serves_both: bool, memory: Span
+) -> None:
+    """A block of queries with the rows of the blocks from `begin` to `end`."""
+    columns = job.columns
+    rows = span(job.rows, plan.real)
+    worst = span(job.best, plan.real)[job.k * job.stride :]
     spilled, memory = carve(memory, _HEIGHT * plan.width, plan.real)
-    hits, memory = carve(memory, _HEIGHT * _PARTS + 1, types.int32)
-    last = k * plan.width
-    for first in range(bounds[0], bounds[1], plan.width):
-        for lane in range(plan.width):
-            row = rows[min(first + lane, count - 1) * columns :]
-            for column in range(columns):
-                queries[column * plan.width + lane] = row[column]
-        for at in range(best.size):
-            best[at] = -np.inf
-        for top in range(0, count, _HEIGHT):
+    hits, _ = carve(memory, _HEIGHT * _PARTS + 1, types.int64)
+    for first in range(block * job.block, (block + 1) * job.block, plan.width):
+        queries = span(job.queries, plan.real)[first * columns :]
+        for top in range(begin * job.block, end * job.block, _HEIGHT):
             tile = simd.fill(plan.real(0), _HEIGHT, plan.width)
             for column in range(columns):
                 candidates = simd.column(rows, top * columns + column, columns, _HEIGHT)
                 tile += candidates * simd.load(queries, column * plan.width, plan.width)
-            if not simd.any_greater(tile, simd.load(best, last, plan.width)):
-                continue
-            simd.store_rows(spilled, 0, plan.width, tile)
-            found = 0
-            for register in range(_HEIGHT * _PARTS):
-                worst = simd.load(best, last + register % _PARTS * plan.lanes, plan.lanes)
-                hits[found] = register
-                found += simd.any_greater(
-                    simd.load(spilled, register * plan.lanes, plan.lanes), worst
-                )
-            for hit in range(found):
-                register = hits[hit]
-                similarity = simd.load(spilled, register * plan.lanes, plan.lanes)
-                candidate = simd.fill(ids[top + register // _PARTS], 1, plan.lanes)
-                _insert(plan, (best, owners), register % _PARTS * plan.lanes, similarity, candidate)
-        for lane in range(min(plan.width, bounds[1] - first)):
-            passed_self = 0
-            for place in range(k):
-                passed_self |= owner_ids[place * plan.width + lane] == first + lane
-                out[first + lane, place] = owner_ids[(place + passed_self) * plan.width + lane]
+            for_queries = simd.greater_lanes(tile, simd.load(worst, first, plan.width))
+            for_rows = 0
+            if serves_both:
+                for_rows = simd.greater_lanes(tile, simd.column(worst, top, 1, _HEIGHT))
+            if for_queries | for_rows:
+                simd.store_rows(spilled, 0, plan.width, tile)
+                if for_queries:
+                    _offer_candidates(plan, job, spilled, first, top, hits)
+                if for_rows:
+                    _offer_queries(plan, job, spilled, first, top, hits)
 
 
 @helper
-def search_queries(plan: Any, job: Any, seat: Any, memory: Any) -> None:
-    arrays, (columns, first, end, step) = job
+def _start(plan: Plan, job: Search, block: int) -> None:
+    rows = span(job.rows, plan.real)
+    for first in range(block * job.block, (block + 1) * job.block, plan.width):
+        queries = span(job.queries, plan.real)[first * job.columns :]
+        for lane in range(plan.width):
+            column = 0
+            while column < job.columns:
+                queries[column * plan.width + lane] = rows[(first + lane) * job.columns + column]
+                column = next_rolled(column)
+        for place in range(job.k + 1):
+            empty = simd.fill(plan.real(-np.inf), 1, plan.width)
+            simd.store(span(job.best, plan.real), place * job.stride + first, empty)
+
+
+@helper
+def _finish(plan: Plan, job: Search, block: int) -> None:
+    owners = span(job.owners, plan.integer)
+    out = span(job.out, types.int64)
+    for row in range(block * job.block, min((block + 1) * job.block, out.size // job.k)):
+        passed_self = 0
+        for place in range(job.k):
+            passed_self |= owners[place * job.stride + row] == row
+            out[row * job.k + place] = owners[(place + passed_self) * job.stride + row]
+
+
+@helper
+def search_rounds(plan: Plan, call: tuple[Search, int, int], seat: Seat, memory: Span) -> None:
+    """So many rounds from one on. A block starts before its first pair, and ends after its last."""
+    job, first_round, rounds = call
     ticket = FIRST
     while True:
-        ticket = next_task(seat, (-(-(end - first) // step),), 1, ticket)
+        ticket = next_task(seat, (job.tasks,), rounds, ticket)
         if ticket[0] < 0:
             return
-        start = first + ticket[2] * step
-        _search(plan, arrays, columns, (start, min(end, start + step)), memory)
+        number = first_round + ticket[0]
+        lowest = max(0, number - job.blocks + 1) if job.is_paired else number * job.tasks
+        highest = number // 2 if job.is_paired else min(job.blocks, lowest + job.tasks) - 1
+        # A block of queries stays with one task.
+        for block in range(lowest + (ticket[2] - lowest) % job.tasks, highest + 1, job.tasks):
+            other = number - block if job.is_paired else block
+            if block == 0 or not job.is_paired:
+                _start(plan, job, other)
+            begin = other if job.is_paired else 0
+            end = other + 1 if job.is_paired else job.blocks
+            serves_both = job.blocks // _EARLY <= block < other
+            _compare(plan, job, block, begin, end, serves_both, memory)
+            if block < other and not serves_both:
+                _compare(plan, job, other, block, block + 1, serves_both, memory)
+            if end == job.blocks:
+                _finish(plan, job, block)
 
 
 @functools.cache
 def _plan(real: Any) -> Plan:
     lanes = simd.lanes_of(real)
     integer = types.Integer.from_bitwidth(real.bitwidth)
-    return Plan(work=search_queries, real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
+    return Plan(work=search_rounds, real=real, integer=integer, lanes=lanes, width=_PARTS * lanes)
 
 
 def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
     count, columns = unit_rows.shape
     plan = _plan(REALS[unit_rows.dtype])
-    rows = torch.empty(count + _HEIGHT, columns, dtype=unit_rows.dtype, device="cpu")
-    rows.numpy()[:count] = unit_rows.numpy()
-    rows.numpy()[count:] = np.nan
-    ids = np.arange(count, dtype=plan.integer.name)
+    is_paired = count * columns >= _LEAST_PAIRED * plan.lanes * k
+    unit = math.lcm(plan.width, _HEIGHT)
+    wanted = count // _BLOCKS if is_paired else _TASK_PRODUCTS // (count * (columns + 16))
+    block = unit * max(1, min(wanted, count) // unit)
+    blocks = -(-count // block)
+    size = blocks * block
+    stride = size + 15 & -16 | 16  # Or a list's places might all share a few of the cache's sets.
+    rows, queries = aligned_zeros((2, size, columns), plan.real.name)
+    rows[:count] = unit_rows.numpy()
+    rows[count:] = np.nan
+    ids = np.arange(size, dtype=plan.integer.name)
+    best, owners = aligned_zeros((2, k + 1, stride), plan.real.name)
     out = np.empty((count, k), np.int64)
-    size = (columns + 2 * k + 3 + _HEIGHT) * _PARTS * simd.VECTOR_BYTES + 8 * CACHE_LINE
-    step = plan.width * max(1, _TASK_PRODUCTS // (plan.width * count * (columns + 16)))
-    for first in range(0, count, step * MOST_TASKS):  # Python sees Ctrl-C between the calls.
-        end = min(count, first + step * MOST_TASKS)
-        job = (address(rows), ids, out), (columns, first, end, step)
-        run_team(plan, job, -(-(end - first) // step), size)
+    tasks = min(MOST_TASKS, blocks)
+    arrays = map(address, (rows, queries, ids, best, owners, out))
+    job = Search._make((*arrays, columns, k, stride, block, blocks, is_paired, tasks))
+    rounds = 2 * blocks - 1 if is_paired else -(-blocks // tasks)
+    step = max(1, _CALL_PRODUCTS * rounds // (size * size * (columns + 16)))
+    scratch = _HEIGHT * _PARTS * (simd.VECTOR_BYTES + 8) + 4 * CACHE_LINE
+    for first in range(0, rounds, step):
+        run_team(plan, (job, first, min(step, rounds - first)), tasks, scratch)
     return torch.from_numpy(out)

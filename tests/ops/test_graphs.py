@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fasttucker as ft
+from fasttucker.kernels.cpu import knn
 from tests.cases import assert_matches_reference, normal, random_indices
 
 
@@ -59,6 +60,20 @@ def test_neighbors_are_the_same_on_any_thread_count(threads):
     unit = torch.nn.functional.normalize(x)
     assert torch.equal(results[0], (unit @ unit.T).fill_diagonal_(-2).topk(5).indices)
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_paired_blocks_find_the_same_neighbors(threads, monkeypatch, dtype):
+    x = normal(3500, 4, dtype=dtype)
+    x[::7] = x[3]
+    x[::11] = 0
+    monkeypatch.setattr(knn, "_LEAST_PAIRED", 10**9)
+    expected = ft.ops.knn_graph(x, 6).neighbors
+    monkeypatch.setattr(knn, "_LEAST_PAIRED", 0)
+    monkeypatch.setattr(knn, "_CALL_PRODUCTS", 2**25)
+    for count in (1, 3):
+        threads(count)
+        assert torch.equal(ft.ops.knn_graph(x, 6).neighbors, expected)
 
 
 def test_own_edges_follow_the_gcn_normalisation():

@@ -113,6 +113,6 @@ def catch_up(
             adam.update_range(plan, tables, table, at, min(size, at + plan.block), pending)
         if first + 1 < steps:
             state = adam.load_state(tables, table, at, size - at, plan.block)
-            if rule.decay or simd.any_greater(simd.absolute(state[1]) + state[2], 0):
+            if rule.decay or simd.greater_lanes(simd.absolute(state[1]) + state[2], 0):
                 state = _coast(plan, state, history, first + 1, steps, rule)
                 adam.store_state(tables, table, at, size - at, state)

@@ -74,24 +74,29 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def any_greater(_: Any, tile: Any, limit: Any) -> Any:
-    """Whether any element of `tile` exceeds `limit`, a scalar or vector. NaN exceeds nothing."""
+def greater_lanes(_: Any, tile: Any, limit: Any) -> Any:
+    """A bit for each lane in which some register of `tile` exceeds `limit`, which broadcasts.
+
+    NaN exceeds nothing. The width is whole registers.
+    """
+    if tile.width % tile.lanes:
+        return None
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        rows = tile.unpack(builder, arguments[0])
-        limits = tile.broadcast(context, builder, limit, arguments[1])[0]
+        lines = tile.unpack(builder, arguments[0])
+        limits = tile.broadcast(context, builder, limit, arguments[1])
+        if getattr(limit, "width", 0):
+            lines = list(zip(*lines, strict=True))
+            limits = list(zip(*limits, strict=True))
         found = first_lanes(tile.lanes, 0)
-        for part, bound in enumerate(limits):
+        for line, (bound, *_) in zip(lines, limits, strict=True):
             highest = bound  # Maxima take half the instructions and registers of comparisons.
-            for row in rows:
-                highest = _if_less(builder, highest, row[part], row[part], highest)
-            greater = builder.fcmp_ordered(">", highest, bound)
-            used = first_lanes(tile.lanes, tile.used(part))
-            found = builder.or_(found, builder.and_(greater, used))
-        bits = builder.bitcast(found, ir.IntType(tile.lanes))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
+            for register in line:
+                highest = _if_less(builder, highest, register, register, highest)
+            found = builder.or_(found, builder.fcmp_ordered(">", highest, bound))
+        return builder.zext(builder.bitcast(found, ir.IntType(tile.lanes)), ir.IntType(64))
 
-    return types.boolean(tile, limit), emit
+    return types.int64(tile, limit), emit
 
 
 class _FloatFormat:
