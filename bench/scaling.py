@@ -35,6 +35,7 @@ from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, address, span
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores import passes
+from fasttucker.kernels.cpu.train import shuffle
 from fasttucker.ops.knn import nearest_neighbors
 from fasttucker.training.gibbs import Sampler
 
@@ -267,6 +268,7 @@ def sweep():
 def completer(model, **options):
     load, _ = real_or_generated("nyc_taxi", TAXI, 10**6)
     train = load().split(0.1, 0.9)[0]
+    ft.Completer(model, progress=False).fit(train)
     return lambda: ft.Completer(model, progress=False, **options).fit(train)
 
 
@@ -294,31 +296,37 @@ CASES = {
 }
 
 
-def traced(run, line, repeats):
-    """The serial share, and the seconds of a call on each of `COUNTS`."""
-    with sampled_lock() if repeats == 1 else contextlib.nullcontext((0,)) as ticks:
+def traced(run, line, repeats, threads):
+    """The serial share and a call's seconds on each of `COUNTS`, with the work cut for `threads`.
+
+    Last comes whether anything asked for that number.
+    """
+    ask = mock.Mock(return_value=threads)
+    with (
+        sampled_lock() if repeats == 1 else contextlib.nullcontext((0,)) as ticks,
+        mock.patch.object(tuning, "thread_count", ask),
+        mock.patch.object(shuffle, "thread_count", ask),
+    ):
         trace = Trace(line, ticks)
         with trace.installed():
             seconds = trace.timed(lambda: timeit.timeit(run, number=repeats))[1]
-    return 1 - trace.parallel / seconds[0], *seconds / repeats
+    return 1 - trace.parallel / seconds[0], seconds / repeats, ask.called
 
 
 def project(name, run, line):
-    """The serial share, the speed-up on each of `THREADS`, and that of two real threads."""
+    """The real seconds on one and two threads, the serial share, and the projected speed-ups."""
     torch.set_num_threads(1)
-    first = timeit.timeit(run, number=1)  # It may load kernels.
-    if not name.startswith("`"):
-        first = timeit.timeit(run, number=1)
-    repeats = 1 if name.startswith("`") else max(2, min(21, int(0.5 / first)))
-    serial, one, *many = traced(run, line, repeats)
-    for at, count in enumerate(THREADS if "tune" in name else ()):  # More threads, more trials.
-        with mock.patch.object(tuning, "thread_count", functools.partial(int, count)):
-            many[at] = traced(run, line, 1)[2 + at]
+    repeats = 1
+    if not name.startswith("`"):  # Those take seconds, and have been warmed up.
+        repeats = max(2, min(20, int(0.5 / min(timeit.repeat(run, number=1, repeat=2)))))
+    serial, seconds, follows_threads = traced(run, line, repeats, 1)
+    for at, count in enumerate(THREADS if follows_threads else (), 1):
+        seconds[at] = traced(run, line, repeats, count)[1][at]
     real = []
     for threads in (1, 2):
         torch.set_num_threads(threads)
         real.append(min(timeit.repeat(run, number=1, repeat=repeats)))
-    return real, serial, [one / each for each in many]
+    return real, serial, seconds[0] / seconds[1:]
 
 
 def main():

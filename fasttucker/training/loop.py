@@ -122,7 +122,7 @@ class _Run:
     def train_model(self, model: nn.Module, store: Checkpoint | None) -> History:
         trainer = trainer_for(model, self.train, self.settings)
         live = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor)}
-        best = {name: tensor.clone() for name, tensor in live.items()}
+        best = {name: torch.empty_like(tensor) for name, tensor in live.items()}
         groups = {"model": live, "best": best, "optimizer": trainer.state()}
         history = (store and store.restore(groups)) or History()
         if not history.train_loss:

@@ -69,7 +69,8 @@ def _layout(network: Network, dtype: torch.dtype) -> Layout:
         scratch + 4 * CACHE_LINE,
         cost,
         BLOCK,
-        chunk_cost=shared + 64 * cost,
+        chunk_cost=shared / 2,
+        panel=plan.layers.panel,
     )
 
 

@@ -71,7 +71,9 @@ def _task_counts(score: Score, size: int, schedule: Schedule, sparse: bool) -> t
         parts = min(16, max(1, layer_shards, size // _LEAST_PART_SIZE))
     copies = layer_shards if size < _MOST_COPIED_GRAPH else 1  # Of the factors' gradients.
     merges = schedule.shards if schedule.shards > 2 else 0
-    return modes, layer_shards, modes, schedule.shards, modes, (copies + 1) * modes, merges, parts
+    if schedule.derives:
+        return 0, 1, 0, schedule.shards, merges, 0, 1, parts
+    return modes, layer_shards, modes, schedule.shards, merges, modes, (copies + 1) * modes, parts
 
 
 @functools.cache
@@ -128,8 +130,12 @@ class FusedTrainer:
             not exchanged if settings.sparse else self._waits(table, place, step, settings)
             for table, place, exchanged in zip(tables, places, is_exchanged, strict=True)
         ]
-        dense = ~(_bits(is_exchanged) | _bits(by_rows))
+        dense = (1 << len(params)) - 1 & ~(_bits(is_exchanged) | _bits(by_rows))
         common = _bits(is_exchanged) | _bits(place == schedule.owner for place in places)
+        derived = []
+        if schedule.derives:  # Only its fold adds to the gradients of what it is made from.
+            derived.append(memory.aligned_zeros((layout.derived,), first.dtype))
+            common |= _bits([True] * layout.whole_modes) | 1 << order
         row_updates = RowUpdates(tables, by_rows, settings.sparse, batch_size, layout.plan)
         exchanger = exchange.Exchange(
             tables, schedule.exchanged, schedule.shards, batch_size, settings.sparse, layout.plan
@@ -143,13 +149,15 @@ class FusedTrainer:
         self._steps_per_call = max(16 if waiting else 1, int(_CALL_COST / step_cost))
 
         trained = [p if p is not None and p.requires_grad else None for p in params]
+        self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
+        params = params + derived
+        trained += derived
         grads = _zeros_like_all(trained)
         for _ in range(1, max(schedule.shards, phases[steps.FIRST_LAYER_BACK] // order - 1)):
             grads += (
                 grads[number] if common >> number & 1 else _zeros_like_all([param])[0]
                 for number, param in enumerate(trained)
             )
-        self._moments = {"mean": _zeros_like_all(trained), "square": _zeros_like_all(trained)}
         is_small = (p is not None and p.numel() <= CACHED_SIZE for p in trained)
         loss = LOSSES[settings.loss]
         scoring = steps.Scoring(
@@ -161,7 +169,7 @@ class FusedTrainer:
             is_grouped=layout.grouped,
             owner=schedule.owner,
             cuts=self._address(cuts),
-            fetched=_bits(is_small) & dense & ~common if schedule.shards > 1 else 0,
+            fetched=_bits(is_small) & ~(_bits(by_rows) | common) if schedule.shards > 1 else 0,
             loss=loss.number,
             loss_scale=settings.loss_scale,
             sigmoid=int(score.sigmoid and not loss.takes_logits),
@@ -255,39 +263,47 @@ class FusedTrainer:
         graphs = self._score.graphs
         period = (graphs and graphs.every) or total_steps
         shuffler = self._shuffler
+        per_window = -(-shuffler.window_size // batch_size)
         step = 0
         loss = 0.0
-        for window in range(epoch * shuffler.windows, (epoch + 1) * shuffler.windows):
-            if self._filled != window:
+        while step < total_steps:
+            window, batch = divmod(step, per_window)
+            window += epoch * shuffler.windows
+            if not batch and self._filled != window:
                 self._run(window, 0, 0, 0, window)
-            first = 0
-            size = shuffler.size(window)
-            while first < size:
-                if graphs and self._encoder and step % period == 0:
-                    self._graphs = self._encoder.use_graphs(graphs.rebuild())
-                taken = min(self._steps_per_call, period - step % period)
-                count = min(taken * batch_size, size - first)
-                ahead = None if first else window + 1
-                loss += self._run(window, first, count, epoch * total_steps + step, ahead)
-                first += count
-                step += -(-count // batch_size)
+            if graphs and self._encoder and step % period == 0:
+                self._graphs = self._encoder.use_graphs(graphs.rebuild())
+            taken = min(self._steps_per_call, period - step % period)
+            # Only threads that take the steps know when a window is free again.
+            if batch or taken < per_window or max(self._setup.phases) == 1:
+                taken = min(taken, per_window - batch)
+            elif step + taken < total_steps:
+                taken -= taken % per_window
+            count = min(taken * batch_size, self._count - step * batch_size)
+            ahead = None if batch else window + 1
+            loss += self._run(window, batch, count, epoch * total_steps + step, ahead)
+            step += taken
         if not self._layout.is_natural:
             self._core.copy_(self._arranged_core)
         return loss / self._count
 
-    def _run(self, window: int, first: int, count: int, step: int, fill: int | None) -> float:
-        """Train on `count` entries of a window while filling another. Returns the summed loss."""
+    def _run(self, window: int, batch: int, count: int, step: int, fill: int | None) -> float:
+        """Train on `count` entries from a window's batch on, filling ahead. Returns their loss."""
         setup = self._setup
+        later = max(0, count - 1) // self._shuffler.window_size
+        losses = np.empty(-(-count // setup.batch_size) * self.schedule.shards)
         job = steps.Steps(
             setup,
             graphs=memory.address(self._graphs),
             window=self._shuffler.addresses(window),
-            first_batch=first // setup.batch_size,
-            entries=count,
+            first_batch=batch,
+            entries=min(count, self._shuffler.window_size),
             earlier_steps=step,
-            losses=np.empty(-(-count // setup.batch_size) * self.schedule.shards),
+            losses=memory.address(losses),
             fill=self._shuffler.job(fill),
+            rounds=0,
+            later=later,
         )
         run_team(self._plan, job, max(2, *setup.phases), self._scratch_bytes)
-        self._filled = self._filled if fill is None else fill
-        return float(job.losses.sum())
+        self._filled = self._filled if fill is None else fill + later
+        return float(losses.sum())

@@ -1,4 +1,4 @@
-"""The CP score. A block's rows are read once, for the score and for every gradient."""
+"""The CP score. A block's rows are read for the score, and again for the gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

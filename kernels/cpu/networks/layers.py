@@ -17,7 +17,10 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 BLOCK = 256
 STRIDE = BLOCK + 16  # Rows a power of two apart would share a few of the cache's sets.
 _HEIGHT = 4
-SPARE_UNITS = _HEIGHT + 1  # For the excess of whole tiles, and a last one for passing sums.
+_TALL = simd.REGISTERS // 2
+_PASSING_UNITS = simd.VECTOR_BYTES // 4  # The last ones, for a transposed panel or for sums.
+SPARE_UNITS = max(_TALL, _PASSING_UNITS) + _PASSING_UNITS  # The others hold whole tiles' excess.
+_REDUCTION_COST = 5  # In multiply-adds, for each register that is summed across its lanes.
 _TILE_ROWS = simd.REGISTERS // 8  # With `_HEIGHT`, half the registers are accumulators.
 _TILE_SIZE = _TILE_ROWS * _HEIGHT
 
@@ -74,11 +77,35 @@ def _product(plan: Any, operands: Any, units: int, shape: Any, count: int) -> No
 
 
 @subroutine
+def _add_outer_products(
+    plan: Any, grad: Any, slopes: Any, source: Any, shape: Any, turned: Any
+) -> None:
+    """With the inputs turned to lie along the lanes, so that few entries cost no more each."""
+    inputs, outputs, count = shape
+    lanes = plan.lanes
+    for unit in range(0, inputs, lanes):
+        for at in range(0, count, lanes):
+            square = simd.load_rows(source, unit * STRIDE + at, STRIDE, lanes, lanes)
+            simd.store_rows(turned, at * lanes, lanes, simd.transpose(square))
+        for row in range(0, outputs, _TALL):
+            tile = simd.fill(plan.real(0), _TALL, lanes)
+            for at in range(count):
+                above = simd.column(slopes, row * STRIDE + at, STRIDE, _TALL)
+                tile += above * simd.load(turned, at * lanes, lanes)
+            place = row * inputs + unit
+            simd.add_rows_first(grad, place, inputs - unit, inputs, outputs - row, tile)
+
+
+@subroutine
 def _add_weight_gradient(
     plan: Any, grad: Any, slopes: Any, source: Any, shape: Any, sums: Any
 ) -> None:
-    """`sums` has room for one tile's."""
+    """As dot products over the entries, unless the layer is wide enough to fill whole lanes."""
     inputs, outputs, count = shape
+    turned_cost = -(-inputs // plan.lanes) * (-(-outputs // _TALL) * _TALL + 6) * count
+    if turned_cost < inputs * outputs * (count // plan.lanes + _REDUCTION_COST):
+        _add_outer_products(plan, grad, slopes, source, shape, sums)
+        return
     for row in range(0, outputs, _TILE_ROWS):
         for unit in range(0, inputs, _HEIGHT):
             tile = simd.fill(plan.real(0), _TILE_SIZE, plan.lanes)
@@ -148,7 +175,7 @@ def backward(
                     bias_grad[unit] += simd.total(summed)
             below = values[first * STRIDE :]
             if grad.size:
-                spare = values[values.size - STRIDE :]
+                spare = values[values.size - _PASSING_UNITS * STRIDE :]
                 _add_weight_gradient(plan, grad, slopes, below, (inputs, outputs, count), spare)
             if number or to_inputs:
                 operands = below, matrix, slopes, matrix[matrix.size :], floors[first:]

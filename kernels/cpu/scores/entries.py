@@ -16,8 +16,8 @@ from fasttucker.kernels.cpu.runtime.memory import Span, element_pointer, prefetc
 from fasttucker.kernels.cpu.train.losses import differentiate_loss, sum_of
 
 # What a score kernel does with `per_entry`: write scores to it, read the upstream gradient from
-# it, or read targets from it and differentiate the loss.
-PREDICT, BACKWARD, TRAIN = range(3)
+# it, or read targets from it and differentiate the loss. The last two are for `Layout.derived`.
+PREDICT, BACKWARD, TRAIN, DERIVE, FOLD = range(5)
 CACHED_SIZE = 2**16  # Elements of a table that, with its gradient and moments, fit an L2 cache.
 _LANES = simd.VECTOR_BYTES // 4
 

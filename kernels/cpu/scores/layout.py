@@ -18,6 +18,7 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.cp_score import CHUNK, SCRATCH_BYTES, cp_plan
 from fasttucker.kernels.cpu.scores.entries import SCORE
 from fasttucker.kernels.cpu.scores.grouping import sort_address
+from fasttucker.kernels.cpu.scores.table_entries import FIELDS, STRIDE
 from fasttucker.kernels.cpu.scores.table_score import stage_sizes, table_setup
 from fasttucker.kernels.cpu.scores.tucker_score import tucker_setup
 
@@ -42,8 +43,12 @@ class Layout:
     least_shard: int = 1
     group_cost: float = 0
     chunk_cost: float = 0  # What each chunk costs the score function, however short.
+    panel: int = 1  # It pads a chunk to a multiple of so many entries.
     saved_modes: tuple[int, ...] = ()  # The order of modes in checkpoints, where it is another.
     whole_modes: int = 0  # So many leading modes' tables are read whole, and not by row.
+    # The size of a table that the score can `DERIVE` from those and the core, once for all shards.
+    # It then follows the parameters, and the score is asked to `FOLD` its gradient into theirs.
+    derived: int = 0
     # The same for entries that lie within so many consecutive rows of mode 0, if that costs less.
     for_rows: Callable[[int], "Layout | None"] | None = None
 
@@ -179,6 +184,7 @@ def table_layout(
         chunk_cost=chunk_cost,
         saved_modes=grouped_layout(shape, ranks, count, dtype).modes,
         whole_modes=len(shape) - 1,
+        derived=0 if first_rows else rows[-2] * sizes[STRIDE - FIELDS],
         for_rows=functools.partial(table_layout, shape, ranks, count, dtype),
     )
 

@@ -75,6 +75,16 @@ def fold_into_core(plan: Any, grad: Any, depth: int, size: int, rows: Any, slice
             simd.add_rows_first(grad, top * size + at, size - at, size, depth - top, tile)
 
 
+@helper
+def _products(
+    plan: Any, slices: Any, stride: int, core: Any, starts: Any, at: int, count: int
+) -> Any:
+    return simd.row_products(
+        simd.load_rows_first(slices, at, count, stride, _DOT_SLICES, plan.lanes),
+        simd.gather_rows(core, starts, at, count, plan.lanes),
+    )
+
+
 @subroutine
 def fold_into_rows(plan: Any, core: Any, grad: Any, picks: Any, slices: Any, memory: Any) -> None:
     """`picks` is valid for whole tiles, and the slices that pad them are zero."""
@@ -87,12 +97,11 @@ def fold_into_rows(plan: Any, core: Any, grad: Any, picks: Any, slices: Any, mem
             own = values[first * stride :]
             at = 0
             dots = simd.fill(plan.real(0), _DOT_COUNT, plan.lanes)
-            while at < size:
-                dots += simd.row_products(
-                    simd.load_rows_first(own, at, size - at, stride, _DOT_SLICES, plan.lanes),
-                    simd.gather_rows(elements, starts, at, size - at, plan.lanes),
-                )
-                at += plan.lanes
+            while at + plan.lanes <= size:
+                dots += _products(plan, own, stride, elements, starts, at, plan.lanes)
+                at = next_rolled(at + plan.lanes - 1)
+            if at < size:
+                dots += _products(plan, own, stride, elements, starts, at, size - at)
             simd.store(sums, 0, simd.sum_each_row(dots))
             targets = simd.row_starts(picks, first, 1, depth, _DOT_SLICES)
             tile = simd.load_rows(sums, 0, _DOTS, _DOT_SLICES, _DOTS)

@@ -20,7 +20,10 @@ from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, carve
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.entries import (
     BACKWARD,
+    DERIVE,
+    FOLD,
     PREDICT,
+    TRAIN,
     row_lanes,
 )
 from fasttucker.kernels.cpu.scores.slices import (
@@ -63,7 +66,7 @@ def table_setup(
     """The plan, the sizes and the bytes of scratch memory."""
     lanes = row_lanes(ranks[-1], real)
     sizes = list(ranks)
-    reals = 4 * RUN
+    reals = 5 * RUN
     for mode, size in enumerate(stage_sizes(shape, ranks)):
         stride = slice_stride(size, real)
         sizes += size, stride, math.prod(shape[:mode]) * ranks[-1], shape[mode]
@@ -156,6 +159,13 @@ def table_score(
 ) -> float:
     """See `entries.SCORE`."""
     last = plan.order - 1
+    derived = plan.order + 2
+    if task == TRAIN and params.size > derived:
+        tables = params, grads, params[derived], grads[derived]
+        batch = entries[0], count, per_entry, 0
+        return run_entries(plan, task, sizes, tables, batch, objective, memory)
+
+    # Make the table, stage by stage.
     first_row, used_rows = _rows_in_use(plan, sizes, params[0], entries[0], count)
     skipped = first_row * sizes[0]
     free = memory
@@ -178,15 +188,25 @@ def table_score(
             free,
         )
 
+    if task == DERIVE:
+        copy(plan.slices, params[derived], table, params[derived].size)
+        return 0.0
+
+    # Find its gradient: from the entries, or from the first two shards.
     table_grad, free = carve(free, 0 if task == PREDICT else table.size, plan.real)
     _clear(table_grad)
+    for shard in range(2 if task == FOLD else 0):
+        part = grads[derived + shard * params.size]
+        for at in range(part.size):
+            table_grad[at] += part[at]
+            part[at] = 0
     tables = params, grads, table, table_grad
-    loss = run_entries(
-        plan, task, sizes, tables, (entries[0], count, per_entry, first_row), objective, free
-    )
+    batch = entries[0], count, per_entry, first_row
+    loss = run_entries(plan, task, sizes, tables, batch, objective, free)
     for row in range(rows if task == BACKWARD else 0):
         loss += 0 * sum_of(table[row * fields[STRIDE] :], fields[SIZE])
 
+    # Fold that into the factors and the core, stage by stage.
     for mode in range(last - 1, -1 if task != PREDICT else last, -1):
         core_grad, rest = carve(free, core.size if mode else 0, plan.real)
         _clear(core_grad)

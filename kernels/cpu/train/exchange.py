@@ -32,7 +32,6 @@ from fasttucker.kernels.cpu.runtime.memory import (
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores.entries import OBJECTIVE, TRAIN, call_score
 from fasttucker.kernels.cpu.train import adam
-from fasttucker.kernels.cpu.train.row_updates import update_rows
 
 PARTS = 16
 LONGEST_CHUNK = 2048  # So that the copies of a chunk's rows stay in the cache.
@@ -47,13 +46,13 @@ class Slots(NamedTuple):
 
     For each mode, `rows` has each slot's row, `lists` each shard's slots by part, and `bounds`
     where those lists start. For each table, `sums` has the slots' gradients. A mode's `scales`
-    is for `_part_of`.
+    is for `_part_of`, and in sparse Adam its `firsts` are for `_split_repeats`.
     """
 
     rows: Address
     lists: Address
     bounds: Address
-    marks: Address
+    firsts: Address
     sums: Address
     widths: Address
     scales: Address
@@ -229,6 +228,52 @@ def _add_slots(
             at = next_rolled(at + plan.lanes - 1)
 
 
+@subroutine
+def _split_repeats(slots: Span, rows: Span, count: int, firsts: Span, repeats: Any) -> int:
+    """Keep each row's first slot, and return how many. `firsts` is left zero.
+
+    `repeats` gets the other slots, and the first one of each's row.
+    """
+    found = 0
+    for place in range(count):
+        prefetch(firsts, rows[min(place + _AHEAD, count - 1)])
+        slot = slots[place]
+        row = rows[place]
+        first = firsts[row]
+        is_new = first == 0
+        firsts[row] = first + (slot + 1) * is_new
+        repeats[0][place - found] = slot
+        repeats[1][place - found] = first - 1
+        slots[found] = slot
+        rows[found] = row
+        found += is_new
+    for place in range(found):
+        firsts[rows[place]] = 0
+    return found
+
+
+@subroutine
+def _move_rows(
+    plan: Plan, tables: adam.Tables, table: int, width: int, own: Any, rule: adam.Rule
+) -> None:
+    """Sparse Adam, with each row's gradient in a slot."""
+    sums, slots, rows, count = own
+    for place in range(count):
+        ahead = min(place + _AHEAD // 4, count - 1)
+        _prefetch_row(plan, sums, slots[ahead], width)
+        _prefetch_row(plan, tables.params[table], rows[ahead], width)
+        _prefetch_row(plan, tables.means[table], rows[ahead], width)
+        _prefetch_row(plan, tables.squares[table], rows[ahead], width)
+        start = rows[place] * width
+        at = 0
+        while at < width:
+            state = adam.load_state(tables, table, start + at, width - at, plan.lanes)
+            grad = simd.load_first(sums, slots[place] * width + at, width - at, plan.lanes)
+            state = adam.advance(state, state[0] * rule.decay + grad, rule)
+            adam.store_state(tables, table, start + at, width - at, state)
+            at = next_rolled(at + plan.lanes - 1)
+
+
 @linked
 def update_part(
     plan: Plan, slots: Slots, tables: adam.Tables, part: int, rule: adam.Rule, memory: Span
@@ -240,29 +285,31 @@ def update_part(
         rows = spans(span(slots.rows, types.int64), types.int32)[mode]
         lists = spans(span(slots.lists, types.int64), types.int32)[mode]
         bounds = spans(span(slots.bounds, types.int64), types.int32)[mode]
-        marks = spans(span(slots.marks, types.int64), types.uint8)[mode]
+        firsts = spans(span(slots.firsts, types.int64), types.int32)[mode]
         scale = span(slots.scales, types.int64)[mode]
         own_slots, free = carve(memory, rows.size, types.int32)
         own_rows, free = carve(free, rows.size, types.int32)
-        touched, _ = carve(free, rows.size + 1, types.int32)
+        repeats, free = carve(free, rows.size, types.int32)
+        targets, _ = carve(free, rows.size, types.int32)
         count = 0
         for shard in range(part, bounds.size, _BOUNDS):
             for place in range(bounds[shard], bounds[shard + 1]):
                 own_slots[count] = lists[place]
                 own_rows[count] = rows[lists[place]]
                 count += 1
-        found = adam.touched_rows((own_rows, 1), count if marks.size else 0, 0, marks, touched)
+        found = _split_repeats(own_slots, own_rows, count * (not scale), firsts, (repeats, targets))
         for table in range(mode, widths.size, plan.order):
-            if sums[table].size:
-                width = widths[table]
+            width = widths[table]
+            if sums[table].size and scale:
                 grad = tables.grads[table]
                 _add_slots(plan, grad, sums[table], width, own_slots, own_rows, count)
-                if marks.size:
-                    update_rows(plan, tables, table, width, touched, found, rule)
-                else:
-                    begin = min(grad.size, -(-(part << 32) // scale) * width)
-                    end = min(grad.size, -(-(part + 1 << 32) // scale) * width)
-                    adam.update_range(plan, tables, table, begin, end, rule)
+                begin = min(grad.size, -(-(part << 32) // scale) * width)
+                end = min(grad.size, -(-(part + 1 << 32) // scale) * width)
+                adam.update_range(plan, tables, table, begin, end, rule)
+            elif sums[table].size:
+                _add_slots(plan, sums[table], sums[table], width, repeats, targets, count - found)
+                own = sums[table], own_slots, own_rows, found
+                _move_rows(plan, tables, table, width, own, rule)
     return 0.0
 
 
@@ -295,7 +342,7 @@ class Exchange:
             for_each_mode([batch_size] * order, np.int32),
             for_each_mode([batch_size] * order, np.int32),
             for_each_mode([shards * _BOUNDS] * order, np.int32),
-            for_each_mode([size * sparse for size in sizes], np.uint8),
+            for_each_mode([size * sparse for size in sizes], np.int32),
             [
                 aligned_zeros((batch_size * width,), table.dtype)
                 if number % order in modes and table.requires_grad
@@ -311,4 +358,4 @@ class Exchange:
             self.score = _SCORING.address(_plan(score_shard, order, scoring.real))
             self.update = _UPDATE.address(_plan(update_part, order, scoring.real))
             copies = LONGEST_CHUNK * int(widths.sum()) * tables[0].itemsize
-            self.scratch_bytes = max(copies + 2 * _HASHED, 12 * batch_size) + 32 * CACHE_LINE
+            self.scratch_bytes = max(copies + 2 * _HASHED, 16 * batch_size) + 32 * CACHE_LINE

@@ -12,7 +12,7 @@ from numba import types
 from torch import Tensor
 
 from fasttucker.kernels.cpu.runtime import simd
-from fasttucker.kernels.cpu.runtime.jit import helper, linked
+from fasttucker.kernels.cpu.runtime.jit import linked
 from fasttucker.kernels.cpu.runtime.linking import Interface
 from fasttucker.kernels.cpu.runtime.memory import Span, carve, spans
 from fasttucker.kernels.cpu.runtime.plan import Plan
@@ -40,16 +40,6 @@ _INTERFACE = Interface(_arguments)
 call_row_update = _INTERFACE.call
 
 
-@helper
-def update_rows(
-    plan: Plan, tables: adam.Tables, table: int, width: int, rows: Span, count: int, rule: adam.Rule
-) -> None:
-    for at in range(count if tables.grads[table].size else 0):
-        ahead = rows[min(at + _ROWS_AHEAD, count - 1)] * width
-        adam.prefetch_range(plan, tables, table, ahead, ahead + width)
-        adam.update_range(plan, tables, table, rows[at] * width, (rows[at] + 1) * width, rule)
-
-
 @linked
 def _update_touched(
     plan: Plan, tables: adam.Tables, own: _Own, batch: _Batch, place: _Place, rule: adam.Rule
@@ -62,7 +52,12 @@ def _update_touched(
         rows, _ = carve(memory, count + 1, types.int32)
         found = adam.touched_rows(entries, count, mode, spans(notes, types.uint8)[mode], rows)
         for table in range(mode, widths.size, plan.order):
-            update_rows(plan, tables, table, widths[table], rows, found, rule)
+            width = widths[table]
+            for at in range(found if tables.grads[table].size else 0):
+                ahead = rows[min(at + _ROWS_AHEAD, found - 1)] * width
+                start = rows[at] * width
+                adam.prefetch_range(plan, tables, table, ahead, ahead + width)
+                adam.update_range(plan, tables, table, start, start + width, rule)
     return 0.0
 
 

@@ -17,17 +17,22 @@ from fasttucker.kernels.cpu.scores.layout import MOST_PRIVATE_SIZE, MOST_SHARDS,
 
 NO_OWNER = -1
 _RANGES = 64  # Without groups, finer ranges let a score read the owner's table in order.
-TOLERANCE = 1.05  # What two threads may lose so that many gain: less than a run's noise.
+_TOLERANCE = 1.05  # What two threads may lose so that many gain: less than a run's noise.
 _LEAST_GAIN = 1.1  # For a second shard, since the cores may be far apart.
 _CACHED_SIZE = 2**18  # Elements.
+_HUGE_SIZE = 2**22  # Beyond the cache that the cores share.
 _LINE = 16  # Elements in a cache line.
 # Processor cycles.
 _LINE_COST = 13.5  # For one of a stream of lines from another core.
 _UPDATE_COST = 0.5  # For each element.
-_COPY_COST = 0.7  # For each element of a copy of a gradient.
+_COPY_COST = 0.8  # For each element of a copy of a gradient.
+_CACHED_COPY_COST = 0.35  # If all the copies stay near the cores.
 _BARRIERS_COST = 2200  # For a thread to pass through a step's phases.
 _TASK_COST = 2500  # For each shard past the second, with its merge.
 _SORT_COST = 2  # For each entry, as the sort often serves many epochs.
+_LARGE_BATCH = 2**15
+_LARGE_UPKEEP = 3  # Such data seldom fits a window, so each epoch is copied and sorted anew.
+_DEALING_SLACK = 3  # For each of its entries. One of two threads then waits for the other's deal.
 _MISS_COST = 40  # For each line of a row of a table that outgrows the cache.
 _DEAL_COST = 4  # For each entry, which a thread without a shard would have taken care of.
 _EXCHANGE_COST = 6  # For each row and each line of it, less the cache misses that it hides.
@@ -64,19 +69,22 @@ class Schedule:
     cycles: float = 0
     copied: float = 0
     slots: float = 0
+    derives: bool = False  # Whether the shards share the layout's `derived` table.
 
     def lines_for_each(self, threads: int) -> float:
         """Those that one thread takes from other cores in a step."""
         threads = min(threads, self.shards)
         copies = self.shards if threads > 2 else 2  # Two threads first merge their own.
         gradients = 2 * (copies * self.copied + self.slots) / threads
-        return (self.copied + gradients) * (threads - 1) / threads
+        folded = 2 * self.derives * self.layout.derived / _LINE
+        return (self.copied + gradients + folded) * (threads - 1) / threads
 
     def time_on(self, threads: int) -> float:
         if self.shards == 1:
             return self.cycles / _LEAST_GAIN
         traffic = self.lines_for_each(threads) * _LINE_COST
-        return self.cycles / min(threads, self.shards) + traffic + _BARRIERS_COST
+        serial = self.derives * (1.5 * self.layout.chunk_cost + _BARRIERS_COST)
+        return self.cycles / min(threads, self.shards) + serial + traffic + _BARRIERS_COST
 
     def ranges(self, step: Step) -> tuple[np.ndarray, SortKey]:
         """The owner's rows at which the shards start and end, and how to sort a batch."""
@@ -103,7 +111,8 @@ def _cuts(rows: int, shards: int, ranges: int) -> np.ndarray:
 def schedule_for(layouts: tuple[Layout, ...], step: Step) -> Schedule:
     """Of those that are about the fastest on two threads, the fastest on many."""
     choices = [choice for layout in layouts for choice in _schedules(layout, step)]
-    limit = TOLERANCE * min(choice.time_on(2) for choice in choices)
+    limit = _TOLERANCE * min(choice.time_on(2) for choice in choices)
+    limit += _DEALING_SLACK * step.count * (step.count >= _LARGE_BATCH)
     near_best = (choice for choice in choices if choice.time_on(2) <= limit)
     return min(near_best, key=lambda choice: choice.time_on(MOST_SHARDS))
 
@@ -113,6 +122,9 @@ def _schedules(layout: Layout, step: Step) -> Iterator[Schedule]:
     shards = 2
     while shards <= MOST_SHARDS:
         yield _priced(layout, step, shards, NO_OWNER)
+        for owner in (NO_OWNER, layout.whole_modes) if layout.derived and shards > 2 else ():
+            if shards <= step.shape[layout.modes[-1]]:
+                yield _priced(layout, step, shards, owner, derives=True)
         for owner, mode in enumerate(layout.modes):
             # Every shard adds to all rows of a table that is read whole.
             if shards <= step.shape[mode] and not 0 < owner < layout.whole_modes:
@@ -123,7 +135,7 @@ def _schedules(layout: Layout, step: Step) -> Iterator[Schedule]:
         shards *= 2
 
 
-def _priced(layout: Layout, step: Step, shards: int, owner: int) -> Schedule:
+def _priced(layout: Layout, step: Step, shards: int, owner: int, derives: bool = False) -> Schedule:
     """With each mode's gradient copied or exchanged, whichever is cheaper."""
     count = step.count
     groups = distinct(step.shape[layout.modes[0]], count)
@@ -131,27 +143,34 @@ def _priced(layout: Layout, step: Step, shards: int, owner: int) -> Schedule:
     longest = count / shards
     if owner != NO_OWNER and longest <= layout.chunk < count:  # Such shards are uneven.
         longest += math.sqrt(longest)
-    cycles += shards * math.ceil(longest / layout.chunk) * layout.chunk_cost
-    cycles += max(0, shards - 2) * _TASK_COST
+    cycles += (not derives) * shards * math.ceil(longest / layout.chunk) * layout.chunk_cost
+    padding = -longest % layout.panel if owner == NO_OWNER else layout.panel / 2
+    cycles += shards * padding * layout.entry_cost + max(0, shards - 2) * _TASK_COST
     if shards > 1:
-        cycles += count * (_DEAL_COST + _SORT_COST * (owner != NO_OWNER and not layout.grouped))
+        upkeep = _DEAL_COST + _SORT_COST * (owner != NO_OWNER and not layout.grouped)
+        cycles += count * upkeep * (_LARGE_UPKEEP if count >= _LARGE_BATCH else 1)
     if owner > 0:  # Each shard makes the slices of its own groups.
         repeats = shards * distinct(step.shape[layout.modes[0]], count / shards) - groups
         cycles += repeats * layout.group_cost
 
     exchanged = []
     slots = 0.0
-    copied = stored = moved = float(step.shared)
+    moved = float(step.shared)
+    copied = stored = float(layout.derived if derives else step.shared)
     for place, mode in enumerate(layout.modes):
         width = step.widths[mode]
         size = step.shape[mode] * width
         touched = min(size, 4 * count * width) if step.sparse else size
         moved += touched
-        if size > _CACHED_SIZE:
-            cycles += count * math.ceil(width / _LINE) * _MISS_COST
+        misses = count * math.ceil(width / _LINE) * _MISS_COST
+        cycles += misses * (size > _CACHED_SIZE)
+        misses *= (
+            step.sparse and size > _HUGE_SIZE
+        )  # In its gradient, which an exchange never uses.
+        cycles += misses
         if shards > 2:  # So many copies are merged whole.
             touched = size
-        if place == owner:
+        if place == owner or (derives and place < layout.whole_modes):
             continue
         rows = groups if place == 0 and layout.grouped else count
         lines = rows * math.ceil(width / _LINE)
@@ -166,11 +185,13 @@ def _priced(layout: Layout, step: Step, shards: int, owner: int) -> Schedule:
         if may_exchange and exchange_cost + lines * _LINE_COST < copy_cost:
             exchanged.append(place)
             slots += lines
-            cycles += exchange_cost
+            cycles += exchange_cost - misses
         else:
             copied += touched
             stored += size
-    cycles += moved * _UPDATE_COST + max(0, shards - 2) * copied * _COPY_COST
+    merge_cost = _COPY_COST if shards * copied > 4 * _CACHED_SIZE else _CACHED_COPY_COST
+    cycles += moved * _UPDATE_COST + max(0, shards - 2) * copied * merge_cost
     if shards > 2 and shards * stored > MOST_PRIVATE_SIZE:
         cycles = math.inf
-    return Schedule(layout, shards, owner, tuple(exchanged), cycles, copied / _LINE, slots)
+    lines = copied / _LINE
+    return Schedule(layout, shards, owner, tuple(exchanged), cycles, lines, slots, derives)

@@ -29,6 +29,7 @@ from fasttucker.kernels.cpu.runtime.memory import (
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, Seat, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
+from fasttucker.kernels.cpu.runtime.threads import thread_count
 from fasttucker.kernels.cpu.scores.entries import copy_record
 from fasttucker.kernels.cpu.scores.grouping import (
     SortKey,
@@ -87,6 +88,9 @@ def _gather_runs(
     runs, keys = shuffling
     picks = carve(memory, _BLOCK + _AHEAD, types.uint32)[0]
     last = -(-end // _RUN)
+    is_plain = plan.is_single > 0 and data[1].size == data[3]  # Nothing to convert or reorder.
+    for mode in range(plan.order):
+        is_plain = is_plain and data[4][mode] == mode
     for start in range(begin // _RUN, last, _BLOCK):
         for at in range(picks.size):
             picks[at] = start + at
@@ -100,7 +104,12 @@ def _gather_runs(
             low = max(begin, (start + at) * _RUN)
             size = min(end, (start + at + 1) * _RUN) - low
             pick = picks[at] * _RUN + low % _RUN
-            if size == _RUN:
+            if size == _RUN and is_plain:
+                place = low - first
+                words = target[0][place * plan.order :]
+                copy_record(plan.run_words, words, 0, data[0][pick * plan.order :], 0)
+                copy_record(_RUN, target[1][place:], 0, data[1][pick:], 0)
+            elif size == _RUN:
                 _copy_run(plan, data, pick, target, low - first, _RUN)
             else:
                 _copy_run(plan, data, pick, target, low - first, size)
@@ -139,7 +148,10 @@ class Source(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """One window to fill. If it `is_staged`, its entries have been copied and sorted before."""
+    """One window to fill. If it `is_staged`, its entries have been copied and sorted before.
+
+    `turn` counts the windows that the team has filled in this call.
+    """
 
     source: Source
     target: tuple[Address, Address]
@@ -147,17 +159,26 @@ class Fill(NamedTuple):
     window: int
     size: int
     is_staged: bool
+    turn: int = 0
 
 
 @helper
-def _find_batches(fill: Fill, places: Span, count: int) -> None:
-    """Replace entries' places in the window, before any sort, with their batches."""
+def following(fill: Fill, target: tuple[Address, Address]) -> Fill:
+    """The next window, of data that has several."""
+    source = fill.source
+    is_last = (fill.window + 1) * source.window_size >= source.total
+    window = 0 if is_last else fill.window + 1
+    size = min(source.window_size, source.total - window * source.window_size)
+    return Fill(source, target, fill.epoch + is_last, window, size, fill.is_staged, fill.turn + 1)
+
+
+@helper
+def _shuffle_places(fill: Fill, places: Span, count: int) -> int:
+    """Permute entries' places before any sort. Times the result, these give their batches."""
     seed = fill.source.seed
     batch_size = fill.source.dealing.batch_size
     permute(places, count * (seed >= 0), fill.size, keys_for(seed, fill.epoch, fill.window))
-    scale = -(-(1 << _SHIFT) // batch_size) if fill.size > batch_size else 0
-    for at in range(count):
-        places[at] = places[at] * scale >> _SHIFT
+    return -(-(1 << _SHIFT) // batch_size) if fill.size > batch_size else 0
 
 
 @subroutine
@@ -174,20 +195,20 @@ def _count(plan: Plan, fill: Fill, records: Span, cursors: Span, begin: int, end
         own = picks[start:]
         for at in range(count):
             own[at] = start + at
-        _find_batches(fill, own, count)
-        for at in range(count if per_batch > 1 else 0):
+        scale = _shuffle_places(fill, own, count)
+        for at in range(count):  # With the count, this stays scalar, which beats LLVM's gathers.
             bucket = bucket_of(plan.order, records, start + at, key, dealing.buckets)
-            own[at] = own[at] * per_batch + bucket
-        for at in range(count):
-            cursors[own[at]] += 1
+            cursor = (own[at] * scale >> _SHIFT) * per_batch + bucket
+            own[at] = cursor
+            cursors[cursor] += 1
 
 
 @helper
 def _cursor_count(fill: Fill) -> int:
-    """For each task. Whole cache lines, as each task writes its own."""
+    """For each task. Whole cache lines, and an odd number so that tasks' share no cache sets."""
     dealing = fill.source.dealing
     batches = -(-fill.size // dealing.batch_size)
-    return batches * dealing.ranges * dealing.buckets + 15 & -16
+    return batches * dealing.ranges * dealing.buckets + 15 & -16 | 16
 
 
 @subroutine
@@ -213,12 +234,15 @@ def _deal(plan: Plan, fill: Fill, cursors: Span, begin: int, end: int, memory: S
     places, _ = carve(memory, _BLOCK, types.uint32)
     for start in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - start)
-        for at in range(count):
-            places[at] = origins[start + at] if origins.size else start + at
+        for at in range(count if origins.size else 0):
+            places[at] = origins[start + at]
+        for at in range(0 if origins.size else count):
+            places[at] = start + at
+        scale = 1 << _SHIFT  # A counted entry has its cursor already.
         if fill.source.dealing.tasks == 1:
-            _find_batches(fill, places, count)
+            scale = _shuffle_places(fill, places, count)
         for at in range(count):
-            cursor = places[at]
+            cursor = places[at] * scale >> _SHIFT
             places[at] = cursors[cursor]
             cursors[cursor] += 1
         for at in range(count):
@@ -261,10 +285,11 @@ def fill_window(plan: Plan, fill: Fill, seat: Seat, memory: Span) -> None:
     batches = -(-fill.size // dealing.batch_size)
     is_counted = dealing.tasks > 1
     copiers = dealing.tasks if is_counted else 0 if fill.is_staged else _COPIERS
-    phases = copiers, min(batches, dealing.tasks) * is_counted, dealing.tasks
+    placers = min(-(-source.window_size // dealing.batch_size), dealing.tasks) * is_counted
+    phases = copiers, placers, dealing.tasks
     ticket = FIRST
     while fill.size:
-        ticket = next_task(seat, phases, 1, ticket)
+        ticket = next_task(seat, phases, fill.turn + 1, ticket)
         number, phase, task, _ = ticket
         if number < 0:
             return
@@ -293,14 +318,18 @@ def fill_window(plan: Plan, fill: Fill, seat: Seat, memory: Span) -> None:
 
 @functools.cache
 def _plan(order: int, real: Any) -> Plan:
-    return Plan(work=fill_window, order=order, real=real)
+    is_single = real.bitwidth == 32
+    return Plan(
+        work=fill_window, order=order, real=real, is_single=is_single, run_words=_RUN * order
+    )
 
 
 def _dealing(size: int, batch_size: int, pitch: int, key: SortKey, tasks: int) -> Dealing:
     """With fewer `tasks`, or only one, where their cursors would outnumber the entries."""
     buckets = buckets_in_range.py_func(key, batch_size)
     tasks = min(tasks, batch_size // (key.ranges * buckets), size // _LEAST_DEALT)
-    if tasks < 4:  # Counting would cost two threads more than it saved.
+    # Counting would cost two threads more than it saved. Unsorted batches are alike either way.
+    if tasks < 4 or (key == UNSORTED and thread_count() <= 2):
         return Dealing(batch_size, pitch, 1, 1, 1)
     return Dealing(batch_size, pitch, tasks, key.ranges, buckets)
 
@@ -327,7 +356,7 @@ class Shuffler:
         self._data = np.ascontiguousarray(indices), np.ascontiguousarray(values.T)
         self._count, order = indices.shape
         batch_size = min(settings.batch_size, self._count)
-        self._size = size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
+        self.window_size = size = min(self._count, max(1, _WINDOW // batch_size) * batch_size)
         self.windows = -(-self._count // size)
         self.plan = _plan(order, REALS[dtype])
         self.pitch = batch_size + _RUN * (staggered and batch_size % 128 == 0)
@@ -345,7 +374,7 @@ class Shuffler:
         shapes = 3 * [(room * order, torch.int32), (room * values.ndim, dtype)]
         shapes.append((size * (sorts or dealing.tasks > 1), torch.int32))
         shapes.append(
-            (dealing.tasks * (batches * dealing.ranges * dealing.buckets + 16), torch.int32)
+            (dealing.tasks * (batches * dealing.ranges * dealing.buckets + 32), torch.int32)
         )
         lengths = [-(-n * kind.itemsize // CACHE_LINE) * CACHE_LINE for n, kind in shapes]
         pieces = aligned_zeros((sum(lengths),), torch.uint8).split(lengths)
@@ -375,7 +404,7 @@ class Shuffler:
 
     def size(self, number: int) -> int:
         """Windows are numbered through all the epochs."""
-        return min(self._size, self._count - number % self.windows * self._size)
+        return min(self.window_size, self._count - number % self.windows * self.window_size)
 
     def job(self, number: int | None) -> Fill:
         """For `fill_window`, which must then run. Neighbouring windows have different buffers.

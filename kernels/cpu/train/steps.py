@@ -1,13 +1,12 @@
 """The kernel that runs many optimiser steps in one call.
 
-A step scores the batch's shards and then updates the parameters; a graph model's encoder adds
-phases around the scoring. A shard's rows of the owner mode stay in one core's cache from step to
-step; see `shards`.
+A step scores the batch's shards and then updates the parameters; a graph model's encoder, or a
+derived table, adds phases around the scoring. A shard's rows of the owner mode stay in one core's
+cache from step to step; see `shards`.
 """
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import types
 
 from fasttucker.kernels.cpu.runtime.jit import helper, subroutine
@@ -17,7 +16,9 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import COUNTERS, FIRST, Seat, next_task
 from fasttucker.kernels.cpu.scores.entries import (
     CACHED_SIZE,
+    DERIVE,
     ENTRIES,
+    FOLD,
     TRAIN,
     Entries,
     call_score,
@@ -27,10 +28,10 @@ from fasttucker.kernels.cpu.scores.grouping import first_at_least
 from fasttucker.kernels.cpu.train import adam
 from fasttucker.kernels.cpu.train.exchange import Slots, call_exchanged_score, call_exchanged_update
 from fasttucker.kernels.cpu.train.row_updates import call_row_update
-from fasttucker.kernels.cpu.train.shuffle import Fill, fill_window, open_window
+from fasttucker.kernels.cpu.train.shuffle import Fill, fill_window, following, open_window
 
 LIST_ROWS, FIRST_LAYER, LATER_LAYERS, SCORE = range(4)
-LATER_LAYERS_BACK, FIRST_LAYER_BACK, MERGE, UPDATE = range(4, 8)
+MERGE, LATER_LAYERS_BACK, FIRST_LAYER_BACK, UPDATE = range(4, 8)
 _AHEAD = 1024  # Entries.
 
 
@@ -95,7 +96,10 @@ class Setup(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """So many `entries` of a window, from one of its batches on, and the next window to fill."""
+    """So many `entries` of a window, from one of its batches on, and the next window to fill.
+
+    The call has taken `rounds` steps before these, and goes on through `later` whole windows.
+    """
 
     setup: Setup
     graphs: Address
@@ -103,8 +107,10 @@ class Steps(NamedTuple):
     first_batch: int
     entries: int
     earlier_steps: int
-    losses: np.ndarray
+    losses: Address
     fill: Fill
+    rounds: int
+    later: int
 
 
 def _encoder_arguments(real: Any) -> tuple[Any, ...]:
@@ -157,7 +163,13 @@ def _prefetch_rows(
 
 @helper
 def _score_shard(
-    plan: Plan, steps: Steps, tables: adam.Tables, step: int, shard: int, memory: Span
+    plan: Plan,
+    steps: Steps,
+    tables: adam.Tables,
+    step: int,
+    shard: int,
+    is_first: bool,
+    memory: Span,
 ) -> float:
     """Add a shard's gradients to its own buffers, and return its summed loss."""
     setup = steps.setup
@@ -175,12 +187,12 @@ def _score_shard(
     begin, end = _shard_bounds(setup, entries, count, shard)
 
     # Lines from other cores cross far faster in order than when they are needed: the start of the
-    # next batch, and the tables that have just been updated.
+    # next batch, and for a thread's first shard the tables that have just been updated.
     for at in range(begin + setup.pitch, min(end, begin + _AHEAD) + setup.pitch, 16):
         prefetch(targets, at)
         for line in range(plan.order):
             prefetch(records, at * plan.order + 16 * line)
-    for table in range(params.size):
+    for table in range(params.size if is_first else 0):
         for at in range(0, grads[table].size if scoring.fetched >> table & 1 else 0, plan.lanes):
             prefetch(params[table], at)
             grads[table][at] = 0
@@ -212,6 +224,16 @@ def _score_shard(
                 factor, tables.grads[mode], sizes[mode], smoothness[mode], top, bottom
             )
     return loss
+
+
+@helper
+def _derive(plan: Plan, steps: Steps, task: int, memory: Span) -> None:
+    """Make the score's derived table, or fold its gradient. Neither reads an entry."""
+    scoring = steps.setup.scoring
+    tables = _open(plan, scoring.params), _open(plan, scoring.grads)
+    batch = _batch(plan, steps, 0)[0], 0, span(steps.window[1], plan.real)
+    job = span(scoring.sizes, types.int64), task, *tables, *batch, (0, 0.0, 0.0, 0, 0), memory
+    call_score(plan, scoring.function, job)
 
 
 @helper
@@ -285,20 +307,25 @@ def _take_steps(plan: Plan, steps: Steps, seat: Seat, memory: Span) -> None:
     means = _open(plan, updating.means)
     tables = adam.Tables(params, grads, means, _open(plan, updating.squares), updating.common)
     rounds = -(-steps.entries // setup.batch_size)
+    losses = span(steps.losses, types.float64)[steps.rounds * setup.phases[SCORE] :]
+    scored = -1
     ticket = FIRST
     while True:
-        ticket = next_task(seat, setup.phases, rounds, ticket)
-        step, phase, task, _ = ticket
-        if step < 0:
+        ticket = next_task(seat, setup.phases, steps.rounds + rounds, ticket)
+        number, phase, task, _ = ticket
+        if number < 0:
             return
+        step = number - steps.rounds
         if phase == UPDATE:
             _update(plan, steps, tables, step, task, memory)
         elif phase == MERGE:
             _merge(plan, setup, tables, task)
         elif phase == SCORE:
-            steps.losses[task * rounds + step] = _score_shard(
-                plan, steps, tables, step, task, memory
-            )
+            loss = _score_shard(plan, steps, tables, step, task, scored < step, memory)
+            losses[task * rounds + step] = loss
+            scored = step
+        elif not setup.encoder:
+            _derive(plan, steps, DERIVE if phase == FIRST_LAYER else FOLD, memory)
         elif phase != LIST_ROWS or step == 0:
             # After the first step, the encoder lists the next one's rows in otherwise idle time.
             if phase == FIRST_LAYER_BACK and task >= setup.phases[phase] - plan.order:
@@ -321,8 +348,25 @@ def train_steps(plan: Plan, steps: Steps, seat: Seat, memory: Span) -> None:
     counters, member, members = seat
     stepping = min(members, max(steps.setup.phases))
     fills_first = member > 0 and steps.fill.source.dealing.tasks == 1
-    for turn in range(0 if fills_first else 1, 3):  # A loop, so that each part is compiled once.
-        if turn != 1:
-            fill_window(plan.windows, steps.fill, (counters[COUNTERS:], member, members), memory)
-        elif member < stepping:
-            _take_steps(plan, steps, (counters, member, stepping), memory)
+    filling = counters[COUNTERS:], member, members
+    while True:
+        for turn in range(0 if fills_first else 1, 3):  # So that each part is compiled once.
+            if turn != 1:
+                fill_window(plan.windows, steps.fill, filling, memory)
+            elif member < stepping:
+                _take_steps(plan, steps, (counters, member, stepping), memory)
+        if not steps.later:
+            return
+        taken = steps.entries // steps.setup.batch_size
+        steps = Steps(
+            steps.setup,
+            steps.graphs,
+            steps.fill.target,
+            steps.first_batch,
+            steps.fill.size,
+            steps.earlier_steps + taken,
+            steps.losses,
+            following(steps.fill, steps.window),
+            steps.rounds + taken,
+            steps.later - 1,
+        )

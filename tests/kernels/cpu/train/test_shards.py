@@ -27,7 +27,8 @@ def force(monkeypatch):
                 for layout in layouts
                 for choice in shards._schedules(layout, step)
                 if (choice.layout.plan.work.__name__, choice.shards, choice.owner)
-                == (f"{score}_score", count, owner)
+                == (f"{score.removeprefix('derived ')}_score", count, owner)
+                and choice.derives == score.startswith("derived")
             )
             return dataclasses.replace(found, exchanged=exchanged)
 
@@ -47,6 +48,9 @@ def force(monkeypatch):
         ("KaBiN", {}, ("tucker", 8, 2, ())),
         ("KaBiN", {}, ("table", 16, 0, (2,))),
         ("KaBiN", {}, ("table", 2, 0, ())),
+        ("KaBiN", {}, ("derived table", 8, 2, ())),
+        ("KaBiN", {}, ("derived table", 4, -1, ())),
+        ("NeuTucF", {}, ("derived table", 4, -1, (2,))),
         ("CP", BIASED, ("cp", 8, 1, (0, 2))),
         ("CP", BIASED, ("cp", 4, -1, ())),
         ("NeuMF", {}, ("embedding", 4, 2, (1,))),
@@ -62,6 +66,30 @@ def test_any_schedule_follows_adam(force, threads, name, build, schedule, sparse
         threads(count)
         models.append(check(name, data=data, build=build, **options))
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("frozen", ["core", "factors.0", "factors.1"])
+def test_a_derived_table_with_a_frozen_part(force, frozen):
+    force("derived table", 4, -1, ())
+    data = unit_data((6, 50, 7), 300)
+    check("KaBiN", data=data, prepare=lambda m: m.get_parameter(frozen).requires_grad_(False))
+
+
+@pytest.mark.parametrize("call_cost", [10**5, 4 * 10**5, 10**9])
+@pytest.mark.parametrize("schedule", [(1, -1), (2, 2), (4, -1)])
+def test_a_call_may_take_many_windows(force, threads, monkeypatch, schedule, call_cost):
+    monkeypatch.setattr(shuffle, "_WINDOW", 900)
+    monkeypatch.setattr(training, "_CALL_COST", call_cost)
+    force("cp", *schedule, ())
+    models = [library.CP((37, 30, 50), 3, seed=0).double() for library in (ft, ft, ft.reference)]
+    losses = []
+    for count, model in zip((1, 3, 1), models, strict=True):
+        threads(count)
+        history = ft.fit(model, unit_data(model.shape, 5000), epochs=3, batch_size=300, lr=0.05)
+        losses.append(history.train_loss)
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(models[0].state_dict(), models[2].state_dict())
+    assert losses[0] == losses[1] == pytest.approx(losses[2])
 
 
 def test_an_exchanged_table_can_be_frozen(force):
