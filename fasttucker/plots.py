@@ -131,7 +131,7 @@ def _pick_series(
 ) -> np.ndarray:
     """The rows of the series that is asked for, or of the one nearest to two thirds observed."""
     if where is None:
-        groups = number_groups(data.indices, data.shape, others)[0]
+        groups = number_groups(data.indices, others)[0]
         shares = np.bincount(groups) / data.shape[along]
         best = (np.abs(shares - 2 / 3) + (shares == 1)).argmin()
         return data.indices[np.argmax(groups == best), others]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -70,22 +70,49 @@ def gap_groups(
 
 
 def number_groups(
-    indices: np.ndarray, shape: Sequence[int], modes: Iterable[int]
+    indices: np.ndarray, modes: Iterable[int] | None = None
 ) -> tuple[np.ndarray, int]:
     """Number the distinct coordinates along `modes`, in order of appearance, and count them."""
     from pandas import factorize  # Not at the top: the models need no pandas.
 
+    shape = [int(rows.max(initial=0)) + 1 for rows in indices.T]
     groups, keys = factorize(flat_keys(indices, shape, modes))
     return groups, len(keys)
 
 
-def first_rows(groups: np.ndarray, count: int) -> np.ndarray:
-    """The first row at which each of `count` groups stands, or -1."""
-    rows = np.full(count, -1)
+def count_groups(columns: Sequence[np.ndarray]) -> int:
+    """How many distinct rows some columns of codes make."""
+    shape = [int(column.max()) + 1 for column in columns]
+    keys = flat_keys(np.array(columns).T, shape) if columns[1:] else columns[0]
+    if math.prod(shape) > 16 * len(keys):
+        return 1 + int(np.count_nonzero(np.diff(np.sort(keys))))
+    seen = np.zeros(math.prod(shape), bool)  # Ten times as fast as sorting.
+    seen[keys] = True
+    return int(np.count_nonzero(seen))
+
+
+def first_rows(groups: np.ndarray, count: int | None = None) -> np.ndarray:
+    """The first row at which each group stands, or -1. By default they end at the largest."""
+    rows = np.full(groups.max(initial=-1) + 1 if count is None else count, -1)
     rows[groups[::-1]] = np.arange(len(groups))[::-1]
     return rows
 
 
-def is_determined(cells: np.ndarray, groups: np.ndarray, count: int) -> bool:
-    """Whether rows of the same group always have the same cell."""
-    return bool(np.array_equal(cells[first_rows(groups, count)[groups]], cells))
+def matching_rows(
+    indices: np.ndarray, asked: np.ndarray, modes: Iterable[int] | None = None
+) -> np.ndarray:
+    """For each row of `asked`, the first of `indices` that agrees with it along `modes`, or -1."""
+    groups, count = number_groups(np.concatenate([indices, asked]), modes)
+    return first_rows(groups[: len(indices)], count)[groups[len(indices) :]]
+
+
+def determining_rows(cells: np.ndarray, groups: np.ndarray, known: Any = True) -> np.ndarray | None:
+    """Each group's first row with a `known` cell, or -1. None if its known cells ever differ."""
+    rows = np.flatnonzero(np.broadcast_to(known, len(cells)))
+    firsts = np.append(rows, -1)[first_rows(groups[rows], groups.max() + 1)]
+    return firsts if np.array_equal(cells[firsts[groups[rows]]], cells[rows]) else None
+
+
+def is_determined(cells: np.ndarray, groups: np.ndarray, known: Any = True) -> bool:
+    """Whether rows of the same group always have the same cell, as far as it is `known`."""
+    return determining_rows(cells, groups, known) is not None

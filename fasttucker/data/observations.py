@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fasttucker.checks import MAX_MODE_SIZE, check_order
-from fasttucker.data.groups import Gaps, flat_keys, partition
+from fasttucker.data.groups import Gaps, count_groups, flat_keys, partition
 from fasttucker.kernels.spec import refuse_out_of_range
 
 # Checks walk the entries in chunks, so that a memory-mapped array needs no full-size temporary.
@@ -118,7 +118,7 @@ class Observations:
 
     def average_duplicates(self) -> None:
         keys = flat_keys(self.indices, self.shape)
-        if _all_distinct(keys):
+        if np.all(keys[1:] > keys[:-1]) or count_groups([keys]) == len(keys):
             return
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         means = np.bincount(group, self.values) / np.bincount(group)
@@ -126,16 +126,6 @@ class Observations:
         self.duplicates = len(keys) - len(first)
         self.indices = self.indices[first[by_appearance]]
         self.values = means[by_appearance].astype(self.values.dtype)
-
-
-def _all_distinct(keys: np.ndarray) -> bool:
-    if np.all(keys[1:] > keys[:-1]):
-        return True
-    if keys.max() > 16 * len(keys):
-        return bool(np.all(np.diff(np.sort(keys))))
-    seen = np.zeros(keys.max() + 1, bool)  # Ten times as fast as sorting.
-    seen[keys] = True
-    return bool(np.count_nonzero(seen) == len(keys))
 
 
 def _as_values(values: Any) -> np.ndarray:

@@ -2,45 +2,27 @@
 
 import os
 import shutil
-import signal
-import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from signal import SIG_DFL, SIG_IGN, SIGTERM, getsignal, raise_signal, signal
+from tempfile import TemporaryDirectory
+from threading import current_thread, main_thread
 
 
 def check_writable(path: Path) -> None:
-    if path.is_dir() or (path.exists() and not path.is_file()):
+    folder = path.resolve().parent
+    if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it is not an ordinary file")
-    if not path.resolve().parent.is_dir():
+    if not folder.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not all(os.access(p, os.W_OK) for p in (path.resolve().parent, path) if p.exists()):
+    if not all(os.access(own, os.W_OK) for own in (folder, path) if own.exists()):
         raise PermissionError(f"cannot write {path}: permission denied")
 
 
-class _Terminated(BaseException):
-    pass
-
-
 def _unwind(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not stop the cleaning up.
-    raise _Terminated
-
-
-@contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
-    """The process still ends by the signal. A program's own handler is left alone."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    try:
-        signal.signal(signal.SIGTERM, _unwind)
-        yield
-    finally:
-        if signal.signal(signal.SIGTERM, signal.SIG_DFL) == signal.SIG_IGN:
-            signal.raise_signal(signal.SIGTERM)
+    signal(SIGTERM, SIG_IGN)  # A second one must not stop the cleaning up.
+    raise SystemExit
 
 
 @contextmanager
@@ -49,14 +31,17 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(path).expanduser()
     check_writable(path)
     target = path.resolve()
-    with (
-        _cleaning_up_on_sigterm(),
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=".fasttucker-") as folder,
-    ):
-        draft = Path(folder, path.name)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+    # SIGTERM still ends the process, after cleaning up. A program's own handler is left alone.
+    if handles := current_thread() is main_thread() and getsignal(SIGTERM) == SIG_DFL:
+        signal(SIGTERM, _unwind)
+    try:
+        with TemporaryDirectory(dir=target.parent, prefix=".fasttucker-") as folder:
+            yield (draft := Path(folder, path.name))
+            with draft.open("rb+") as file:
+                os.fsync(file)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    finally:
+        if handles and signal(SIGTERM, SIG_DFL) == SIG_IGN:
+            raise_signal(SIGTERM)

@@ -1,6 +1,7 @@
 """Empty data for the next time steps, in the form of the data that a model was fitted to."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,15 +16,13 @@ from fasttucker.io.gaps import check_size
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import time_modes
 from fasttucker.io.notes import require
-from fasttucker.io.options import Fitted, ReadOptions
+from fasttucker.io.options import ReadOptions
 from fasttucker.io.read import open_source
-from fasttucker.io.schema import Schema
+from fasttucker.io.schema import Schema, unpacked
 from fasttucker.io.source import Source
 from fasttucker.io.sources.tables import TableSource
-from fasttucker.io.tables.apply import Table
-from fasttucker.io.tables.template import blank_rows, own_names
-from fasttucker.io.text.cells import is_text
-from fasttucker.io.time import calendars
+from fasttucker.io.text import TEXT, is_text, matches, taken
+from fasttucker.io.time import calendars, formats
 
 
 def blank_future(
@@ -34,79 +33,111 @@ def blank_future(
     if mode is None and not time:
         raise ValueError("a forecast needs a time mode; name it with `time` when you fit")
     mode = time[0] if mode is None else mode
-    labels = axes[mode].extended(steps)
-    layout = ReadOptions(fitted=Fitted(axes, schema))
-    if schema.table and time[:1] == [mode]:
-        return _table(blank_rows(schema, axes, axes[mode], labels), layout)
-    new = [replace(a, labels=labels, given=None) if a is axes[mode] else a for a in axes]
-    check_size(math.prod(map(len, new)))
+    axis = replace(axes[mode], labels=axes[mode].extended(steps), given=None)
+    layout = ReadOptions(fitted=axes, known=schema)
+    if schema.table and mode in time[:1]:
+        return _table(schema.table, axis, layout)
+    new = [axis if old is axes[mode] else old for old in axes]
+    shape = tuple(map(len, new))
+    check_size(math.prod(shape))
     if schema.container in ("dataarray", "dataset"):
-        source = open_source(_xarray(schema, new), layout)
-    elif all(axis.kind == "index" for axis in axes):
-        source = _array(schema, new)
+        blank = _xarray(schema, new)
+    elif all(own.kind == "index" for own in axes):
+        # Not every type of array has room for NaN.
+        blank = np.zeros(shape[: schema.array.dimensions], schema.array.dtype)
+        blank = require("torch").from_numpy(blank) if schema.container == "torch" else blank
+        layout = ReadOptions(time=tuple(time), missing=0)
     else:
-        named = [replace(a, columns=(a.name,)) if a.name != "row" else a for a in axes]
-        source = open_source(_frame(schema, new), ReadOptions(fitted=Fitted(named, schema)))
-    if axes[mode].kind == "index":
+        blank = _frame(schema, new)
+        named = [own if own.name == "row" else replace(own, columns=(own.name,)) for own in axes]
+        layout = replace(layout, fitted=named)
+    source = open_source(blank, layout)
+    if axis.kind == "index":
         # Rows that only count say where they lie by the number that they start from.
-        own = source.data.axes
-        source.data.axes = tuple(new[mode] if a.name == new[mode].name else a for a in own)
+        source.data.axes = tuple(axis if a.name == axis.name else a for a in source.data.axes)
     return source
 
 
-def _table(frame: Any, layout: ReadOptions) -> Source:
+def _table(template: Any, axis: Axis, layout: ReadOptions) -> Source:
+    """A row for each series at the times of `axis`, or a column for each of those."""
     schema = layout.schema
-    template = schema.table
-    assert template
+    kept = unpacked(template.rows)
+    header = {
+        text: tuple(name) if isinstance(name, list) else name for text, name in template.header
+    }
+    types = dict(template.types)
+    repeats = 1 if axis.of_columns else len(axis)
+    check_size(template.series * len(axis) * (axis.of_columns or len(types)))
+    order: Any = "C" if template.by_series else "F"
+    series, steps = np.indices((template.series, repeats)).reshape(2, -1, order=order)
+    columns = {name: taken(column, series) for name, column in kept.items()}
+    *_, usual = types.values()
+    if axis.of_columns:
+        old = pd.Series(map(header.pop, types))
+        names = axis.labels.tolist() if template.dated_columns else _time_names(axis, old)
+        types = dict.fromkeys(map(str, names), usual)
+        header.update(zip(types, names, strict=True))
+    else:
+        if axis.columns:
+            seen = kept[template.series :]
+            like = seen.iloc[[-1] * repeats]
+            for name, cells in axis.spell(axis.labels, like, seen, schema.derived).items():
+                columns[name] = taken(kept[name][:0], steps, cells)
+        for name in layout.fitted_columns:
+            if name not in header:
+                header[name] = name
+                types[name] = usual if usual == "text" else "float64"
+    for name in types.keys() - schema.categories:
+        dtype = TEXT if types[name] == "text" else types[name]
+        columns[name] = taken(pd.Series(dtype=dtype), np.full(len(series), -1))
+    frame = pd.DataFrame({name: columns[name] for name in header})
+    frame.columns = pd.Index(header.values(), tupleize_cols=False)
+    if not axis.columns:
+        frame.index = axis.labels
     if schema.container == "file":
-        dialect = Dialect(template.separator) if template.separator else None
+        dialect = template.separator and Dialect(template.separator)
         source = TableSource(TableFile(frame, frame.index[0] != 0, dialect), layout)
         return source.converted(lambda result: _typed(result, source.table))
-    if schema.container in ("arrow", "polars"):
-        blank = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-        is_polars = schema.container == "polars"
-        return open_source(require("polars").from_arrow(blank) if is_polars else blank, layout)
     if levels := template.index:
-        frame = frame.set_index(list(frame.columns[: len(levels)])).rename_axis(levels)
-    frame.columns = pd.Index(list(frame.columns)).set_names(template.columns)
-    # Only a nullable type has room for a gap, so plain integers come back once they are filled.
-    names = own_names(template)
-    plain: Any = {names[n]: x for n, x in template.types.items() if x.isalnum() and x[0] in "iub"}
-    if plain and not set(plain) & set(frame.columns):  # The columns are times.
-        plain = dict.fromkeys(frame.columns.difference(pd.Index(names.values())), "int64")
+        frame = frame.set_index(list(frame)[: len(levels)]).rename_axis(levels)
+    frame.columns = pd.Index(list(frame)).set_names(template.columns)
 
     def restore(result: Any) -> Any:
-        if isinstance(result, pd.Series):
-            return result.astype(*plain.values()) if plain else result
-        return result.astype(
-            {n: x for n, x in plain.items() if n in result and not result[n].hasnans}
-        )
+        # Only a nullable type has room for a gap, so plain integers come back once they are filled.
+        plain = {header[name]: x for name, x in types.items() if re.fullmatch(r"u?int\d+|bool", x)}
+        result = result.astype(plain, errors="ignore")
+        if schema.container in ("arrow", "polars"):
+            table = pa.Table.from_pandas(result, preserve_index=False).replace_schema_metadata()
+            return table if schema.container == "arrow" else require("polars").from_arrow(table)
+        is_series = schema.container == "series" and result.shape[1] == 1
+        return result.iloc[:, 0].rename(schema.name) if is_series else result
 
-    blank = frame.iloc[:, 0].rename(schema.name) if schema.container == "series" else frame
-    return open_source(blank, layout).converted(restore)
+    return open_source(frame, layout).converted(restore)
 
 
-def _typed(frame: pd.DataFrame, table: Table) -> pd.DataFrame:
+def _time_names(axis: Axis, old: pd.Series) -> Any:
+    """Column names for new times, like the old ones."""
+    if not isinstance(last := old.iloc[-1], str):
+        return axis.labels.tolist()
+    if axis.kind == "date":
+        return formats.spell_dates(axis.labels, old.iloc[[-1] * len(axis)], old, axis.day_first)
+    pattern = r"\d+(\.\d+)?" if axis.kind == "number" else ".+"
+    return [re.sub(pattern, str(label), last.strip()) for label in axis.labels]
+
+
+def _typed(frame: Any, table: Any) -> pd.DataFrame:
     """A text file's rows with numbers and dates as such."""
     schema = table.data.schema
     frame = frame.reset_index(drop=True)
-    names: Any = dict(zip(frame.columns, table.frame.columns, strict=False))
-    labels = {
-        axis.name: axis.labels[rows]
-        for axis, rows in zip(table.data.axes, table.codes.T, strict=False)
-        if not axis.calendar
-    }
-    for name, column in frame.items():
-        if names.get(name) in labels:
-            frame[name] = labels[names[name]]
-        elif is_text(column) and names.get(name) not in schema.categories:
+    for place, (name, column) in enumerate(frame.items()):
+        if is_text(column) and name not in schema.categories:
             cells = column.astype(object).replace("", None)
-            text = cells.astype("string")
-            numbers = pd.to_numeric(
-                text.str.replace(schema.decimal or ".", ".").astype(object), "coerce"
-            )
-            is_numeric = numbers.count() == cells.count() and not text.str.match(r"0\d").any()
-            frame[name] = numbers if is_numeric else cells
+            if matches(column, rf"|-?(0|[1-9]\d*)([.{schema.decimal}]\d+)?(e[+-]?\d+)?").all():
+                cells = pd.to_numeric(cells.replace(",", ".", regex=True))
+            frame.isetitem(place, cells)
+    for axis, rows in zip(table.data.axes, table.codes.T, strict=False):
+        if axis.name in table.frame and not axis.calendar:
+            frame.isetitem(table.frame.columns.get_loc(axis.name), axis.labels[rows])
     return frame
 
 
@@ -115,50 +146,34 @@ def _as_given(axis: Axis) -> Any:
     return calendars.from_seconds(labels, axis.calendar) if axis.calendar else labels
 
 
-def _array(schema: Schema, axes: list[Axis]) -> Source:
-    shape = tuple(map(len, axes))[: schema.array.dimensions]
-    blank = np.ma.masked_all(shape, schema.array.dtype)
-
-    def restore(result: Any) -> Any:
-        if isinstance(result, tuple):
-            return tuple(map(restore, result))
-        return (
-            require("torch").from_numpy(result.data) if schema.container == "torch" else result.data
-        )
-
-    return open_source(blank, ReadOptions(time=tuple(time_modes(axes)))).converted(restore)
-
-
 def _xarray(schema: Schema, axes: list[Axis]) -> Any:
-    xarray = require("xarray")
     template = schema.array
-    dims = {axis.name: len(_as_given(axis)) for axis in axes if not axis.of_columns}
-    names = list(axes[-1].labels) if axes[-1].of_columns else list(template.variables)
-    labels = {a.name: _as_given(a) for a in axes if a.name in dims and a.kind != "index"}
-    labels |= {name: labels[name].astype(dtype) for name, dtype in template.types.items()}
-    dataset = xarray.Dataset(coords={name: tuple(x) for name, x in template.coords.items()})
-    # An update may have added rows, of which the other coordinates are unknown.
-    dataset = dataset.drop_dims(
-        [n for n, size in dataset.sizes.items() if n not in labels and size != dims[n]]
-    )
-    dataset = dataset.reindex({n: x for n, x in labels.items() if n in dataset.indexes})
-    dataset = dataset.assign_coords({n: x for n, x in labels.items() if n not in dataset.indexes})
-    for name in names:
+    labels = {axis.name: _as_given(axis) for axis in axes if not axis.of_columns}
+    sizes = {name: len(own) for name, own in labels.items()}
+    coords = {name: tuple(own) for name, own in template.coords.items()}
+    dataset = require("xarray").Dataset(coords=coords)
+    for axis in axes[: len(labels)]:
+        name = axis.name
+        if axis.kind == "index":
+            # An update may have added rows, of which the other coordinates are unknown.
+            if dataset.sizes.get(name, len(axis)) != len(axis):
+                dataset = dataset.drop_dims(name)
+            continue
+        own = {name: labels[name].astype(template.types.get(name, labels[name].dtype))}
+        dataset = dataset.reindex(own) if name in dataset else dataset.assign_coords(own)
+    for name in axes[-1].labels if axes[-1].of_columns else template.variables:
         dtype, attrs = template.variables.get(name, ("float64", {}))
-        values = np.full(list(dims.values()), np.nan, np.result_type(dtype, np.float32))
-        dataset[name] = (list(dims), values, attrs)
-    return dataset if schema.container == "dataset" else dataset[names[0]].rename(schema.name)
+        values = np.full(list(sizes.values()), np.nan, np.result_type(dtype, np.float32))
+        dataset[name] = list(sizes), values, attrs
+    return dataset if schema.container == "dataset" else dataset[name].rename(schema.name)
 
 
 def _frame(schema: Schema, axes: list[Axis]) -> pd.DataFrame:
     """From the axes alone: a row for each combination of the labels that columns spell."""
-    spelled = [axis for axis in axes if not axis.of_columns]
+    first, *more = spelled = [axis for axis in axes if not axis.of_columns]
     columns = list(axes[-1].labels) if axes[-1].of_columns else [schema.value]
     index = pd.MultiIndex.from_product([*map(_as_given, spelled)], names=[a.name for a in spelled])
-    frame = pd.DataFrame(np.nan, index, columns)
-    if len(spelled) > 1:
-        return frame.reset_index()
-    rows = index.get_level_values(0)
-    return frame.set_axis(
-        rows if spelled[0].columns and rows.name != "index" else rows.rename(None)
-    )
+    if more:
+        return pd.DataFrame(np.nan, index, columns).reset_index()
+    name = first.name if first.columns and first.name != "index" else None
+    return pd.DataFrame(np.nan, index.get_level_values(0).rename(name), columns)

@@ -1,20 +1,21 @@
 """Choosing the cells to fill."""
 
 import math
-from collections.abc import Sequence
-from datetime import timedelta
+import re
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fasttucker.data.groups import first_rows, flat_keys, number_groups
-from fasttucker.io.labels.axes import Axis
+from fasttucker.data.groups import first_rows, flat_keys, matching_rows, number_groups
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.time.grid import as_numbers
 
-_DURATIONS = (timedelta, np.timedelta64, pd.offsets.Tick)
 MAX_FILLED_CELLS = 100_000_000
+# With fewer values than this, and under this share of the fullest column's, no error can be told.
+_FEWEST_VALUES = 10
+_LEAST_SHARE = 0.05
 
 
 def check_size(cells: int) -> None:
@@ -25,37 +26,22 @@ def check_size(cells: int) -> None:
         )
 
 
-class Lattice:
-    """Every step along the modes `along`, for each series that `indices` has in the other modes."""
-
-    def __init__(self, indices: np.ndarray, shape: Sequence[int], along: Sequence[int]) -> None:
-        self._indices = indices
-        self._along = list(along)
-        self._sizes = [shape[mode] for mode in along]
-        others = [mode for mode in range(len(shape)) if mode not in along]
-        self._series, self._count = number_groups(indices, shape, others)
-        self.size = self._count * math.prod(self._sizes)
-
-    @property
-    def is_huge(self) -> bool:
-        """Unasked, data grows at most 20-fold, or to 100,000 rows."""
-        return self.size > min(max(20 * len(self._indices), 100_000), MAX_FILLED_CELLS)
-
-    def absent(self) -> np.ndarray:
-        """The coordinates that `indices` lacks."""
-        check_size(self.size)
-        lacking = np.ones((self._count, *self._sizes), bool)
-        lacking[self._series, *self._indices[:, self._along].T] = False
-        series, *steps = np.nonzero(lacking)
-        absent = self._indices[first_rows(self._series, self._count)[series]]
-        absent[:, self._along] = np.transpose(steps)
-        return absent
-
-
-def entries_alike(data: Labelled, cells: np.ndarray, modes: Sequence[int]) -> np.ndarray:
-    """How many observations share each cell's rows in `modes`."""
-    groups, count = number_groups(np.concatenate([data.indices, cells]), data.shape, modes)
-    return np.bincount(groups[: len(data)], minlength=count)[groups[len(data) :]]
+def absent_cells(indices: np.ndarray, shape: Any, along: Any, asked: bool) -> tuple[Any, int]:
+    """The steps along some modes (or else all) that each series of `indices` lacks, and how many
+    cells there are with them. Unless `asked`, data grows at most 20-fold, or to 100,000 rows."""
+    along = along or range(len(shape))
+    series, count = number_groups(indices, {*range(len(shape))} - {*along})
+    sizes = [shape[mode] for mode in along]
+    size = count * math.prod(sizes)
+    if not asked and size > min(max(20 * len(indices), 100_000), MAX_FILLED_CELLS):
+        return None, size
+    check_size(size)
+    lacking = np.ones((count, *sizes), bool)
+    lacking[series, *indices[:, along].T] = False
+    own, *steps = lacking.nonzero()
+    absent = indices[first_rows(series)[own]]
+    absent.T[along] = steps
+    return absent, size
 
 
 def in_short_gap(data: Labelled, cells: np.ndarray, max_gap: Any) -> np.ndarray:
@@ -63,33 +49,68 @@ def in_short_gap(data: Labelled, cells: np.ndarray, max_gap: Any) -> np.ndarray:
     time = data.time_modes
     if not time:
         raise ValueError("`max_gap` needs a time mode; name it with `time`")
-    both = np.concatenate([data.indices, cells])
-    series, count = number_groups(both, data.shape, data.series_modes)
+    both = np.r_[data.indices, cells]
+    series, count = number_groups(both, data.series_modes)
     # Each series gets a known step just before its start and just after its end.
     length = math.prod(data.shape[mode] for mode in time) + 2
-    places = series * length + flat_keys(both, data.shape, time) + 1
+    known, places = np.split(series * length + flat_keys(both, data.shape, time) + 1, [len(data)])
     starts = np.arange(count) * length
-    known = np.sort(np.concatenate([places[: len(data)], starts, starts + length - 1]))
-    places = places[len(data) :]
-    before = known[np.searchsorted(known, places, "right") - 1] % length
-    after = known[np.searchsorted(known, places)] % length
+    known = np.sort(np.r_[known, starts, starts + length - 1])
+    before = known[known.searchsorted(places, "right") - 1] % length
+    after = known[known.searchsorted(places)] % length
     if str(max_gap).isdecimal():
         return after - before - 1 <= int(max_gap)
-    axis = data.axes[time[0]]
-    limit = _microseconds(max_gap, axis if len(time) == 1 else None)
-    moments = as_numbers(axis.labels) * (10**6 if axis.calendar else 1)
+    axis, *finer = (data.axes[mode] for mode in time)
+    timed = not finer and (axis.kind in ("date", "duration") or axis.calendar)
+    # A bare number is no duration, and pandas spells days in its own way.
+    text = re.sub(r"(?<=[\d ])d(?!a)", "D", max_gap) if isinstance(max_gap, str) else max_gap
+    limit = pd.to_timedelta(text, errors="coerce").total_seconds()
+    if not (timed and re.search("[:A-Za-z]", str(text)) and limit >= 0):
+        raise ValueError(
+            f"`max_gap` must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
+        )
+    moments = as_numbers(axis.labels) / (1 if axis.calendar else 1e6)
     step = np.median(np.diff(moments)) if len(moments) > 1 else 0
-    moments = np.r_[-step, moments - moments[0], np.ptp(moments) + step]
-    return moments[after] - moments[before] - step <= limit
+    moments = np.r_[moments[0] - step, moments, moments[-1] + step]
+    return moments[after] - moments[before] - step <= limit + 1e-6
 
 
-def _microseconds(max_gap: Any, axis: Axis | None) -> float:
-    spelled = isinstance(max_gap, str) and max_gap[-1:].isalpha()
-    timed = axis and (axis.kind in ("date", "duration") or axis.calendar)
-    if timed and (spelled or isinstance(max_gap, _DURATIONS)):
-        text = max_gap.replace("d", "D").replace("Day", "day") if spelled else max_gap
-        if (limit := pd.to_timedelta(text, errors="coerce")) >= pd.Timedelta(0):
-            return limit / pd.Timedelta(microseconds=1)
-    raise ValueError(
-        f"`max_gap` must be a number of steps or, for dates, a duration like 6h, not {max_gap}"
-    )
+def series_of(data: Labelled, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+    """Each cell's series, and one cell and the labels of each series."""
+    series = number_groups(cells, data.series_modes)[0]
+    heads = cells[first_rows(series)]
+    parts = [map(str, data.axes[mode].labels[heads[:, mode]]) for mode in data.series_modes]
+    return series, heads, list(zip(*parts, strict=True))
+
+
+def unmeasured_series(data: Labelled, cells: np.ndarray, fitted: bool) -> list[Any]:
+    """The labels of the series with next to no values that stay empty, of those that have `cells`.
+
+    In new data, they are those that stayed empty in the `fitted` data and still have no values.
+    """
+    columns = data.indices[:, -1]
+    counts = np.bincount(columns, minlength=data.shape[-1])
+    places = [mode for mode in data.series_modes if not data.axes[mode].of_columns]
+    sparse = counts <= min(_FEWEST_VALUES - 1, _LEAST_SHARE * counts.max())
+    sparse &= places != data.series_modes
+    if fitted:
+        measured = set(series_of(data, data.indices[~sparse[columns]])[2])
+        return [name for name in map(tuple, data.schema.unmeasured) if name not in measured]
+    if not (places or sparse.any()):
+        return []
+    _, heads, names = series_of(data, cells)
+    empty = matching_rows(data.indices, heads, data.series_modes) < 0
+    # A lone station is filled from the others, but land on a map of the sea is not.
+    if empty.any() and sum(data.shape[mode] > 1 for mode in places) < 2:
+        empty &= matching_rows(data.indices, heads, places) >= 0
+    left = sparse
+    if sparse.any() and not sparse.all():
+        # A column holds the others' quantity by its name or, if it is empty, by their values.
+        stems = data.axes[-1].labels.str.replace(r"\d+", "", regex=True)
+        spread = pd.Series(data.values).groupby(columns).quantile(np.r_[0.1, 0.5, 0.9]).unstack()
+        low, middle, high = spread[~sparse[spread.index]].to_numpy().T
+        least, usual, most = np.quantile(high - low, [0.1, 0.5, 0.9])
+        alike = most <= 3 * least and np.ptp(np.quantile(middle, [0.1, 0.9])) <= usual
+        others = stems[~sparse]
+        left = ~(stems.isin(others) | (counts == 0) & alike & (others.nunique() > 1))
+    return list(compress(names, np.where(sparse[heads[:, -1]], left[heads[:, -1]], empty)))

@@ -2,21 +2,15 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from fasttucker.io.labels.axes import Axis
-from fasttucker.io.schema import Schema
-from fasttucker.io.schema import take_settings as take_settings
+from fasttucker.io.schema import Schema, take_settings
+
+__all__ = ["AddRows", "Extent", "ReadOptions", "as_list", "take_settings"]
 
 AddRows = Literal["none", "steps", "all"]
 Names = Hashable | Sequence[Hashable]
-
-
-class Fitted(NamedTuple):
-    """How the data that a model was fitted to was read."""
-
-    axes: Sequence[Axis]
-    schema: Schema
 
 
 @dataclass(frozen=True)
@@ -33,14 +27,14 @@ class ReadOptions:
         case_sensitive: Never take labels that differ in letter case for one.
         encoding: Of a text file.
         sentinels: Whether a conventional code far outside the rest, such as -9999, is missing.
-        sheet: Of a workbook, by name. The default is the largest.
+        sheet: Of a workbook, or the group of a netCDF file. The default is the largest.
         categories: Columns of values that hold categories.
-        fitted: What to read the data like; `open_like` sets it.
+        fitted: The axes of the data to read this like, and `known` its schema; see `open_like`.
     """
 
-    modes: Names | None = None
-    value: Names | None = None
-    time: Hashable | None = None
+    modes: Names = None
+    value: Names = None
+    time: Hashable = None
     missing: float | str | Sequence[float | str] | None = None
     decimal: str | None = None
     day_first: bool | None = None
@@ -48,8 +42,9 @@ class ReadOptions:
     encoding: str = "utf-8"
     sentinels: bool = True
     sheet: str | None = None
-    categories: Names | None = None
-    fitted: Fitted | None = None
+    categories: Names = None
+    fitted: Sequence[Axis] = ()
+    known: Schema | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -62,12 +57,15 @@ class ReadOptions:
     @property
     def schema(self) -> Schema:
         """The fitted schema, or else what the options alone say."""
-        if self.fitted:
-            return self.fitted.schema
-        return Schema(missing=self.markers, find_sentinels=self.sentinels)
+        return self.known or Schema(missing=self.markers, find_sentinels=self.sentinels)
 
-    def fitted_axis(self, name: str) -> Axis | None:
-        return next((a for a in self.fitted.axes if a.name == name), None) if self.fitted else None
+    @property
+    def fitted_columns(self) -> list[Any]:
+        """The fitted value columns, if they are a mode."""
+        return [name for axis in self.fitted if axis.of_columns for name in axis.labels]
+
+    def fitted_axis(self, name: str) -> Any:
+        return {axis.name: axis for axis in self.fitted}.get(name)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fasttucker.io.text.cells import mixed_as_text
-
-_Kind = TypeVar("_Kind")
+from fasttucker.io.text import mixed_as_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +36,8 @@ class TableTemplate:
     types: dict[str, str]
     dated_columns: bool
     separator: str | None
-    index: list[Any] | None = None
-    columns: list[Any] | None = None
+    index: Any = None
+    columns: Any = None
 
     def joined(self, new: "TableTemplate") -> "TableTemplate":
         """With the series that only `new` has."""
@@ -113,7 +111,7 @@ class Schema:
     sentinel_mode: str | None = None
     decimal: str | None = None
     places: dict[str, int | None] = field(default_factory=dict)
-    unmeasured: list[list[str]] = field(default_factory=list)
+    unmeasured: list[Any] = field(default_factory=list)
     table: TableTemplate | None = None
     array: ArrayTemplate = field(default_factory=ArrayTemplate)
 
@@ -155,21 +153,18 @@ class Schema:
         return take_settings(cls, state | parts)
 
 
-def take_settings(kind: type[_Kind], keywords: dict[str, Any]) -> _Kind:
+def take_settings(kind: Any, keywords: dict[str, Any]) -> Any:
     """Move the keywords that a dataclass knows out of `keywords`, and into one."""
-    names = [own.name for own in fields(kind)]  # type: ignore[arg-type]
-    return kind(**{name: keywords.pop(name) for name in names if name in keywords})
+    return kind(**{x.name: keywords.pop(x.name) for x in fields(kind) if x.name in keywords})
 
 
 def packed(frame: pd.DataFrame) -> np.ndarray:
     """A frame as the bytes of an Arrow stream."""
-    frame = mixed_as_text(frame)
-    table = pa.Table.from_pandas(frame, preserve_index=False)
+    table = pa.Table.from_pandas(mixed_as_text(frame), preserve_index=False)
     # pandas would take Arrow's own strings for another type of text.
     own = [name for name, x in frame.items() if isinstance(x.dtype, pd.ArrowDtype)]
     table = table.replace_schema_metadata(table.schema.metadata | {"arrow": json.dumps(own)})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write(table)
     return np.frombuffer(sink.getvalue(), np.uint8).copy()
 
@@ -184,3 +179,11 @@ def unpacked(content: np.ndarray) -> pd.DataFrame:
     rest = table.drop_columns(own).replace_schema_metadata({"pandas": json.dumps(pandas)})
     columns = {name: pd.arrays.ArrowExtensionArray(table[name]) for name in own}
     return pd.DataFrame(dict(rest.to_pandas()) | columns, columns=table.column_names)
+
+
+def plain_name(name: Any) -> Any:
+    """A column's name, or several, as JSON holds it."""
+    if isinstance(name, tuple | list):
+        return list(map(plain_name, name))
+    name = name.item() if isinstance(name, np.generic) and name.dtype.kind != "M" else name
+    return name if isinstance(name, str | int | float | None) else str(name)

@@ -1,21 +1,25 @@
 """Workbooks. A filled one is a copy of the input, in which only the filled cells are set."""
 
-import copy
 import re
 from contextlib import closing
+from copy import copy
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
 
-from fasttucker.io.infer import header
+from fasttucker.io.infer.header import HEAD_ROWS, Rows, find_header
 from fasttucker.io.notes import decoding, require
-from fasttucker.io.text.cells import listing
+from fasttucker.io.text import listing
 
 _MOST_ROWS = 1_048_576
 _MOST_COLUMNS = 16_384
-_ROW = re.compile(r"(?:^|(?<=[:! ]))(\$?[A-Z]{1,3}\$?|\$?)(\d+)(?=$|[: ])")
+_ROW = r"(?:^|(?<=[:! ]))(\$?[A-Z]{1,3}\$?|\$?)(\d+)(?=$|[: ])"
+_MERGED_ROWS = rb'mergeCell ref="[A-Z]+(\d+):[A-Z]+(?!\1")\d'
+_STYLES = ("font", "fill", "border", "alignment", "number_format", "protection")
 _CONTROL = re.compile(r"[\0-\10\13\14\16-\37]")
 
 
@@ -25,49 +29,43 @@ class Sheet(NamedTuple):
     Attributes:
         cells: The sheet's values, with a formula's last result, and where the `formulas` are.
         titles: The rows above the header, as text.
-        others: The names of the other sheets that hold something.
+        names: Its own, and those of the other sheets that hold something.
     """
 
     path: Path
-    name: str
+    names: list[str]
     cells: np.ndarray
     formulas: np.ndarray
-    titles: list[list[str]]
-    others: list[str]
+    titles: Rows
 
 
 def read_sheet(path: Path, name: str | None) -> tuple[pd.DataFrame, Sheet]:
     """The table of the named sheet or the fullest, indexed by row number."""
-    with decoding(".xlsx"):
-        sheets = _read_cells(path, results=True)
-    name = max(sheets, key=lambda own: sheets[own][0].size) if name is None else name
+    require("openpyxl")
+    with decoding(".xlsx"), ZipFile(path) as archive:
+        source = b"".join(archive.read(part) for part in archive.namelist() if "sheets/" in part)
+        # openpyxl's quick reader, which is half again as fast, does not tell of merged cells.
+        written = sheets = _read_cells(path, not re.search(_MERGED_ROWS, source), True)
+        if re.search(rb"<(\w+:)?f\b", source):
+            written = _read_cells(path, True, False)
+    name = name or max(sheets, key=lambda own: sheets[own].size)
     if name not in sheets:
         raise ValueError(f"`sheet` must be one of {listing(sheets)}, not {name!r}")
-    cells, source = sheets[name]
-    written = (
-        _read_cells(path, results=False)[name][0] if re.search(rb"<(\w+:)?f\b", source) else cells
-    )
-    formulas = cells != written
-    used = np.argwhere(pd.notna(written))
-    if not len(used):
+    if not (used := np.argwhere(pd.notna(written[name]))).size:
         raise ValueError(f"sheet {name!r} is empty")
-    cells = cells[: used[:, 0].max() + 1, : used[:, 1].max() + 1]
-    # A label that is merged over some rows is the label of each. openpyxl's quick reader, which is
-    # half again as fast as its full one, does not tell of merges.
-    for area in re.findall(rb'mergeCell ref="(.*?)"', source):
-        left, first, _, last = require("openpyxl").utils.range_boundaries(area.decode())
-        column = cells[first - 1 : last, left - 1 : left]
-        column[:] = column[:1]
-    rows = [["" if x is None else str(x) for x in row] for row in cells[: header.HEAD_ROWS]]
-    top = header.find_header(rows, cells.shape[1])
-    header.check_header(rows, top, cells.shape[1])
-    for row in np.flatnonzero(formulas[top : len(cells), 0] & pd.isna(cells[top:, 0]))[:1]:
+    height, width = used.max(0) + 1
+    cells, contents = (own[name][:height, :width] for own in (sheets, written))
+    formulas = (cells != contents) & pd.notna(contents)
+    head = np.where(pd.isna(cells[:HEAD_ROWS]), "", cells[:HEAD_ROWS])
+    rows = [list(map(str, row)) for row in head]
+    top = find_header(rows, width)
+    for row in np.flatnonzero((formulas & pd.isna(cells))[top:, 0]):
         problem = "starts with a formula whose result was not saved"
         raise ValueError(f"row {top + row + 1} {problem}; open and save the file in a spreadsheet")
-    frame = pd.DataFrame(cells[top + 1 :], range(top + 2, len(cells) + 1)).convert_dtypes()
-    frame.columns = pd.Index(["" if x is None else x for x in cells[top]], dtype=object)
-    others = [own for own in sheets if own != name and sheets[own][0].size]
-    return frame, Sheet(path, name, cells, formulas, rows[:top], others)
+    frame = pd.DataFrame(cells, range(1, height + 1))[top + 1 :].convert_dtypes()
+    others = [own for own in sheets if own != name and sheets[own].size]
+    sheet = Sheet(path, [name, *others], cells, formulas, rows[:top])
+    return frame.set_axis(pd.Index(head[top], dtype=object), axis=1), sheet
 
 
 def check_sheet_size(rows: int, columns: int) -> None:
@@ -81,44 +79,58 @@ def check_sheet_size(rows: int, columns: int) -> None:
 def write_sheet(frame: pd.DataFrame, path: Path, origin: Sheet | None) -> None:
     """The frame's index has each row's number in the `origin`, or -1 for a new row."""
     openpyxl = require("openpyxl")
-    book = openpyxl.load_workbook(origin.path, rich_text=True) if origin else openpyxl.Workbook()
-    sheet = book[origin.name] if origin else book.active
-    top = len(origin.titles) + 1 if origin else 1
-    old = origin.cells if origin else np.empty((1, 0))
-    numbers = np.r_[top, frame.index if origin else np.full(len(frame), -1)]
+    check_sheet_size(len(frame) + 1, frame.shape[1])
+    if origin:
+        book = openpyxl.load_workbook(origin.path, rich_text=True)
+        sheet = book[origin.names[0]]
+        numbers = np.r_[len(origin.titles) + 1, frame.index]
+    else:
+        book = openpyxl.Workbook()
+        sheet = book.active
+        numbers = np.arange(len(frame) + 1) + 1
     is_new = numbers < 0
     # A new row goes below the last old one before it, which is also where its style comes from.
     above = np.maximum.accumulate(numbers)
-    rows = above + np.cumsum(is_new)
-    check_sheet_size(len(old) + is_new.sum(), frame.shape[1])
-    if origin and is_new.any():
-        _insert_rows(sheet, above[is_new])
-    models = rows[~is_new][np.maximum(np.cumsum(~is_new) - 1, 1)] if origin else rows
-    for place, (name, column) in enumerate(frame.items()):
-        for row, number, model, value in zip(
-            rows.tolist(), numbers, models.tolist(), [name, *column], strict=True
-        ):
-            is_old = number > 0 and place < old.shape[1]
+    rows = above + is_new.cumsum()
+    if is_new.any():
+        _insert_rows(sheet, above[is_new], openpyxl)
+    models = rows[~is_new][np.cumsum(~is_new).clip(2) - 1]
+    lines = [frame.columns, *frame.to_numpy(object)]
+    for row, number, model, line in zip(
+        rows.tolist(), numbers, models.tolist(), lines, strict=True
+    ):
+        for place, value in enumerate(line):
+            at = number - 1, place
             if pd.isna(value) is True or str(value) == "":
                 continue
-            if is_old and (old[number - 1, place] == value or origin.formulas[number - 1, place]):  # type: ignore[union-attr]
-                continue
             cell = sheet.cell(row, place + 1)
-            if origin and number < 0:
-                cell._style = copy.copy(sheet.cell(model, place + 1)._style)
+            if number < 0:
+                for style in _STYLES:
+                    setattr(cell, style, copy(getattr(sheet.cell(model, place + 1), style)))
+            elif (
+                origin
+                and place < origin.cells.shape[1]
+                and (origin.formulas[at] or origin.cells[at] == value)
+            ):
+                continue
             if not isinstance(cell, openpyxl.cell.MergedCell):
                 _set(cell, value)
     book.save(path)
 
 
-def _read_cells(path: Path, results: bool) -> dict[str, tuple[np.ndarray, bytes]]:
-    """Each sheet's cells, with formulas or with their last `results`, and its XML."""
+def _read_cells(path: Path, quick: bool, results: bool) -> dict[str, np.ndarray]:
+    """Each sheet's cells, with formulas or with their last `results`."""
     sheets = {}
-    with closing(require("openpyxl").load_workbook(path, True, data_only=results)) as book:
+    with closing(require("openpyxl").load_workbook(path, quick, data_only=results)) as book:
         for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some writers state them wrongly.
-            cells = pd.DataFrame(list(map(list, sheet.values)), dtype=object).to_numpy(copy=True)
-            sheets[sheet.title] = cells, sheet._get_source().read()
+            if quick:
+                sheet.reset_dimensions()  # Some writers state them wrongly.
+            cells = np.array(list(zip_longest(*sheet.values)), object, ndmin=2).T
+            # A label that is merged over some rows is the label of each.
+            for area in () if quick else sheet.merged_cells:
+                column = cells[area.min_row - 1 : area.max_row, area.min_col - 1]
+                column[:] = column[0]
+            sheets[sheet.title] = cells
     return sheets
 
 
@@ -134,32 +146,36 @@ def _set(cell: Any, value: Any) -> None:
         cell.data_type = "s"  # Text that starts with "=" stays text.
 
 
-def _insert_rows(sheet: Any, above: np.ndarray) -> None:
+def _insert_rows(sheet: Any, above: np.ndarray, openpyxl: Any) -> None:
     """Add a row below each of these, and move all that refers to later rows, as Excel does."""
-    openpyxl = require("openpyxl")
+
+    def moved_row(found: Any) -> str:
+        number = int(found[2])
+        return f"{found[1]}{min(number + above.searchsorted(number), _MOST_ROWS)}"
 
     def moved(area: Any) -> str:
-        def row(found: re.Match[str]) -> str:
-            number = int(found[2])
-            return f"{found[1]}{min(number + above.searchsorted(number), _MOST_ROWS)}"
-
-        return _ROW.sub(row, str(area))
+        return re.sub(_ROW, moved_row, str(area))
 
     def moved_formula(text: str, home: Any) -> str:
         tokens = openpyxl.formula.Tokenizer(text)
-        for token in (token for token in tokens.items if token.subtype == "RANGE"):
+        for token in tokens.items:
             owner, mark, area = token.value.rpartition("!")
-            if (owner.strip("'").replace("''", "'") or home) == sheet.title:
+            if (
+                token.subtype == "RANGE"
+                and (owner.strip("'").replace("''", "'") or home) == sheet.title
+            ):
                 token.value = owner + mark + moved(area)
         return tokens.render()
 
-    for own in sheet.parent.worksheets:
-        for cell in (cell for cell in own._cells.values() if cell.data_type == "f"):
-            if isinstance(cell.value, str):
-                cell.value = moved_formula(cell.value, own.title)
-            elif text := getattr(cell.value, "text", None):  # An array formula.
-                cell.value.text = moved_formula(text, own.title)
-                cell.value.ref = moved(cell.value.ref) if own is sheet else cell.value.ref
+    for own in sheet.parent:
+        for cell in chain(*own):
+            if text := getattr(value := cell.value, "text", None):  # An array formula.
+                value.text = moved_formula(text, own.title)
+                value.ref = moved(value.ref) if own is sheet else value.ref
+            elif cell.data_type == "f" and isinstance(value, str):
+                cell.value = moved_formula(value, own.title)
+            if own is sheet and cell.hyperlink:
+                cell.hyperlink.ref = moved(cell.coordinate)
     for name in (*sheet.parent.defined_names.values(), *sheet.defined_names.values()):
         name.attr_text = moved_formula(f"={name.attr_text}", None)[1:]
     tables = sheet.tables.values()
@@ -173,13 +189,12 @@ def _insert_rows(sheet: Any, above: np.ndarray) -> None:
     for area in formats:
         for rule in area.rules:
             sheet.conditional_formatting.add(moved(area.sqref), rule)
-    merged = [str(area) for area in sheet.merged_cells.ranges]
+    merged = list(map(str, sheet.merged_cells))
     for area in merged:
         sheet.unmerge_cells(area)
-    for cell in sheet._cells.values():
-        cell.row += int(above.searchsorted(cell.row))
-        if cell.hyperlink:
-            cell.hyperlink.ref = cell.coordinate
-    sheet._cells = {(cell.row, cell.column): cell for cell in sheet._cells.values()}
+    # From the bottom up, so that each row moves once, and onto none that is still to move.
+    last = openpyxl.utils.get_column_letter(sheet.max_column)
+    for row in range(sheet.max_row, above[0], -1):
+        sheet.move_range(f"A{row}:{last}{row}", int(above.searchsorted(row)))
     for area in merged:
         sheet.merge_cells(moved(area))

@@ -8,12 +8,10 @@ import pandas as pd
 import pyarrow as pa
 
 from fasttucker.io.atomic import atomic
-from fasttucker.io.formats import delimited, excel
-from fasttucker.io.formats.arrow import from_arrow
-from fasttucker.io.formats.entries import entry_dialect
-from fasttucker.io.notes import decoding
+from fasttucker.io.formats import arrow, delimited, excel
+from fasttucker.io.notes import decoding, require
 from fasttucker.io.options import ReadOptions
-from fasttucker.io.text.cells import mixed_as_text
+from fasttucker.io.text import index_as_columns, mixed_as_text
 from fasttucker.io.write import ARRAYS, PARQUET, format_of
 
 _UNREAD = (".xls", ".ods", ".json", ".jsonl", ".h5", ".hdf5", ".zip", ".pkl", ".pt", ".nc")
@@ -27,9 +25,14 @@ class TableFile(NamedTuple):
 
     frame: Any
     indexed: bool = False
-    dialect: delimited.Dialect | None = None
+    dialect: Any = None
     sheet: excel.Sheet | None = None
     metadata: Any = None
+
+    @property
+    def flat(self) -> Any:
+        """The frame, with any labels of its index as its first columns."""
+        return index_as_columns(self.frame) if self.indexed else self.frame
 
 
 def read_table(path: Path, layout: ReadOptions) -> TableFile:
@@ -41,13 +44,8 @@ def read_table(path: Path, layout: ReadOptions) -> TableFile:
     if kind == ".xlsx":
         frame, sheet = excel.read_sheet(path, layout.sheet)
         return TableFile(frame, sheet=sheet)
-    head = delimited.read_head(path, layout.encoding)
-    if entries := entry_dialect(head, layout.encoding, kind != ".tns"):
-        return TableFile(None, dialect=entries)
-    if kind == ".tns":
-        raise ValueError("a .tns file has only numbers, and comments that start with #")
-    frame, dialect = delimited.read_delimited(path, head, layout.encoding)
-    return TableFile(frame, dialect=replace(dialect, suffix=kind))
+    frame, dialect = delimited.read_text(path, layout.encoding, kind)
+    return TableFile(frame, dialect=dialect)
 
 
 def write_table(frame: pd.DataFrame, path: Path, file: TableFile) -> None:
@@ -62,37 +60,32 @@ def write_table(frame: pd.DataFrame, path: Path, file: TableFile) -> None:
         elif kind == ".xlsx":
             excel.write_sheet(frame, draft, file.sheet)
         else:
-            dialect = file.dialect or delimited.Dialect(
-                titles=file.sheet.titles if file.sheet else []
-            )
+            dialect = file.dialect or delimited.Dialect(titles=getattr(file.sheet, "titles", []))
             if ".tsv" in {kind} ^ {dialect.suffix}:
                 dialect = replace(dialect, separator="\t" if kind == ".tsv" else ",")
             delimited.write_delimited(frame, draft, dialect)
 
 
 def _read_parquet(path: Path) -> TableFile:
-    import pyarrow.parquet
-
     with decoding(".parquet"):
-        table = pyarrow.parquet.ParquetFile(path).read()
+        table = require("pyarrow.parquet").ParquetFile(path).read()
         table.validate(full=True)
         metadata = dict(table.schema.metadata or {})
         if metadata.pop(b"pandas", None):
             # Only pandas knows its own periods, categories and stored index.
             frame = pd.read_parquet(path)
-            for own in (own for own in table.schema if pa.types.is_decimal(own.type)):
-                frame[own.name] = pd.arrays.ArrowExtensionArray(table[own.name])
+            for own in table.schema:
+                if pa.types.is_decimal(own.type):
+                    frame[own.name] = pd.arrays.ArrowExtensionArray(table[own.name])
             return TableFile(frame, indexed=True, metadata=metadata)
-        frame = from_arrow(table)
+        frame = arrow.from_arrow(table)
     frame.index += 1
     return TableFile(frame, metadata=metadata)
 
 
 def _write_parquet(frame: pd.DataFrame, path: Path, file: TableFile) -> None:
-    import pyarrow.parquet
-
     if frame.columns.inferred_type.startswith("mixed"):
         frame = frame.rename(columns=str)
     table = pa.Table.from_pandas(mixed_as_text(frame), preserve_index=file.indexed and None)
     metadata = (file.metadata or {}) | (table.schema.metadata if file.indexed else {})
-    pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), path)
+    require("pyarrow.parquet").write_table(table.replace_schema_metadata(metadata), path)

@@ -3,23 +3,25 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fasttucker.data.groups import flat_keys
-from fasttucker.io.text import categories
-from fasttucker.io.text.cells import (
-    all_text,
-    as_text,
+from fasttucker.data.groups import count_groups
+from fasttucker.io.text import (
+    ANY_NUMBER,
+    FLAG,
+    LIMIT,
+    NOT_AVAILABLE,
+    categories,
     cell_codes,
     distinct,
+    is_identifier,
     matches,
     name_key,
     tidy,
 )
-from fasttucker.io.text.names import is_identifier
-from fasttucker.io.text.numbers import ANY_NUMBER, FLAG, LIMIT, is_missing_text
 from fasttucker.io.time.formats import looks_like_dates
 
 _ROW_NUMBERS = r"Unnamed: \d+|__index_level_\d+__"
@@ -47,37 +49,33 @@ class Columns:
     ) -> None:
         self.frame = frame
         self.markers = markers
-        self.sample = sample = (
-            frame.iloc[:_SAMPLE_ROWS] if quick else frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1]
-        )
+        rows = slice(_SAMPLE_ROWS) if quick else slice(0, None, len(frame) // _SAMPLE_ROWS + 1)
+        self.sample = sample = frame.iloc[rows]
         self.codes = cache(lambda name: cell_codes(frame[str(name)]) + 1)
         self.are_dates = cache(self._are_dates)
-        self._counts = {frozenset[str](): 1}
+        self._count = cache(self._count_rows)
         # All are matched at once, as there may be thousands.
-        cells = tidy(all_text(sample).combine_chunks().fill_null(""))
+        cells = tidy(sample)
+        names = frame.columns.astype(object)
 
-        def count(found: np.ndarray) -> np.ndarray:
-            return found.reshape(frame.shape[1], -1).sum(axis=1)
+        def count(pattern: str, exact: Any = ()) -> np.ndarray:
+            return matches(cells, pattern, exact).reshape(len(names), -1).sum(1)
 
-        def columns(chosen: np.ndarray) -> dict[str, None]:
-            return dict.fromkeys(frame.columns[chosen])
-
-        known = count(~is_missing_text(cells, markers))
-        is_number = matches(cells, f"({LIMIT})?({ANY_NUMBER})({FLAG})?")
-        numbers = count(is_number)
-        whole = count(matches(cells, r"-?\d+(\.0)?"))
-        identifiers = frame.columns.map(is_identifier).to_numpy(bool)
+        known = len(sample) - count(NOT_AVAILABLE, markers)
+        number = f"({LIMIT})?({ANY_NUMBER})({FLAG})?"
+        numbers = count(number)
+        whole = count(r"-?\d+(\.0)?")
+        identifiers = names.map(is_identifier).to_numpy(bool)
         # Identifiers, and codes such as 007, are text if they are only partly numbers.
-        codes = (count(matches(cells, r"0\d+")) > 0) & (numbers < known)
-        codes |= identifiers & (numbers < known - 1)
+        codes = (count(r"0\d+") > 0) & (numbers < known) | identifiers & (numbers < known - 1)
         kinds = np.array([dtype.kind for dtype in frame.dtypes])
         durations = (kinds == "m") & (known < len(sample))
-        self.numeric = columns(((2 * numbers >= known) & ~codes & (kinds != "b")) | durations)
-        self.stamps = columns((count(matches(cells, _STAMP)) >= 0.9 * len(sample)) & ~identifiers)
-        self.gappy = columns(known < len(sample) - 1)
+        self.numeric = names[(2 * numbers >= known) & ~codes & (kinds != "b") | durations]
+        self.stamps = names[(count(_STAMP) >= 0.9 * len(sample)) & ~identifiers]
+        self.gappy = names[known < len(sample) - 1]
         # One stray cell, such as "Total", does not make labels into measurements.
-        self.whole = columns((whole == numbers) & (whole >= max(len(sample) - 1, 1)))
-        self.with_units = columns(2 * count(matches(cells, _WITH_UNIT) & ~is_number) > known)
+        self.whole = names[(whole == numbers) & (whole >= max(len(sample) - 1, 1))]
+        self.with_units = names[2 * (count(f"{number}|{_WITH_UNIT}") - numbers) > known]
         self.numbers = [
             name
             for name in self.numeric
@@ -86,10 +84,10 @@ class Columns:
 
     def count(self, *names: str) -> int:
         """How many rows these columns tell apart."""
-        if (key := frozenset(names)) not in self._counts:
-            codes = np.array([self.codes(name) for name in names]).T
-            self._counts[key] = len(pd.unique(flat_keys(codes, (codes.max(axis=0) + 1).tolist())))
-        return self._counts[key]
+        return self._count(frozenset(names)) if names else 1
+
+    def _count_rows(self, names: frozenset[str]) -> int:
+        return count_groups([self.codes(name) for name in names])
 
     def _are_dates(self, name: str) -> bool:
         if name in self.numeric:
@@ -98,8 +96,7 @@ class Columns:
 
     def are_categories(self, name: str) -> bool:
         """Whether a column is a few names that recur, as free text, IDs and flags are not."""
-        column = self.frame[name]
-        declared = categories.is_declared(column.dtype)
+        declared = categories.is_declared(self.frame[name])
         if not declared and (
             name in self.numeric
             or name in self.with_units
@@ -109,20 +106,17 @@ class Columns:
             or self.are_dates(name)
         ):
             return False
-        codes, found = categories.encode(column, self.markers)
-        known = int(np.sum(~np.isnan(codes)))
+        codes, found = categories.encode(self.frame[name], self.markers)
+        known = np.isfinite(codes).sum()
         if declared:
             return 0 < len(found) <= max(32, known // 50)
         recur = 1 < len(found) <= min(32, known / 4)
         return recur and 2 * known >= len(codes) and max(map(len, found)) <= 40
 
-    def has_gaps(self, name: str) -> bool:
-        column = self.frame[name]
+    def has_gaps(self, name: str) -> Any:
         if name in self.numeric:
-            return bool(
-                is_missing_text(as_text(distinct(column)[1]).fill_null(""), self.markers).any()
-            )
-        return bool(np.isnan(categories.encode(column, self.markers)[0]).any())
+            return matches(distinct(self.frame[name])[1], NOT_AVAILABLE, self.markers).any()
+        return np.isnan(categories.encode(self.frame[name], self.markers)[0]).any()
 
 
 def is_remark(name: str) -> bool:

@@ -1,17 +1,14 @@
 """Finding a table's separator and header among the first rows of a file."""
 
+import contextlib
 import csv
 import io
 import re
-from collections import Counter
+from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from fasttucker.io.text.cells import matches, name_key
-from fasttucker.io.text.names import TIME_WORDS
-from fasttucker.io.text.numbers import ANY_NUMBER
+from fasttucker.io.text import ANY_NUMBER, TIME_WORDS, matches, name_key
 from fasttucker.io.time.formats import looks_like_dates
 from fasttucker.io.time.parts import time_columns
 
@@ -20,10 +17,11 @@ _NAMES_CHECKED = 6
 # Commas, and then spaces, come last because they also stand inside cells.
 _SEPARATORS = "\t;|,"
 _AGREED = 0.8
-_TITLES = 10
+_TITLES = 9
 _ENOUGH_ROWS = 30
 _ENOUGH_CELLS = 30_000
 _RUNS_OF_BLANKS = re.compile(r'("[^"\r\n]*")|(?:^[ \t]+|[ \t]+(?=[ \t]|\r|$))', re.MULTILINE)
+Rows = list[list[str]]
 
 
 def single_spaced(text: str) -> str:
@@ -50,96 +48,92 @@ def squared(text: str, skip: int, width: int) -> tuple[str, int]:
 
 def find_separator(text: str) -> tuple[str, bool]:
     """The separator, and whether it is any run of blanks."""
-    shares = {(mark, False): _agreement(text, mark) for mark in _SEPARATORS}
+
+    def agreement(text: str, separator: str) -> float:
+        width, share = usual_width(leading_rows(text, separator)[0])
+        return share * (width > 1)
+
+    shares = {(mark, False): min(agreement(text, mark), _AGREED) for mark in _SEPARATORS}
     if max(shares.values()) < _AGREED:
         # Between single spaces, two in a row enclose an empty cell.
-        single = _agreement(text, " ", 1)
+        single = agreement(text, " ")
         if single < 1 or "   " in text:
-            shares[" ", True] = _agreement(single_spaced(text), " ")
+            shares[" ", True] = min(agreement(single_spaced(text), " "), _AGREED)
         shares[" ", False] = min(single, _AGREED)
-    return max(shares, key=lambda way: shares[way]) if max(shares.values()) else (",", False)
+    return max(shares, key=shares.__getitem__) if any(shares.values()) else (",", False)
 
 
-def _agreement(text: str, separator: str, most: float = _AGREED) -> float:
-    width, share = usual_width(leading_rows(text, separator)[0])
-    return min(share, most) * (width > 1)
-
-
-def leading_rows(text: str, separator: str) -> tuple[list[list[str]], list[int]]:
+def leading_rows(text: str, separator: str) -> tuple[Rows, list[int]]:
     """Some rows, and the number of the line on which each ends."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    rows: list[list[str]] = []
+    rows = []
     lines = []
-    try:
+    # With the wrong separator, a long line is one oversized field.
+    with contextlib.suppress(csv.Error):
         for row in reader:
             rows.append(row)
             lines.append(reader.line_num)
-            plenty = len(rows) >= _ENOUGH_ROWS and len(rows) * len(row) > _ENOUGH_CELLS
-            if plenty or len(rows) == HEAD_ROWS:
+            if len(rows) >= min(HEAD_ROWS, max(_ENOUGH_ROWS, _ENOUGH_CELLS / (len(row) + 1))):
                 break
-    except csv.Error:
-        pass  # With the wrong separator, a long line is one oversized field.
     return rows, lines
 
 
-def usual_width(rows: list[list[str]]) -> tuple[int, float]:
+def usual_width(rows: Rows) -> tuple[int, float]:
     """The commonest number of fields in the later rows, past any titles, and its share."""
-    widths = [len(row) for row in rows if "".join(row).strip() and not row[0].startswith("#")]
-    later = widths[len(widths) // 3 :]
-    width, count = max(Counter(later).items(), key=lambda item: item[::-1], default=(1, 0))
-    return width, count / max(len(later), 1)
+    widths = [len(row) for row in rows if _text(row) and not row[0].startswith("#")]
+    later = widths[len(widths) // 3 :] or [1]
+    count, width = max((later.count(width), width) for width in set(later))
+    return width, count / len(later)
 
 
 def names_time(row: list[str]) -> bool:
     return bool(time_columns(row)) or any(name_key(x).lstrip("# ") in TIME_WORDS[:-1] for x in row)
 
 
-def find_header(rows: list[list[str]], width: int) -> int:
+def find_header(rows: Rows, width: int) -> int:
     """The fullest row that stands above the numbers. The corner cell may be empty."""
-    used = sum(any(row[k].strip() for row in rows if len(row) == width) for k in range(width))
-    best = None
+    full = [row for row in rows if len(row) == width]
+    used = sum(any(map(str.strip, column)) for column in zip(*full, strict=True))
+    top = None
     most = (False, used / 2)
     for number, row in enumerate(rows):
-        filled = bool(row) + sum(bool(cell.strip()) for cell in row[1:])
-        if filled <= used / 2 or not "".join(row).strip() or any(row[width:]):
+        filled = 1 + sum(bool(cell.strip()) for cell in row[1:])
+        if filled <= used / 2 or not _text(row) or any(row[width:]):
             continue
         if row[0].startswith("#") and len(row) != width:
             continue
         if _numbers(row).any():
             # A logger or a station describes itself, numbers and all, above the header.
-            below = [x for x in rows[number + 1 : number + _TITLES] if len(x) == width]
-            if not (most[0] or names_time(row)) and any(map(_is_time_header, below)):
-                continue
-            # A header can hold numbers (years, sensors) only if nothing above it will do.
-            return number if best is None or most[1] < used - 1 else best
-        if (merit := (filled >= used - 1 and names_time(row), filled)) > most:
-            best = number
+            below = (x for x in rows[number + 1 :][:_TITLES] if len(x) == width)
+            later = (names_time(x[:_NAMES_CHECKED]) and not _numbers(x).any() for x in below)
+            if most[0] or names_time(row) or not any(later):
+                # A header can hold numbers (years, sensors) only if nothing above it will do.
+                top = number if top is None or most[1] < used - 1 else top
+                break
+        elif (merit := (filled >= used - 1 and names_time(row), filled)) > most:
+            top = number
             most = merit
-    if best is None:
+    if top is None:
         raise ValueError("found no header: the first rows differ in their number of fields")
-    return best
-
-
-def check_header(rows: list[list[str]], top: int, width: int) -> None:
-    header = rows[top]
-    below = [row for row in rows[top + 1 :] if len(row) == width]
-    if not any("".join(row).strip() for row in rows[top + 1 :]):
+    header, *rest = rows[top:]
+    body = [row for row in rest if len(row) == width]
+    if not any(map(_text, rest)):
         raise ValueError("the file has a header but no rows")
-    if any("".join(row[len(header) :]).strip() for row in below):
+    if any(_text(row[len(header) :]) for row in body):
         raise ValueError(f"the header has {len(header)} names but the rows have {width} fields")
     if _numbers(header).all():
         raise ValueError(
             f"row {top + 1} is not column names; above bare entries, start text with #"
         )
-    for column, name in enumerate(header[: min(width, _NAMES_CHECKED)]):
-        cells = [row[column] for row in below[:3]]
-        if name.strip() and all(looks_like_dates(pd.Series(part)) for part in ([name], cells)):
+    for name, *cells in zip(header[:_NAMES_CHECKED], *body[:3], strict=False):
+        if looks_like_dates(pd.Series([name])) and looks_like_dates(pd.Series(cells)):
             raise ValueError(f"the first row holds the date {name!r}; add a row of column names")
+    return top
 
 
-def _is_time_header(row: list[str]) -> bool:
-    return names_time(row[:_NAMES_CHECKED]) and not _numbers(row).any()
+def _text(row: list[str]) -> str:
+    return "".join(row).strip()
 
 
-def _numbers(row: list[str]) -> np.ndarray:
-    return matches(pa.array([cell.strip() for cell in row], pa.string()), ANY_NUMBER)
+def _numbers(row: list[str]) -> Any:
+    return matches([row], rf"\s*({ANY_NUMBER})\s*")

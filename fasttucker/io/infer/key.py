@@ -2,16 +2,22 @@
 
 import math
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fasttucker.io.infer.columns import Columns
-from fasttucker.io.text.categories import is_declared
-from fasttucker.io.text.cells import as_text, listing, matches, name_key
-from fasttucker.io.text.names import TIME_WORDS, is_identifier, is_year, time_rank
-from fasttucker.io.text.numbers import parse_numbers
+from fasttucker.io.text import (
+    TIME_WORDS,
+    is_declared,
+    is_identifier,
+    is_measure,
+    is_year,
+    listing,
+    matches,
+    name_key,
+    parse_numbers,
+)
 from fasttucker.io.time import parts
 
 _ZONE = r"tz|tz cd|time ?zone"
@@ -23,11 +29,12 @@ _MOST_NUMBER_LABELS = 8
 _CLEARLY_LABELS = 0.25
 
 
-def find_key(columns: Columns, values: Sequence[str], time: list[Any]) -> list[Any]:
+def find_key(columns: Columns, values: list[str], time: list[Any]) -> list[Any]:
     """The columns of each mode, given any that are known to be `values` or `time`."""
+    rows = len(columns.frame)
     others = [name for name in columns.frame.columns if name not in values]
     times = _dated(columns, others, time) or _counted(columns, others)
-    clock = [name for mode in times for name in mode]
+    clock = list(sum(times, ()))
     free = [name for name in others if name not in clock and not columns.are_dates(name)]
     words = [n for n in free if n not in columns.numeric and not re.fullmatch(_ZONE, name_key(n))]
     # Unless it is named, some column has to be the values.
@@ -36,19 +43,31 @@ def find_key(columns: Columns, values: Sequence[str], time: list[Any]) -> list[A
     if not clock:
         words = [name for name in words if name not in columns.gappy or is_identifier(name)]
     if not clock and not any(map(is_identifier, whole)):
-        few = 10 * columns.count(*words) < len(columns.frame) and whole != others[:-1]
+        few = 10 * columns.count(*words) < rows and whole != others[:-1]
         words = [] if few and all(_is_trait(columns, name) for name in words) else words
         if not (words or values):
-            return _panel(columns, whole, others)
+            # The first two columns, if each row has a pair of its own and most pairs have a row.
+            pair = whole[:2]
+            if (
+                pair == others[:2]
+                and _FEWEST_ROWS <= rows == columns.count(*pair) > _size(columns, pair) / 2
+            ):
+                return list(zip(pair))
+            if len(whole) > 1 and whole == others[:-1]:
+                raise ValueError(
+                    f"cannot tell whether {listing(whole)} are labels; name the `modes`"
+                )
+            return []
     whole = sorted(whole, key=lambda name: not is_identifier(name))[:_MOST_NUMBER_LABELS]
     key = [name for name in free if name in words + whole]
     # A column that numbers the rows is their key only if the others are far from being one.
-    rows = len(columns.frame)
     if counters := [name for name in key if columns.count(name) > 0.9 * rows]:
         rest = [name for name in key if name not in counters]
-        if _coverage(columns, rest, clock) < 0.2:  # Readings tell rows apart by chance.
-            rest = [name for name in rest if name in words or is_identifier(name)]
         first = counters[0]
+        # Readings tell rows apart by chance.
+        share = 0.5 if is_identifier(first) else 0.2
+        if columns.count(*rest, *clock) < share * _size(columns, rest, *clock):
+            rest = [name for name in rest if name in words or is_identifier(name)]
         if columns.count(*rest, *clock) >= rows * (1 - _CLEARLY_LABELS * bool(clock)) > 1:
             key = rest
         elif (
@@ -67,27 +86,30 @@ def find_key(columns: Columns, values: Sequence[str], time: list[Any]) -> list[A
 def find_sequence(columns: Columns) -> tuple[list[Any], bool]:
     """The first column, if it runs one way in uneven steps, and whether it holds places or IDs."""
     frame = columns.frame
-    name, *rest = frame.columns[:2]
+    name = frame.columns[0]
     # One of several like series is neither.
-    alike = [re.sub(r"\d+", "", own) for own in rest] in ([], [re.sub(r"\d+", "", name)])
+    alike = len({re.sub(r"\d+", "", own) for own in frame.columns[:2]}) == 1
     if alike or name not in columns.numeric or len(frame) < _FEWEST_ROWS:
         return [], False
     steps = np.diff(parse_numbers(frame[[name]], columns.markers)[0][:, 0])
-    if not (np.all(steps > 0) or np.all(steps < 0)) or np.allclose(steps, steps[0], 1e-6, 0):
+    if not np.all(steps * steps[0] > 0) or np.allclose(steps, steps[0], 1e-6, 0):
         return [], False
     return [(name,)], name not in columns.whole or bool(re.search(_PLACE, name))
 
 
 def _dated(columns: Columns, others: list[str], given: list[Any]) -> list[Any]:
     """The modes that are time, less any that the others determine, as a start does an end."""
-    names = [name for name in others if not any(name in mode for mode in given)]
+    names = [name for name in others if name not in sum(given, ())]
     dates = list(filter(columns.are_dates, names))
     clocks = [n for n in dates if re.match(r"\s*\d\d?:\d\d", str(columns.sample[n].iloc[-1]))]
     days = [name for name in dates if name not in clocks]
     known = dict.fromkeys(days[1:], "") | dict.fromkeys(days[:1], "date")
     chain: list[str] = []
     for role, name in parts.time_columns(names, known | dict.fromkeys(clocks[:1], "time")).items():
-        if not (name in dates if role == "date" else parts.holds_part(columns.sample[name], role)):
+        if role in parts.RANGES:
+            if np.isnan(parts.part_numbers(columns.sample[name], role)).mean() >= 0.5:
+                break
+        elif role == "date" and name not in dates:
             break
         chain.append(name)
     # A last part that adds nothing repeats a date, or is a reading: "min" may be the least.
@@ -96,12 +118,13 @@ def _dated(columns: Columns, others: list[str], given: list[Any]) -> list[Any]:
         if is_part and chain[0] not in dates:
             break
         chain.pop()
-    chain = chain if len(chain) > 1 else []
-    modes: list[Any] = [(name,) for name in dates if name not in chain]
-    if chain:
-        whole = parts.group_columns(chain, columns.frame) if chain[0] not in dates else [(*chain,)]
-        modes = whole + modes if chain[0] in dates else modes + whole
-    modes = given + modes
+    modes = [*given, *zip(dates)]
+    if chain[1:]:
+        lone = [(name,) for name in dates if name not in chain]
+        if chain[0] in dates:
+            modes = [*given, tuple(chain), *lone]
+        else:
+            modes = given + lone + parts.group_columns(chain, columns.frame)
     for mode in modes[len(given) :][::-1]:
         rest = [name for other in modes if other != mode for name in other]
         if rest and columns.count(*rest) == columns.count(*rest, *mode):
@@ -116,9 +139,7 @@ def _counted(columns: Columns, others: list[str]) -> list[Any]:
     if timed[-1:] == others[-1:] and (len(timed) < 2 or timed == numbers):
         timed = timed[:-1]  # A duration, as the table's values.
     years = [
-        n
-        for n in numbers[:-1]
-        if is_year(n) and matches(as_text(columns.sample[n]), _YEAR).mean() > 0.9
+        n for n in numbers[:-1] if is_year(n) and matches(columns.sample[n], _YEAR).mean() > 0.9
     ]
     return list(zip(timed or years[:1]))
 
@@ -128,24 +149,12 @@ def _is_trait(columns: Columns, name: str) -> bool:
     codes = columns.codes(name)
     lag = codes.max()
     repeats = max(np.mean(codes[1:] == codes[:-1]), np.mean(codes[lag:] == codes[:-lag]))
-    return is_declared(columns.frame[name].dtype) or (repeats < 0.9 and not is_identifier(name))
+    return is_declared(columns.frame[name]) or (repeats < 0.9 and not is_identifier(name))
 
 
-def _panel(columns: Columns, whole: list[str], others: list[str]) -> list[Any]:
-    """The first two columns, if they give each row a pair of its own and most pairs a row."""
-    pair = whole[:2]
-    is_key = pair == others[:2] and _FEWEST_ROWS <= len(columns.frame) == columns.count(*pair)
-    if is_key and _coverage(columns, pair) > 0.5:
-        return list(zip(pair))
-    if len(whole) > 1 and whole == others[:-1]:
-        raise ValueError(f"cannot tell whether {listing(whole)} are labels; name the `modes`")
-    return []
-
-
-def _coverage(columns: Columns, names: list[str], clock: Sequence[str] = ()) -> float:
-    """The share of the combinations of some labels, and of the times, that has a row."""
-    sizes = math.prod(map(columns.count, names)) * columns.count(*clock)
-    return columns.count(*names, *clock) / sizes
+def _size(columns: Columns, names: list[str], *clock: str) -> int:
+    """How many combinations there are of some labels, and of the times."""
+    return math.prod(map(columns.count, names)) * columns.count(*clock)
 
 
 def _smallest(columns: Columns, key: list[str], clock: list[str]) -> list[str]:
@@ -154,9 +163,8 @@ def _smallest(columns: Columns, key: list[str], clock: list[str]) -> list[str]:
     sizes = {name: columns.count(name) for name in key}
 
     def first_to_go(name: str) -> tuple[object, ...]:
-        known = is_identifier(name) or time_rank(name) is not None
-        measured = name in columns.whole and not known
-        return not measured, known, -sizes[name] if measured else sizes[name], name
+        measured = name in columns.whole and is_measure(name)
+        return not measured, not is_measure(name), -sizes[name] if measured else sizes[name], name
 
     most = columns.count(*key, *clock)
     shared = [clock] * (columns.count(*clock) <= 0.9 * rows)
@@ -187,7 +195,7 @@ def _without_remarks(
         thin = count + repeats < count * columns.count(name) / 3
         if share >= _CLEARLY_LABELS * (1 + thin):
             continue
-        dense = _coverage(columns, rest, clock) > 0.5
+        dense = 2 * count > _size(columns, rest, *clock)
         differ = columns.count(*rest, *clock, *readings) - count
         agree = differ <= repeats / 10 and columns.count(*readings) > max(count / 10, 1)
         if dense and (agree or (name in columns.whole and share < 0.02)):

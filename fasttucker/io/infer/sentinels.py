@@ -15,7 +15,7 @@ _NINES = [(10**digits - 1) / 10**places for digits in range(2, 8) for places in 
 _LIMITS = [2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)]
 # The limits of a byte, those of 16 bits in tenths, and Campbell loggers' marks.
 _OTHERS = [127, 128, 255, 3276.7, 3276.8, 6553.5, 6999, 7999]
-_CODES = np.array(sorted(code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99), np.float32)
+_CODES = np.array([code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99], np.float32)
 # netCDF's and other formats' fill values start here.
 _FILL_VALUES = np.float32(1e20)
 _MOST_VARIABLES = 1000
@@ -24,8 +24,8 @@ _SAMPLE = 100_000
 _EVERY = ""
 
 
-def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.ndarray:
-    """Whether each entry holds a code. The codes go into the data's schema.
+def drop_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.ndarray:
+    """Move the codes from the entries of `data` to its schema. Returns the mask of those entries.
 
     The rows of `mode` are the variables. Without one, the shortest mode that is not time stands in.
     """
@@ -33,28 +33,35 @@ def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
     if not layout.sentinels or not len(data):
         return marked
     known = data.schema.sentinels
-    mode = _variable_mode(data, mode)
+    axes = data.axes
+    fitted = [m for m, axis in enumerate(axes) if axis.name == data.schema.sentinel_mode]
+    modes = [m for m, axis in enumerate(axes) if not axis.time and 1 < len(axis) <= _MOST_VARIABLES]
+    if fitted or mode is None:
+        mode = min(fitted or modes[::-1], key=data.shape.__getitem__, default=None)
     # At this precision 999.9 is the same number in every file.
     with np.errstate(over="ignore"):
         values = data.values.astype(np.float32, copy=False)
-    if np.isinf(values).any():
-        values = np.where(np.isinf(values), data.values, values)
+    if (huge := np.isinf(values)).any():
+        values = np.where(huge, data.values, values)
     rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
     # Most data has none, which a sample and the extremes show without sorting it all.
     sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
-    sample = sample[_end_in_codes(rows[sample], values[sample])]
+    ends = np.zeros((2, rows.max() + 1), values.dtype)
+    np.minimum.at(ends[0], rows[sample], values[sample])
+    np.maximum.at(ends[1], rows[sample], values[sample])
+    sample = sample[(_is_conventional(ends) | (ends < 0) & (ends % 1 == 0)).any(0)[rows[sample]]]
     found = {}
     if len(sample) and _codes_by_row(rows[sample], values[sample], True):
         # What makes up most of a series, as the price of a dear product does, is no evidence.
         usual = np.zeros_like(marked)
-        labelled = [[m] for m, axis in enumerate(data.axes) if axis.kind == "text" or m == mode]
+        labelled = [[m] for m, axis in enumerate(axes) if axis.kind == "text" or m == mode]
         for modes in [data.series_modes] if data.time_modes else labelled:
             series = pd.Series(values).groupby(flat_keys(data.indices, data.shape, modes))
             usual |= (series.transform("median") == values) & (series.transform("size") > 2)
         found = _codes_by_row(rows, values, ~usual)
-    if not found and not known:
+    if not (found or known):
         return marked
-    names = [_EVERY] if mode is None else [str(label) for label in data.axes[mode].labels]
+    names = [_EVERY] if mode is None else map(str, axes[mode].labels)
     codes = {}
     for row, name in enumerate(names):
         # A stretch of new data does not show a variable's range, so only plain codes are believed.
@@ -66,26 +73,11 @@ def find_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
         seen = ", ".join(f"{code:.7g}" for code in np.unique(values[marked]))
         note = f"took {marked.sum():,} values of {seen} for missing; `sentinels=False` keeps them"
         data.notes.append(Assumption(note))
+        data.keep(~marked)
     codes.setdefault(_EVERY, sorted(set.intersection(*map(set, codes.values()))))
-    own_mode = None if mode is None else data.axes[mode].name
+    own_mode = None if mode is None else axes[mode].name
     data.schema = replace(data.schema, sentinels=codes, sentinel_mode=own_mode)
     return marked
-
-
-def _variable_mode(data: Labelled, mode: int | None) -> int | None:
-    modes = [m for m, a in enumerate(data.axes) if not a.time and 1 < len(a) <= _MOST_VARIABLES]
-    fitted = [m for m, axis in enumerate(data.axes) if axis.name == data.schema.sentinel_mode]
-    shortest = sorted(reversed(modes), key=data.shape.__getitem__)
-    return next((own for own in (*fitted, mode, *shortest) if own is not None), None)
-
-
-def _end_in_codes(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Whether each entry's variable has a least or greatest value that could be a code."""
-    least, greatest = np.zeros((2, rows.max() + 1), values.dtype)
-    np.minimum.at(least, rows, values)
-    np.maximum.at(greatest, rows, values)
-    negative = (least < 0) & (least == least.round())
-    return (negative | _is_conventional(least) | _is_conventional(greatest))[rows]
 
 
 def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[int, list[float]]:
@@ -120,9 +112,7 @@ def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[i
 
 
 def _is_conventional(values: np.ndarray) -> np.ndarray:
-    return (_CODES[_CODES[:-1].searchsorted(abs(values))] == abs(values)) | (
-        abs(values) >= _FILL_VALUES
-    )
+    return np.isin(abs(values), _CODES) | (abs(values) >= _FILL_VALUES)
 
 
 def _outside(
@@ -131,12 +121,7 @@ def _outside(
     """For the variables `at`, of the distinct values not `aside`: the least, how many times their
     range the codes lie outside them, and their number."""
     rest: Any = pd.Series(np.where(aside, np.nan, value)).groupby(row)
-    ends = [
-        rest.min(),
-        rest.quantile(0.005, "nearest"),
-        rest.quantile(0.995, "nearest"),
-        rest.count(),
-    ]
+    ends = [*(rest.quantile(level, "nearest") for level in (0, 0.005, 0.995)), rest.count()]
     # One wild reading among many does not widen the range.
     least, low, high, count = (np.bincount(np.unique(row), end)[at] for end in ends)
     # A few values do not show their range, but their size hints at it.

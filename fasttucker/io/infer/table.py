@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections import Counter
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,19 @@ import pandas as pd
 from fasttucker.data.groups import first_rows, is_determined
 from fasttucker.io.infer.columns import Columns, is_remark
 from fasttucker.io.infer.key import find_key, find_sequence
-from fasttucker.io.labels.parsing import moments_of
-from fasttucker.io.options import Fitted, ReadOptions, as_list
+from fasttucker.io.options import ReadOptions, as_list
 from fasttucker.io.schema import Schema
-from fasttucker.io.text.categories import is_declared
-from fasttucker.io.text.cells import cell_codes, find_column, listing, name_key, require_column
-from fasttucker.io.text.names import (
+from fasttucker.io.text import (
     DRESSED_YEAR,
     TIME_WORDS,
+    cell_codes,
+    find_column,
+    is_declared,
     is_identifier,
+    listing,
+    name_key,
     names_variables,
+    require_column,
     time_rank,
 )
 from fasttucker.io.time import formats, parts
@@ -35,67 +38,68 @@ _FIRST_ROWS = 5000
 def infer_schema(frame: pd.DataFrame, layout: ReadOptions) -> Schema:
     """What the options leave open is worked out, unless a fitted model's labels settle it."""
     names = frame.columns.tolist()
-    values = [require_column(name, names) for name in _split_names(layout.value, names)]
-    named = [own for name in as_list(layout.categories) if (own := find_column(name, names))]
+    values = [require_column(name, frame) for name in _split(layout.value, frame, ",")]
     schema = replace(
         layout.schema,
         modes=_mode_columns(layout.modes, frame),
         time=_mode_columns(layout.time, frame),
         values=values,
-        guessed=layout.schema.guessed and layout.modes is None,
+        guessed=layout.modes is None and layout.schema.guessed,
     )
-    if layout.fitted and any(axis.columns for axis in layout.fitted.axes):
-        schema = _matched(schema, frame, layout.fitted, layout.modes is None)
+    if any(axis.columns for axis in layout.fitted):
+        schema = _matched(schema, frame, layout)
     else:
-        columns = Columns(frame, layout.markers, quick=len(schema.labels + values) == len(names))
-        schema = _inferred(schema, columns, layout, named)
-    counts = Counter(schema.labels + schema.values)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise ValueError(f"column {repeated[0]!r} is named twice among the modes and values")
+        columns = Columns(frame, layout.markers, len(schema.labels + values) == len(names))
+        schema = _inferred(schema, columns, layout)
+    used = pd.Index(schema.labels + schema.values, dtype=object)
+    if used.has_duplicates:
+        name = used[used.duplicated()][0]
+        raise ValueError(f"column {name!r} is named twice among the modes and values")
     if not set(schema.time) <= set(schema.modes):
         raise ValueError(f"`time` must be among the modes, and {layout.time!r} is not")
-    return replace(schema, others=[name for name in names if name not in counts])
+    return replace(schema, others=[name for name in names if name not in used])
 
 
-def _inferred(schema: Schema, columns: Columns, layout: ReadOptions, named: list[str]) -> Schema:
+def _inferred(schema: Schema, columns: Columns, layout: ReadOptions) -> Schema:
     frame = columns.frame
     given = schema.values
-    sure = given or [name for name in [find_column("value", frame.columns)] if name]
+    named = _present(as_list(layout.categories), frame)
+    sure = given or _present(["value"], frame)
     if layout.modes is None:
-        schema = replace(schema, modes=find_key(columns, sure + named, schema.time), guessed=True)
-        if not schema.modes and frame.columns[0] not in given + named:
+        modes = find_key(columns, sure + named, schema.time)
+        coordinate = False
+        if not modes and frame.columns[0] not in given + named:
             modes, coordinate = find_sequence(columns)
-            schema = replace(schema, modes=modes, coordinate=coordinate)
+        schema = replace(schema, modes=modes, coordinate=coordinate, guessed=True)
     labels = schema.labels
     rest = [name for name in frame.columns if name not in labels]
     derived = _derived(columns, schema, [n for n in rest if n not in given], layout.day_first)
-    subjects = [name for (name, *more) in schema.modes if not more and time_rank(name) is None]
-    subjects = [name for name in subjects if schema.modes[1:] and not columns.are_dates(name)]
-    constants, settled = _constants(columns, subjects, given or rest)
-    values = given or _values(
-        columns, labels, [n for n in sure if n not in labels], named, {*derived, *settled}
-    )
-    coded = [
-        name
+    constants, settled = _constants(columns, schema.modes, given or rest)
+    sure = [name for name in sure if name in rest]
+    values = given or _values(columns, labels, sure, named, {*derived, *settled})
+    categories = {
+        name: schema.categories.get(name, [])
         for name in values
-        if is_declared(frame[name].dtype)
+        if is_declared(frame[name])
         or (name not in columns.numeric and (name in named or columns.are_categories(name)))
-    ]
-    categories = {name: schema.categories.get(name, []) for name in coded}
+    }
     return replace(
         schema, values=values, categories=categories, derived=derived, constants=constants
     )
+
+
+def _present(names: Any, frame: pd.DataFrame) -> list[str]:
+    return [own for name in names if (own := find_column(name, frame))]
 
 
 def _values(
     columns: Columns, labels: list[str], sure: list[str], named: list[str], described: set[str]
 ) -> list[str]:
     """Columns of numbers and of gappy categories, less those that only describe a row."""
-    frame = columns.frame
-    if not sure and (with_units := [n for n in columns.with_units if n not in labels + named]):
-        raise ValueError(
-            f"column {with_units[0]!r} has units in its cells; drop them, or give `value`"
-        )
+    names = columns.frame.columns
+    for name in columns.with_units:
+        if not sure and name not in labels + named:
+            raise ValueError(f"column {name!r} has units in its cells; drop them, or give `value`")
     values = [name for name in columns.numbers if name not in labels]
     years = sum(bool(re.fullmatch(DRESSED_YEAR, name)) for name in values)
     dated = len(values) > 1 and formats.looks_like_dates(pd.Series(values))
@@ -103,130 +107,118 @@ def _values(
         return [name for name in values if re.search(r"\d\D+\d|\d{4}", name)] or values
     if labels:
         values = [n for n in values if n not in described and not _counts(columns, n)] or values
-    if sure and any(time_rank(name) is None for name in labels) and labels[1:]:
+    if sure and not all(map(time_rank, labels)) and labels[1:]:
         # Beside the values of a long table, a full column is a weight or the like.
         values = [name for name in values if name in sure or columns.has_gaps(name)]
     chosen = {*values, *sure, *named}
     if not any(map(names_variables, labels)):
-        rest = [name for name in frame.columns if name not in {*chosen, *labels, *described}]
+        rest = {*names} - {*chosen, *labels, *described}
         chosen |= {n for n in rest if columns.are_categories(n) and columns.has_gaps(n)}
     if not chosen:
-        raise ValueError(f"found no column of numbers to fill among {listing(frame.columns)}")
-    return [name for name in frame.columns if name in chosen and name not in labels]
+        raise ValueError(f"found no column of numbers to fill among {listing(names)}")
+    return [name for name in names if name in chosen and name not in labels]
 
 
-def _counts(columns: Columns, name: str) -> bool:
+def _counts(columns: Columns, name: str) -> Any:
     """Whether a column numbers the rows, or gives a lone station's place."""
     key = name_key(name)
     if key in TIME_WORDS[:-1] or is_identifier(name) or re.fullmatch(_RECORD, key):
         return name in columns.whole
-    return bool(re.fullmatch(_SITE, key)) and bool(np.all(columns.codes(name) == 1))
+    return re.fullmatch(_SITE, key) and np.all(columns.codes(name) == 1)
 
 
 def _derived(columns: Columns, schema: Schema, names: list[str], day_first: Any) -> dict[str, str]:
     """The columns that follow from the time label: its own parts, and times at a fixed distance."""
     sample = columns.sample
-    derived: dict[str, str] = {}
-    names = [
-        n for n in names if n in columns.whole or n in columns.stamps or n not in columns.numeric
-    ]
-    times = [mode for mode in schema.modes if names and (mode[1:] or columns.are_dates(mode[0]))]
-    if len(times) != 1 or len(sample) < 2:
-        return derived
-    with contextlib.suppress(ValueError, TypeError):
-        starts = moments_of(sample[list(times[0])], day_first)
-        for name in names:
-            with contextlib.suppress(ValueError, TypeError, NotImplementedError):
-                if columns.are_dates(name):
-                    ends = moments_of(sample[[name]], day_first)
-                    if (formats.shifted_alike(starts, starts[::-1], ends[::-1]) == ends).all():
-                        derived[name] = "offset"
-                elif role := parts.part_held(sample[name], starts):
-                    derived[name] = role
-    # The sample may have missed a blank, which a new row could not be spelled like.
-    return {name: role for name, role in derived.items() if columns.codes(name).all()}
+    derived = {}
+    times = [mode for mode in schema.modes if mode[1:] or columns.are_dates(mode[0])]
+    dates = cache(lambda *own: parts.dates_of(sample[list(own)], day_first)[0])
+    for name in names if len(times) == 1 < len(sample) else ():
+        role = None
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError):
+            if columns.are_dates(name):
+                starts = dates(*times[0])
+                ends = formats.shifted_alike(starts, starts[::-1], dates(name)[::-1])
+                role = "offset" if all(ends == dates(name)) else None
+            elif name in columns.whole or name not in columns.numeric:
+                role = parts.part_held(sample[name], dates(*times[0]))
+        # The sample may have missed a blank, which a new row could not be spelled like.
+        if role and columns.codes(name).all():
+            derived[name] = role
+    return derived
 
 
-def _constants(
-    columns: Columns, subjects: list[str], names: list[str]
-) -> tuple[dict[str, str], set[str]]:
+def _constants(columns: Columns, modes: list[Any], names: list[str]) -> tuple[Any, set[str]]:
     """The subject that determines each column with gaps, and the columns that need no model."""
     frame = columns.frame
-    constants: dict[str, str] = {}
+    constants = {}
     settled = set()
-    for subject in subjects:
+    for subject, *more in modes if modes[1:] else ():
+        if more or time_rank(subject) or columns.are_dates(subject):
+            continue
         first = cell_codes(frame[subject].iloc[:_FIRST_ROWS]) + 1
-        for name in (name for name in names if name not in settled and not is_remark(name)):
-            if not _agree(cell_codes(frame[name].iloc[:_FIRST_ROWS], columns.markers), first):
+        for name in names:
+            cells = cell_codes(frame[name].iloc[:_FIRST_ROWS], columns.markers)
+            if name in settled or is_remark(name) or not is_determined(cells, first, cells >= 0):
                 continue
             groups = columns.codes(subject)
             cells = cell_codes(frame[name], columns.markers)
-            count = columns.count(subject)
-            if 2 * count > len(frame) or not _agree(cells, groups):
-                continue
             known = cells >= 0
+            count = columns.count(subject)
+            if 2 * count > len(frame) or not is_determined(cells, groups, known):
+                continue
             having = len(np.unique(groups[known]))
             # One value for each subject shows nothing, unless it stands where such things do.
             repeated = known.sum() >= max(1.5 * having, len(frame) / 5)
-            leading = known[first_rows(groups, groups.max() + 1)[1:]].sum() == having >= 5
+            leading = known[first_rows(groups)[1:]].sum() == having >= 5
             if known.all() or (cells.max() > 0 and 2 * having > count and (repeated or leading)):
-                constants |= {} if known.all() else {name: subject}
-                settled |= {name} if having == count or name not in columns.numeric else set()
+                if not known.all():
+                    constants[name] = subject
+                if having == count or name not in columns.numeric:
+                    settled.add(name)
     return constants, settled
 
 
-def _agree(cells: np.ndarray, groups: np.ndarray) -> bool:
-    return is_determined(cells[cells >= 0], groups[cells >= 0], groups.max() + 1)
-
-
-def _matched(schema: Schema, frame: pd.DataFrame, fitted: Fitted, find_modes: bool) -> Schema:
+def _matched(schema: Schema, frame: pd.DataFrame, layout: ReadOptions) -> Schema:
     """The fitted schema, on the columns that this table has. New columns of numbers are values."""
-    names = frame.columns.tolist()
-    last = fitted.axes[-1]
-    if find_modes:
-        spelled = [axis.name for axis in fitted.axes if axis.columns and not axis.of_columns]
+    last = layout.fitted[-1]
+    if layout.modes is None:
+        spelled = [axis.name for axis in layout.fitted if axis.columns and not axis.of_columns]
         schema = replace(schema, modes=[_mode_columns([name], frame)[0] for name in spelled])
     values = schema.values
-    if not values and not last.of_columns:
-        values = [require_column(schema.value, names)]
+    if not (values or last.of_columns):
+        values = [require_column(schema.value, frame)]
     elif not values:
-        own = set(names)
-        labels = last.labels if last.kind == "text" else ()
-        known = {name if name in own else find_column(name, names) for name in labels}
-        taken = {*known, *schema.labels, *(schema.others or ())}
-        rest = [name for name in names if name not in taken]
-        if rest and (schema.others is not None or last.kind != "text"):
-            known.update(Columns(frame[rest], schema.missing or ()).numbers)
-        if not (values := [name for name in names if name in known]):
+        known = set(_present(last.labels, frame) if last.kind == "text" else ())
+        rest = frame.drop(columns=[*known, *schema.labels, *(schema.others or ())], errors="ignore")
+        if rest.size and (schema.others is not None or last.kind != "text"):
+            known.update(Columns(rest, layout.markers).numbers)
+        if not (values := [name for name in frame.columns if name in known]):
             raise ValueError(f"the table has none of the fitted columns {listing(last.labels)}")
     return replace(
         schema,
         values=values,
         categories={name: x for name, x in schema.categories.items() if name in values},
-        derived={name: x for name, x in schema.derived.items() if name in names},
-        constants={name: x for name, x in schema.constants.items() if {name, x} <= {*names}},
+        derived={name: x for name, x in schema.derived.items() if name in frame},
+        constants={name: x for name, x in schema.constants.items() if {name, x} <= {*frame}},
     )
 
 
-def _split_names(names: object, columns: list[str]) -> list[object]:
-    """The command line gives several names as one, with commas, but a name may hold a comma."""
+def _split(names: object, frame: pd.DataFrame, mark: str) -> list[str]:
+    """The command line gives several names as one, with a mark that a name may hold too."""
     return [
         part
-        for name in as_list(names)
-        for part in (
-            name.split(",") if isinstance(name, str) and not find_column(name, columns) else [name]
-        )
+        for name in map(str, as_list(names))
+        for part in ([name] if find_column(name, frame) else name.split(mark))
     ]
 
 
 def _mode_columns(modes: object, frame: pd.DataFrame) -> list[tuple[str, ...]]:
-    columns = frame.columns.tolist()
     groups = [
-        tuple(require_column(part, columns) for part in str(name).split("+"))
-        if not find_column(name, columns)
-        else (require_column(name, columns),)
-        for name in _split_names(modes, columns)
+        tuple(require_column(part, frame) for part in _split(name, frame, "+"))
+        for name in _split(modes, frame, ",")
     ]
-    if len(groups) < 2 or any(len(group) > 1 for group in groups) or len({*groups}) < len(groups):
-        return groups
-    return parts.group_columns([group[0] for group in groups], frame)
+    names = sum(groups, ())
+    return (
+        parts.group_columns(names, frame) if len({*names}) == len(names) == len(groups) else groups
+    )

@@ -1,5 +1,7 @@
 """Observations that know their labels."""
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +11,7 @@ import pandas as pd
 from fasttucker.data.observations import Observations
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.schema import Schema
-from fasttucker.io.text.cells import find_column, listing
-from fasttucker.io.text.names import time_rank
+from fasttucker.io.text import find_column, listing, time_rank
 
 
 class Labelled(Observations):
@@ -29,24 +30,24 @@ class Labelled(Observations):
         indices: Any,
         values: Any,
         axes: Sequence[Axis],
-        schema: Schema | None = None,
+        schema: Schema,
         variable_mode: int | None = None,
-        assume_unique: bool = False,
+        assume_unique: bool = True,
     ) -> None:
-        super().__init__(indices, values, [len(axis) for axis in axes], assume_unique)
+        super().__init__(indices, values, list(map(len, axes)), assume_unique)
         self.axes = tuple(axes)
-        self.schema = schema or Schema()
+        self.schema = schema
         self.variable_mode = variable_mode
         self.notes: list[str] = []
         self.features: dict[int, np.ndarray] = {}
 
     @classmethod
-    def of(cls, data: Observations, axes: Sequence[Axis] | None = None) -> "Labelled":
-        """`data` itself if it has labels, or else with `axes`, which by default just count."""
+    def of(cls, data: Observations) -> "Labelled":
+        """`data` itself if it has labels, or else with axes that just count."""
         if isinstance(data, Labelled):
             return data
-        axes = axes or [Axis.counting(mode, size) for mode, size in enumerate(data.shape)]
-        labelled = cls(data.indices, data.values, axes, assume_unique=True)
+        axes = [Axis.counting(f"mode{mode}", size) for mode, size in enumerate(data.shape)]
+        labelled = cls(data.indices, data.values, axes, Schema())
         labelled.duplicates = data.duplicates
         return labelled
 
@@ -62,8 +63,6 @@ class Labelled(Observations):
     @property
     def kinds(self) -> dict[int, str]:
         """The rows of the variable mode, or 0 without one, whose values are codes of categories."""
-        if not self.schema.categories:
-            return {}
         names = [self.value] if self.variable_mode is None else self.axes[self.variable_mode].labels
         return {row: "category" for row, name in enumerate(names) if name in self.schema.categories}
 
@@ -74,24 +73,19 @@ class Labelled(Observations):
     @property
     def series_modes(self) -> list[int]:
         """The modes that tell one series from another. Without time, each column is one."""
-        timed = any(axis.time for axis in self.axes)
+        timed = self.time_modes
         return [m for m, a in enumerate(self.axes) if not a.time and (timed or a.of_columns)]
 
     def take(self, entries: np.ndarray | slice) -> "Labelled":
-        return self.with_entries(self.indices[entries], self.values[entries])
+        part = copy.copy(self)
+        part.keep(entries)
+        part.notes = list(self.notes)
+        return part
 
-    def without(self, entries: np.ndarray) -> "Labelled":
-        """All but the marked entries, with the same notes."""
-        rest = self.take(~entries)
-        rest.duplicates = self.duplicates
-        rest.notes = list(self.notes)
-        return rest
-
-    def with_entries(self, indices: np.ndarray, values: np.ndarray) -> "Labelled":
-        """Other distinct entries under the same labels."""
-        other = Labelled(indices, values, self.axes, self.schema, self.variable_mode, True)
-        other.features = self.features
-        return other
+    def keep(self, entries: Any) -> None:
+        """Drop all but these entries."""
+        self.indices = self.indices[entries]
+        self.values = self.values[entries]
 
     def summary(self) -> dict[str, Any]:
         """What was read, ready for JSON."""
@@ -101,25 +95,25 @@ class Labelled(Observations):
                 "kind": axis.kind,
                 "time": axis.time,
                 "size": len(axis),
-                "empty_rows": len(axis) - len(pd.unique(self.indices[:, mode])),
+                "empty_rows": len(axis) - len(pd.unique(rows)),
             }
-            for mode, axis in enumerate(self.axes)
+            for axis, rows in zip(self.axes, self.indices.T, strict=True)
         ]
         return {
             "shape": list(self.shape),
             "modes": modes,
             "value": self.value,
             "entries": len(self),
-            "density": len(self) / float(np.prod(self.shape, dtype=np.float64)),
+            "density": len(self) / math.prod(self.shape),
             "duplicates": self.duplicates,
-            "notes": [str(note) for note in self.notes],
+            "notes": list(map(str, self.notes)),
         }
 
 
 def time_modes(axes: Sequence[Axis]) -> list[int]:
     """The modes that are time, from coarse to fine."""
     modes = [mode for mode, axis in enumerate(axes) if axis.time]
-    return sorted(modes, key=lambda m: time_rank(axes[m].name) or 0) if modes[1:] else modes
+    return sorted(modes, key=lambda m: time_rank(axes[m].name))
 
 
 def find_mode(axes: Sequence[Axis], mode: Any) -> int:
@@ -130,3 +124,17 @@ def find_mode(axes: Sequence[Axis], mode: Any) -> int:
     if str(mode).removeprefix("-").isdecimal() and -len(axes) <= int(mode) < len(axes):
         return int(mode) % len(axes)
     raise ValueError(f"there is no mode {mode!r}; the modes are {listing(names)}")
+
+
+def matching_modes(axes: Sequence[Axis], own: Sequence[Axis]) -> tuple[int, ...]:
+    """Which of `own` is each of `axes`: by name if all agree, or else time to time and by place."""
+    if len(own) != len(axes):
+        raise ValueError(f"the model has {len(axes)} modes, but the data has {len(own)}")
+    places = {axis.name: mode for mode, axis in enumerate(own)}
+    if sorted(places) == sorted(axis.name for axis in axes):
+        return tuple(places[axis.name] for axis in axes)
+    modes = list(range(len(own)))
+    fitted, new = ([m for m in modes if side[m].kind == "date"] for side in (axes, own))
+    if len(fitted) == len(new) == 1:
+        modes.insert(fitted[0], modes.pop(new[0]))
+    return tuple(modes)

@@ -7,31 +7,26 @@ from typing import Any
 import numpy as np
 
 from fasttucker.checks import MAX_MODES
-from fasttucker.data.groups import first_rows
 from fasttucker.data.observations import to_numpy
-from fasttucker.io.fills import Fill, round_into
 from fasttucker.io.formats.arrays import write_arrays
 from fasttucker.io.gaps import check_size
-from fasttucker.io.infer.sentinels import find_sentinels
+from fasttucker.io.infer.sentinels import drop_sentinels
 from fasttucker.io.labels.axes import Axis
 from fasttucker.io.labels.labelled import Labelled
 from fasttucker.io.options import Extent, ReadOptions, as_list
-from fasttucker.io.schema import ArrayTemplate, Schema
-from fasttucker.io.source import Source
-from fasttucker.io.text.cells import fresh_name
-from fasttucker.io.text.numbers import without_markers
-from fasttucker.io.write import ARRAYS, check_format
+from fasttucker.io.schema import ArrayTemplate
+from fasttucker.io.source import Fill, Source, round_into
+from fasttucker.io.text import fresh_name, without_markers
 
 
 def counting_axes(shape: tuple[int, ...], layout: ReadOptions, start: int = 0) -> list[Axis]:
     """Axes for data without labels, of which the user may have called some time."""
-    time = [part for mode in as_list(layout.time) for part in str(mode).split(",")]
-    if not set(time) <= set(map(str, range(len(shape)))):
+    time = {part for mode in as_list(layout.time) for part in str(mode).split(",")}
+    if time - set(map(str, range(len(shape)))):
         raise ValueError(f"`time` must be a mode from 0 to {len(shape) - 1}, not {layout.time!r}")
-    if not time and layout.fitted:
-        time = [str(mode) for mode, axis in enumerate(layout.fitted.axes) if axis.time]
+    time = time or {str(mode) for mode, axis in enumerate(layout.fitted) if axis.time}
     return [
-        replace(Axis.counting(mode, size, start), time=str(mode) in time)
+        Axis.counting(f"mode{mode}", size, start, time=str(mode) in time)
         for mode, size in enumerate(shape)
     ]
 
@@ -42,108 +37,89 @@ class ArraySource(Source):
     An array of one dimension is one series in time.
     """
 
+    kind = "an array"
+
     def __init__(
-        self,
-        array: Any,
-        layout: ReadOptions,
-        name: str = "tensor",
-        others: dict[str, Any] | None = None,
+        self, array: Any, layout: ReadOptions, name: str = "tensor", others: Any = ()
     ) -> None:
         self._original = array
         self._name = name
-        self._others = others or {}
+        self._others = dict(others)
         values = to_numpy(array)
         check_values(values)
+        self._whole = "float" not in str(getattr(array, "dtype", values.dtype))
         template = ArrayTemplate(values.dtype.name, values.ndim)
         container = "torch" if hasattr(array, "detach") else "numpy"
         if values.ndim == 1:
             values = values[:, None]
             layout = replace(layout, time=layout.time or 0)
-        schema = replace(layout.schema, container=container, array=template, others=None)
-        rows = [np.arange(size) for size in values.shape]
-        self._read(values, counting_axes(values.shape, layout), rows, layout, schema)
-
-    def check_output(self, path: Path, interval: bool, *_: Any, **__: Any) -> None:
-        check_format(path, ARRAYS[interval:], "an array" + " with intervals" * interval)
+        built = [(axis, np.arange(len(axis))) for axis in counting_axes(values.shape, layout)]
+        self._read(values, built, layout, container=container, array=template)
 
     def write(self, path: Path, fill: Fill) -> None:
-        array = self._put(self._original, fill)
+        array, extra = self._filled(fill)
         arrays = self._others | {self._name: array}
-        for suffix, dense in self._extra_arrays(fill, array.shape).items():
-            arrays[fresh_name(f"{self._name}_{suffix}", arrays)] = dense
+        for suffix, dense in extra.items():
+            arrays[fresh_name(f"{self._name}_{suffix}", arrays)] = dense.reshape(array.shape)
         write_arrays(path, arrays, self._name)
 
-    def _read(
-        self,
-        values: np.ndarray,
-        axes: list[Axis],
-        rows: list[Any],
-        layout: ReadOptions,
-        schema: Schema,
-    ) -> None:
-        """`rows` has the row on each axis of each position along it."""
-        self._rows = rows
+    def _read(self, values: np.ndarray, built: Any, layout: ReadOptions, **changes: Any) -> None:
+        """`built` has each axis, with the row on it of each position along its dimension."""
+        axes, self._rows = zip(*built, strict=True)
         self.fitted = bool(layout.fitted)
         self._missing = np.isnan(without_markers(values, layout.markers))
         known = ~self._missing
-        if (infinite := np.isinf(values) & known).any():
-            place = tuple(np.argwhere(infinite)[0].tolist())
-            raise ValueError(f"the value at {place} is infinite; NaN marks a missing one")
+        for place in np.argwhere(np.isinf(values) & known).tolist():
+            raise ValueError(f"the value at {tuple(place)} is infinite; NaN marks a missing one")
         mode = len(axes) - 1 if axes[-1].of_columns and len(axes[-1]) > 1 else None
-        self.data = Labelled(self._coordinates(known), values[known], axes, schema, mode, True)
-        if (marked := find_sentinels(self.data, mode, layout)).any():
+        schema = replace(layout.schema, others=None, **changes)
+        self.data = Labelled(self._coordinates(known), values[known], axes, schema, mode)
+        if (marked := drop_sentinels(self.data, mode, layout)).any():
             self._missing[known] = marked
-            self.data = self.data.without(marked)
 
     def _missing_cells(self, extent: Extent, notes: list[str]) -> np.ndarray:
-        count = np.count_nonzero(self._missing)
-        check_size(int(count))
-        if not count and not self.data.values.all():
+        check_size(count := self._missing.sum())
+        if not count and 0 in self.data.values:
             notes.append("nothing is missing; if 0 marks a gap, give `missing=0`")
         return self._coordinates(self._missing)
 
     def _render(self, fill: Fill) -> Any:
         """With an interval, three arrays: the values, and its low and high ends."""
-        array = self._put(self._original, fill)
-        ends = [self._put(array, replace(fill, values=end), False) for end in fill.ends.values()]
-        return (array, *ends) if ends else array
+        array, extra = self._filled(fill)
+        return (array, *(put(array, extra[end]) for end in fill.ends)) if fill.ends else array
 
-    def _put(self, array: Any, fill: Fill, keep_totals: bool = True) -> Any:
-        """A copy of an array or tensor, with the fill's values."""
-        is_tensor = hasattr(array, "detach")
-        result = array.detach().clone() if is_tensor else np.asanyarray(array).copy()
-        dtype = to_numpy(result[:0]).dtype
-        if np.ma.isMaskedArray(result):
-            result.soften_mask()
-        values = round_into(
-            fill.rounded(self.data, keep_totals and dtype.kind != "f").values, dtype
-        )
-        result[self._cells(fill, result.ndim)] = result.new_tensor(values) if is_tensor else values
-        return result
+    def _filled(self, fill: Fill) -> tuple[Any, dict[str, np.ndarray]]:
+        values, extra = self._spread(fill, self._whole)
+        return put(self._original, values), extra
 
-    def _extra_arrays(self, fill: Fill, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-        """The marks and the interval's ends, as far as they are asked for, by suffix."""
-        arrays = {}
-        if fill.marks:
-            arrays["filled"] = np.zeros(shape, bool)
-            arrays["filled"][self._cells(fill, len(shape))] = True
-        return arrays | {
-            suffix: self._put(np.full(shape, np.nan), replace(fill, values=end))
-            for suffix, end in fill.ends.items()
-        }
+    def _spread(self, fill: Fill, whole: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The fills, laid out as the values were and with NaN in all other cells, and any marks
+        and ends of intervals, by suffix."""
+
+        def spread(numbers: np.ndarray) -> np.ndarray:
+            dense = np.full(self.data.shape, np.nan)
+            dense[*fill.indices.T] = numbers
+            return np.where(self._missing, dense[np.ix_(*self._rows)], np.nan)
+
+        values = spread(fill.rounded(self.data, whole))
+        marks = {"filled": ~np.isnan(values)} if fill.marks else {}
+        return values, marks | {suffix: spread(end) for suffix, end in fill.ends.items()}
 
     def _coordinates(self, mask: np.ndarray) -> np.ndarray:
-        coordinates = np.empty((np.count_nonzero(mask), mask.ndim), np.int32)
-        for mode, rows in enumerate(self._rows):
-            along = rows.astype(np.int32).reshape(-1, *[1] * (mask.ndim - mode - 1))
-            coordinates[:, mode] = np.broadcast_to(along, mask.shape)[mask]
-        return coordinates
+        grids = np.meshgrid(*map(np.int32, self._rows), indexing="ij", copy=False)
+        return np.column_stack([grid[mask] for grid in grids])
 
-    def _cells(self, fill: Fill, dimensions: int) -> tuple[np.ndarray, ...]:
-        return tuple(
-            first_rows(self._rows[mode], self.data.shape[mode])[fill.indices[:, mode]]
-            for mode in range(dimensions)
-        )
+
+def put(array: Any, numbers: np.ndarray) -> Any:
+    """A copy of an array or tensor, with all of the numbers that are not NaN."""
+    is_tensor = hasattr(array, "detach")
+    result = array.detach().clone() if is_tensor else np.asanyarray(array).copy()
+    if np.ma.isMaskedArray(result):
+        result.soften_mask()
+    cells = ~np.isnan(numbers)
+    values = round_into(numbers[cells], to_numpy(result[:0]).dtype)
+    result[cells.reshape(result.shape)] = result.new_tensor(values) if is_tensor else values
+    return result
 
 
 def check_values(values: np.ndarray) -> None:

@@ -11,11 +11,11 @@ TIME_WORDS = (
 DRESSED_YEAR = r"(?i)^(?:[xy]|yr|fy)?((?:1[89]|20)\d\d)(?: \[yr\1\])?$"
 
 
-def time_rank(name: str) -> int | None:
-    """A name's place in `TIME_WORDS`, if it is called like a time."""
+def time_rank(name: str) -> int:
+    """A name's place in `TIME_WORDS`, from 1, if it is called like a time, and else 0."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    ranks = [TIME_WORDS.index(word) for word in words if word in TIME_WORDS]
-    return min(ranks) if ranks and (words == ["t"] or set(words) & set(TIME_WORDS[:-1])) else None
+    ranks = [rank for rank, word in enumerate(TIME_WORDS, 1) if word in words]
+    return ranks[0] if words == ["t"] or {*words} & {*TIME_WORDS[:-1]} else 0
 
 
 def is_year(name: str) -> bool:
@@ -33,3 +33,8 @@ def is_identifier(name: str) -> bool:
     words = r"id|code|no|nr|station|site|sensor|location|user|item|zone|device"
     words += r"|subject|patient|participant|customer|plot|[ijk]|mode\d"
     return bool(re.search(rf"(?i)(^|[\W_])({words})$|(?-i:[a-z]I[dD]$)", name.strip()))
+
+
+def is_measure(name: str) -> bool:
+    """Whether numbers under this name may be a quantity, and not IDs, times or row numbers."""
+    return not (is_identifier(name) or time_rank(name) or name.startswith("Unnamed"))

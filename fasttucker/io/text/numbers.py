@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,22 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fasttucker.io.notes import Assumption
-from fasttucker.io.text.cells import (
-    Text,
-    all_text,
-    cell_error,
-    encode,
-    is_text,
-    matches,
-    text_column,
-    tidy,
-)
+from fasttucker.io.text.cells import TEXT, as_text, cell_error, encode, matches, tidy
 
-_NOT_AVAILABLE = (
+NOT_AVAILABLE = (
     r"|n\.?/?a\.?|<na>|[+-]?nan|null|\\n|none|nil|missing|no data|[-–—]+|\.+|\?|:"  # noqa: RUF001
     r"|#(n/?a|div/0!|value!|ref!|num!|null!|name\?)|\*+|(?-i:MM)|: [a-z]{1,3}"
 )
-_COMMON_BLANKS = pa.array(["", "NA"])
 _SAMPLE = 1000
 _MAX_PLACES = 12
 
@@ -43,17 +34,13 @@ FLAG = rf"{SPACED_FLAG}|(?-i:[eEpPrs])"
 LIMIT = r"(?:[<>]=?|[≤≥])\s*"
 
 
-def is_missing_text(text: Text, markers: Sequence[str]) -> np.ndarray:
-    named = pc.is_in(text, pa.array(markers, pa.string()))
-    return matches(text, _NOT_AVAILABLE) | np.asarray(named)
-
-
 def without_markers(values: np.ndarray, markers: Sequence[str]) -> np.ndarray:
     """With NaN for each number that the user named as missing."""
     for marker in markers:
-        # A Python float compares at the array's own precision.
-        with contextlib.suppress(ValueError):
-            values = np.where(values == float(marker), np.nan, values)
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            # 999.9 is another number in single precision.
+            named = (values == float(marker)) | (values == np.float32(marker))
+            values = np.where(named, np.nan, values)
     return values
 
 
@@ -62,108 +49,93 @@ def parse_numbers(
     markers: Sequence[str] = (),
     decimal: str | None = None,
     separator: str = ",",
-    notes: list[str] | None = None,
+    notes: Any = None,
 ) -> tuple[np.ndarray, str]:
     """The cells as float64, NaN where missing, and the decimal mark that they use."""
     values = np.empty(frame.shape, order="F")
-    # A type at a time, as there may be thousands of columns.
-    types, distinct_types = pd.factorize(frame.dtypes)
-    texts = np.zeros(len(types), bool)
-    for number, dtype in enumerate(distinct_types):
-        part = frame.iloc[:, types == number]
-        if is_text(part.iloc[:, 0]):
-            texts |= types == number
-            continue
-        if dtype.kind == "m":
-            part = part.apply(lambda column: column.dt.total_seconds())
-        elif dtype.kind not in "biuf":
-            raise TypeError(f"column {part.columns[0]!r} holds {dtype}, not numbers")
-        precision = np.float32 if str(dtype).lower() == "float32" else np.float64
-        values[:, types == number] = without_markers(
-            part.to_numpy(precision, na_value=np.nan), markers
-        )
-    if texts.any():
+    # A kind at a time, as there may be thousands of columns.
+    kinds = np.array([dtype.kind for dtype in frame.dtypes])
+    plain = np.isin(kinds, list("biuf"))
+    values[:, plain] = frame.iloc[:, plain].to_numpy(float, na_value=np.nan)
+    for place in np.flatnonzero(kinds == "m").tolist():
+        values[:, place] = frame.iloc[:, place].dt.total_seconds()
+    if (texts := ~plain & (kinds != "m")).any():
         parsed, decimal = _parse_text(frame.iloc[:, texts], markers, decimal, separator, notes)
-        values.T[texts] = without_markers(parsed, markers).reshape(texts.sum(), -1)
-    if np.isinf(values).any():
-        row, place = np.argwhere(np.isinf(values))[0]
-        raise cell_error(frame.iloc[:, place], row, "is infinite; leave a missing value empty")
+        values.T[texts] = parsed.reshape(texts.sum(), -1)
+    values = without_markers(values, markers)
+    _refuse(frame, np.isinf(values.T), "is infinite; leave a missing value empty")
     return values, decimal or "."
 
 
+def _refuse(frame: pd.DataFrame, bad: np.ndarray, problem: str) -> None:
+    """`bad` marks the cells of one column after another."""
+    if bad.any():
+        place = int(bad.argmax()) // len(frame)
+        raise cell_error(frame.iloc[:, [place]], bad.reshape(-1, len(frame))[place], problem)
+
+
 def _parse_text(
-    frame: pd.DataFrame,
-    markers: Sequence[str],
-    decimal: str | None,
-    separator: str,
-    notes: list[str] | None,
+    frame: pd.DataFrame, markers: Sequence[str], decimal: str | None, separator: str, notes: Any
 ) -> tuple[np.ndarray, str]:
     # One decision covers all the columns: a file has one decimal mark.
-    text = all_text(frame)
+    text = as_text(frame)
     if decimal == "." or (decimal is None and separator != ";"):
-        with contextlib.suppress(pa.ArrowInvalid):
+        with contextlib.suppress(ValueError):
             _cast_plain(text[:_SAMPLE])  # Arrow is slow to fail on millions of cells.
             return _cast_plain(text), "."
-
-    def error(bad: np.ndarray, problem: str) -> ValueError:
-        place, row = divmod(int(np.argmax(bad[codes])), len(frame))
-        return cell_error(frame.iloc[:, place], row, problem)
-
-    def strip(pattern: str, marked: np.ndarray, how: str) -> Text:
-        if not marked.any():
-            return cells
-        if notes is not None:
-            count = np.count_nonzero(marked[codes])
-            example = cells[int(marked.argmax())].as_py()
-            notes.append(Assumption(f"read {count:,} numbers such as {example!r} {how}"))
-        return pc.if_else(marked, pc.replace_substring_regex(cells, pattern, ""), cells)
-
     codes, cells = encode(text)
     cells = tidy(cells)
-    missing = is_missing_text(cells, markers)
-    below = matches(cells, "[<≤][^-−]*") & ~missing
-    how = "as half of a lower limit, or as an upper one"
-    cells = strip(f"^{LIMIT}", matches(cells, f"{LIMIT}({ANY_NUMBER}).*") & ~missing, how)
-    flagged = matches(cells, f"({ANY_NUMBER})({FLAG})") & ~missing
-    # What follows every number is a unit.
-    cells = strip(f"({FLAG})$", flagged & ~(flagged | missing).all(), "without their flags")
-    wrong = {mark: ~(matches(cells, _NUMBER[mark]) | missing) for mark in decimal or ".,"}
+    cells = pc.if_else(matches(cells, NOT_AVAILABLE, markers), "", cells)
+    below = matches(cells, "[<≤][^-−]*")
+    # What follows every number is a unit, and no flag.
+    flags = FLAG if matches(cells, f"({LIMIT})?({ANY_NUMBER})").any() else "$^"
+    for marked, mark, how in (
+        (f"{LIMIT}({ANY_NUMBER}).*", f"^{LIMIT}", "as half of a lower limit, or as an upper one"),
+        (f"({ANY_NUMBER})({flags})", f"({FLAG})$", "without their flags"),
+    ):
+        if (found := matches(cells, marked)).any():
+            if notes is not None:
+                note = f"read {found[codes].sum():,} numbers such as '{cells.filter(found)[0]}'"
+                notes.append(Assumption(f"{note} {how}"))
+            cells = pc.if_else(found, pc.replace_substring_regex(cells, mark, ""), cells)
+    wrong = {mark: ~matches(cells, f"|{_NUMBER[mark]}") for mark in decimal or ".,"}
     decimal = min(wrong, key=lambda mark: wrong[mark].sum())
-    if wrong[decimal].any():
-        raise error(wrong[decimal], "is not a number; if it marks a gap, name it with `missing`")
-    if len(wrong) == 2 and not (wrong["."] | wrong[","]).any():
-        doubtful = matches(cells, ".*[.,].*" if separator == ";" else ".*,.*") & ~missing
-        if doubtful.any():
-            advice = "give `decimal='.'` or `decimal=','`"
-            raise error(doubtful, f"may hold a decimal or a thousands mark; {advice}")
-    cells = pc.replace_substring_regex(cells, rf"[^\w+\-−{decimal}]", "")
-    cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
-    return (_cast_plain(pc.if_else(missing, "", cells)) / (1 + below))[codes], decimal
+    problem = "is not a number; if it marks a gap, name it with `missing`"
+    _refuse(frame, wrong.pop(decimal)[codes], problem)
+    if wrong and not wrong.popitem()[1].any():
+        problem = "may hold a decimal or a thousands mark; give `decimal='.'` or `decimal=','`"
+        _refuse(frame, matches(cells, ".*[.,].*" if separator == ";" else ".*,.*")[codes], problem)
+    for old, new in ((rf"[^\w+\-−{decimal}]", ""), (",", "."), ("−", "-")):
+        cells = pc.replace_substring_regex(cells, old, new)
+    return (_cast_plain(cells) / (1 + below))[codes], decimal
 
 
-def _cast_plain(text: Text) -> np.ndarray:
-    blank = pc.is_in(text, _COMMON_BLANKS)
-    if pc.any(blank).as_py():
+def _cast_plain(text: pa.ChunkedArray) -> np.ndarray:
+    if np.any(blank := pc.is_in(text, pa.array(["", "NA"]))):
         text = pc.if_else(blank, None, text)
-    return np.asarray(text.cast(pa.float64()))
+    return np.asarray(text.cast("float64"))
 
 
 def decimal_places(values: np.ndarray) -> int | None:
     """The fewest places that write all the known values exactly, if there are few enough."""
     values = values[~np.isnan(values)]
-    if np.abs(values).max(initial=0) >= 2**53:
-        return None
-    for places in range(_MAX_PLACES + 1):
-        if all(np.array_equal(part.round(places), part) for part in (values[:_SAMPLE], values)):
+    for places in range(_MAX_PLACES + 1) if np.all(abs(values) < 2**53) else ():
+        if all(np.all(part.round(places) == part) for part in (values[:_SAMPLE], values)):
             return places
     return None
 
 
-def spell_numbers(values: np.ndarray, places: int | None, decimal: str = ".") -> pd.Series:
-    """Numbers as text, with NaN as an empty cell."""
+def spell_numbers(values: np.ndarray, places: int | str | None, decimal: str = ".") -> pd.Series:
+    """Numbers as text, with NaN as an empty cell. `places` may also be a format, such as "g"."""
     known = ~np.isnan(values)
+    form = f"{{:.{places}f}}" if isinstance(places, int) else f"{{:{places or ''}}}"
     # Adding zero turns -0.0 into 0.0.
-    numbers = (values[known] + 0.0).tolist()
-    spelled = map(repr if places is None else f"{{:.{places}f}}".format, numbers)
-    text = pc.replace_substring(pa.array(spelled, pa.string()), ".", decimal)
-    return text_column(pc.replace_with_mask(pa.repeat("", len(values)), pa.array(known), text))
+    spelled = pa.array(map(form.format, (values[known] + 0.0).tolist()), "string")
+    text = pc.replace_with_mask(pa.repeat("", len(values)), known, spelled)
+    return pd.Series(pc.replace_substring(text, ".", decimal), dtype=TEXT)
+
+
+def spell_like(numbers: np.ndarray, cells: pd.Series, places: int | str | None) -> pd.Series:
+    """Numbers with the decimal mark and the leading zeros of some distinct cells."""
+    text = spell_numbers(numbers, places, "," if matches(cells, ".*,.*").any() else ".")
+    return text.str.pad(max(map(len, cells[matches(cells, r"0\d.*")]), default=0), fillchar="0")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fasttucker.io.text.numbers import decimal_places
+from fasttucker.io.text import decimal_places
 from fasttucker.io.time import calendars
 from fasttucker.io.time.hours import DAY, SECOND, closed_times, is_closed
 
@@ -23,6 +23,7 @@ _MOST_STRAYS = 50
 # pandas' offsets with one day in each month, or two if they start with S. "middle" is the moment
 # halfway through a month, by which climate models date its mean.
 _ANCHORS = ("MS", "ME", "middle", "BMS", "BME", "SMS", "SMS-16", "SME")
+_YEAR_LENGTHS: Any = {"noleap": 365, "all_leap": 366, "360_day": 360, "julian": 365.25}
 _ROUND_SECONDS = (86_400, 3600, 60, 1, 0.001)
 
 
@@ -57,27 +58,33 @@ class TimeGrid:
     leap_days: bool = True
 
     def snap(self, labels: Any) -> Any:
-        """The labels, with each that is a little early or late moved to its step."""
+        """The labels, with each that is early or late moved to its step.
+
+        An odd reading between steps counts towards the nearest. More of them show a finer step.
+        """
         ticks = self.ticks(labels)
         late = self.locate(ticks)[1]
-        moved = (abs(late) >= 1) & self.is_near(late)
+        near = self.is_near(late)
+        moved = (abs(late) >= 1) & (near | (near.sum() + 1 >= _ON_GRID * len(near)))
         return labels.where(~moved, self._labels(ticks - late, labels)) if moved.any() else labels
 
-    def absent(self, labels: Any, longest: int, offsets: Any = None) -> tuple[Any, bool]:
-        """The steps that no sorted label is nearest to, and whether each step then has one label.
+    def holds(self, labels: Any) -> bool:
+        """Whether no label lies between steps."""
+        return bool(self.is_near(self.locate(self.ticks(labels))[1]).all())
+
+    def absent(self, labels: Any, longest: int, offsets: Any = None) -> Any:
+        """The steps that no sorted label is nearest to.
 
         A gap of over `longest` steps is left as it is. `offsets` has each label's own `offset`.
         """
         slots = self.locate(self.ticks(labels))[0]
         counts = np.diff(slots) - 1
-        even = bool(np.all((counts >= 0) & (counts <= longest)))
-        gaps = np.flatnonzero((counts > 0) & (counts <= longest))
-        if not len(gaps):
-            return labels[:0], even
-        rows = gaps.repeat(counts[gaps])
+        rows = np.arange(len(counts)).repeat(counts.clip(0) * (counts <= longest))
+        if not len(rows):
+            return labels[:0]
         slots = slots[rows] + 1 + np.arange(len(rows)) - rows.searchsorted(rows)
         own = self.offset if offsets is None or self.wall else offsets[rows]
-        return self._open_steps(slots, labels, own), even
+        return self._open_steps(slots, labels, own)
 
     def following(self, labels: Any, count: int) -> Any:
         """The `count` steps after sorted labels."""
@@ -90,17 +97,17 @@ class TimeGrid:
     @property
     def length(self) -> float:
         """The usual ticks between steps."""
-        days = calendars.year_length(self.calendar) / 12 / self._per_month
+        days = _YEAR_LENGTHS.get(self.calendar, 365.2425) / 12 / self._per_month
         return self.step * days * DAY if self.anchor else self.step
 
     def ticks(self, labels: Any) -> np.ndarray:
         if self.wall:
-            return as_numbers(labels.tz_localize(None)) + self.offset
+            return wall_clock(labels) + self.offset
         return as_numbers(labels) * 10**self.places
 
     def locate(self, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of the nearest step to each tick, and how far past that step it lies."""
-        slots = np.rint((ticks - self._at(np.zeros(1, int))) / self.length).astype(np.int64)
+        slots = _whole((ticks - self._at(np.zeros(1, int))) / self.length)
         return slots, ticks - self._at(slots)
 
     def is_near(self, late: np.ndarray) -> np.ndarray:
@@ -112,12 +119,12 @@ class TimeGrid:
 
     def _at(self, slots: np.ndarray) -> np.ndarray:
         if not self.anchor:
-            return self.shift + np.rint(slots * self.step).astype(np.int64)
+            return self.shift + _whole(slots * self.step)
         days = self.origin + slots * int(self.step)
-        month = days.min() // self._per_month
-        days -= month * self._per_month
+        year = days.min() // (12 * self._per_month)
+        days -= year * 12 * self._per_month
         offset = self.anchor.replace("middle", "MS")
-        ticks = calendars.anchor_days(month, days.max() + 2, offset, self.calendar)
+        ticks = calendars.anchor_days(year, days.max() + 2, offset, self.calendar)
         if self.anchor == "middle":
             return (ticks[days] + ticks[days + 1]) // 2 + self.shift
         # February's 30th is its last day.
@@ -127,9 +134,8 @@ class TimeGrid:
         if like.dtype.kind == "m":
             return pd.Index(ticks.astype("m8[us]"))
         if like.dtype.kind != "M":
-            fractions = self.places and not self.calendar
-            whole = np.round(ticks).astype(np.int64)
-            return pd.Index(whole / 10**self.places if fractions else whole // 10**self.places)
+            divide = np.divide if self.places and not self.calendar else np.floor_divide
+            return pd.Index(divide(_whole(ticks), 10**self.places))
         moments = pd.DatetimeIndex((ticks - self.offset * self.wall).astype("M8[us]"))
         if self.wall:
             return moments.tz_localize(like.tz, np.ones(len(ticks), bool), "shift_forward")
@@ -138,8 +144,8 @@ class TimeGrid:
     def _open_steps(self, slots: np.ndarray, like: Any, offsets: Any) -> Any:
         steps = self._labels(self._at(slots), like)
         if self.closed:
-            steps = steps[~is_closed(self.closed, as_numbers(steps.tz_localize(None)) + offsets)]
-        return steps if self.leap_days else steps[~_is_leap_day(steps)]
+            steps = steps[~is_closed(self.closed, wall_clock(steps) + offsets)]
+        return steps if self.leap_days else steps[~_is_leap_day(wall_clock(steps))]
 
 
 def as_numbers(labels: Any) -> np.ndarray:
@@ -147,6 +153,14 @@ def as_numbers(labels: Any) -> np.ndarray:
     if labels.dtype.kind in "Mm":
         return (labels if labels.unit == "us" else labels.as_unit("us")).asi8
     return labels.to_numpy()
+
+
+def wall_clock(moments: Any) -> np.ndarray:
+    return as_numbers(moments.tz_localize(None))
+
+
+def _whole(numbers: np.ndarray) -> np.ndarray:
+    return numbers.round().astype(np.int64)
 
 
 def longest_gap(count: int) -> int:
@@ -160,13 +174,13 @@ def without_strays(labels: pd.Index) -> slice:
     if count < 4:
         return slice(0, count)
     gaps = np.diff(as_numbers(labels))
-    few = int(np.clip(count // 50, 1 + (count > 20), _MOST_STRAYS))
+    few = min(max(count // 50, 1 + (count > 20)), _MOST_STRAYS)
     inner = gaps[few:-few]
     # A handful of labels hardly shows what a usual gap is.
     steps = np.minimum(100 * np.arange(1, few + 1), count // 2).clip(10 if count > 8 else 50)
     far = np.maximum(steps * np.median(inner), 5 * inner.max())
     first, last = (np.flatnonzero(end[:few] > far).max(initial=-1) for end in (gaps, gaps[::-1]))
-    return slice(int(first) + 1, count - int(last) - 1)
+    return slice(first + 1, count - last - 1)
 
 
 def find_grid(
@@ -183,8 +197,8 @@ def find_grid(
     if len(labels) < 2 or places is None:
         return None
     grid = TimeGrid(places=places, calendar=calendar, offset=int(np.ravel(offsets)[-1]))
-    ticks = np.round(grid.ticks(labels)).astype(np.int64)
-    clock = as_numbers(labels.tz_localize(None)) + offsets if dated else ticks
+    ticks = _whole(grid.ticks(labels))
+    clock = wall_clock(labels) + offsets if dated else ticks
     first = np.diff(ticks[:_SAMPLE])
     if dated and np.sum(first > (1 - _TOLERANCE) * DAY) > np.sum(first > 60 * SECOND) / 2 > 0:
         grid = replace(grid, wall=True)
@@ -197,7 +211,7 @@ def find_grid(
     # With most rows lost, the step is still one of the commoner gaps.
     usual = [own[(len(own) - 1) // part] for own in (gaps[1 - steps :], gaps) for part in (2, 8)]
     for gap in dict.fromkeys(usual):
-        if gap <= 0 or np.count_nonzero(gaps > gap / 2) + 1 < _ON_GRID * steps:
+        if gap <= 0 or np.sum(gaps > gap / 2) + 1 < _ON_GRID * steps:
             continue
         trials = [_aligned(x, sample, second) for x in _trials(grid, gap, gaps, sample, second)]
         # Earlier trials are plainer, so a later one must fit clearly better, and the last by far.
@@ -211,7 +225,12 @@ def find_grid(
             if dated and len(lost):
                 # A stamp that is a second early must not count towards the hour before.
                 return _with_closed_times(grid, clock - grid.locate(ticks)[1])
-            return None if not timed and _are_clock_times(grid, labels) else grid
+            if not timed and 200 <= labels[-1] <= 2400 and all(labels % 100 < 60):
+                # 0930, 0945, 1000: there is no 0960.
+                added = grid.absent(labels, longest_gap(len(labels)))
+                if sum(added % 100 >= 60) > np.ptp(labels) / 100 > 1:
+                    return None
+            return grid
     return None
 
 
@@ -220,7 +239,7 @@ def _trials(
 ) -> Iterator[TimeGrid]:
     """The grids whose step is about `gap`: by the calendar, round, exact, and a slow clock's."""
     if (grid.wall or grid.calendar) and gap > 12 * DAY:
-        day = calendars.date_of(ticks[len(ticks) // 2], grid.calendar)
+        day = calendars.from_seconds([ticks[len(ticks) // 2] // SECOND], grid.calendar)[0]
         weekday = f"WOM-{min((day.day + 6) // 7, 4)}{day:%a}".upper()
         for anchor in _ANCHORS[:3] if grid.calendar else (*_ANCHORS, weekday):
             trial = replace(grid, anchor=anchor)
@@ -228,8 +247,7 @@ def _trials(
             shift = (day.day - 1) * DAY * (anchor == "MS")
             yield replace(trial, step=max(round(gap / trial.length), 1), origin=origin, shift=shift)
     near = gaps[abs(gaps / gap - 1) <= 2 * _TOLERANCE]
-    whole = gaps[gaps > gap / 2]
-    mean = gaps.sum() / np.rint(whole / near.mean()).sum()
+    mean = gaps.sum() / np.rint(gaps[gaps > gap / 2] / near.mean()).sum()
     rounded = [round(gap / (unit * second)) * unit * second for unit in _ROUND_SECONDS]
     for step in [*dict.fromkeys([*rounded, gap]), mean]:
         if abs(step / gap - 1) <= 2 * _TOLERANCE:
@@ -260,24 +278,15 @@ def _error(grid: TimeGrid, ticks: np.ndarray) -> float:
 
 def _with_closed_times(grid: TimeGrid, clock: np.ndarray) -> TimeGrid:
     step = round(grid.length)
-    gaps = np.flatnonzero(np.diff(clock) > 1.5 * step)
-    days = pd.DatetimeIndex(clock.astype("M8[us]"))
-    skips = _is_leap_day(days[gaps] + pd.Timedelta(step, "us")) & (
-        np.diff(clock)[gaps] == step + DAY
-    )
+    gaps = np.diff(clock, append=clock[-1])
+    wide = gaps > 1.5 * step
+    skips = _is_leap_day(clock[wide] + step) & (gaps[wide] == step + DAY)
     # One skipped day shows a calendar only if a whole year lacks nothing else.
     sure = skips.sum() > 1 or (skips.all() and np.ptp(clock) > 360 * DAY)
-    leap_days = not sure or bool(_is_leap_day(days).any())
+    leap_days = not sure or bool(_is_leap_day(clock).any())
     return replace(grid, closed=closed_times(clock, step), leap_days=leap_days)
 
 
-def _is_leap_day(moments: Any) -> np.ndarray:
-    return (moments.month == 2) & (moments.day == 29)
-
-
-def _are_clock_times(grid: TimeGrid, labels: Any) -> bool:
-    """0930, 0945, 1000: there is no 0960."""
-    if not 200 <= labels[-1] <= 2400 or np.any(labels % 100 >= 60):
-        return False
-    added = grid.absent(labels, longest_gap(len(labels)))[0]
-    return np.count_nonzero(added % 100 >= 60) > (labels[-1] - labels[0]) / 100 > 1
+def _is_leap_day(clock: np.ndarray) -> np.ndarray:
+    days = pd.DatetimeIndex(clock.astype("M8[us]"))
+    return (days.day_of_year == 60) & days.is_leap_year

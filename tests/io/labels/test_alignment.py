@@ -74,10 +74,16 @@ def test_new_labels_go_last():
 
 
 def test_earlier_and_in_between_times_move_the_old_rows():
-    alignment, _ = aligned(wide(HOURS[3:6]), wide([HOURS[0], HOURS[4] + pd.Timedelta("20min")]))
-    assert alignment.moved[0].tolist() == [3, 4, 6]
-    assert alignment.rows[0][[0, -1]].tolist() == [0, 5]
-    np.testing.assert_allclose(alignment.axes[0].positions, [0, 1, 2, 3, 4, 4 + 1 / 3, 5])
+    between = HOURS[[4, 4]] + pd.to_timedelta([20, 40], "min")
+    alignment, _ = aligned(wide(HOURS[3:6]), wide(between.insert(0, HOURS[0])))
+    assert alignment.moved[0].tolist() == [3, 4, 7]
+    assert alignment.rows[0][[0, -1]].tolist() == [0, 6]
+    np.testing.assert_allclose(alignment.axes[0].positions[4:], [4, 4 + 1 / 3, 4 + 2 / 3, 5])
+
+
+def test_one_reading_between_steps_leaves_the_axis_even():
+    alignment, _ = aligned(wide(HOURS[:6]), wide([HOURS[5] + pd.Timedelta("40min")]))
+    assert alignment.axes[0].even and list(alignment.axes[0].labels) == list(HOURS[:7])
 
 
 def test_a_time_far_off_is_refused():

@@ -131,8 +131,7 @@ def test_a_stray_reading_or_a_mistyped_year_does_not_break_the_grid():
     hours = pd.date_range("2024-01-01", periods=30, freq="h")
     strays = pd.DatetimeIndex(["2024-01-01 04:20", "2042-01-01"])
     axis = axis_of(hours.delete(5).append(strays))
-    assert list(axis.labels) == sorted([*hours, *strays])
-    np.testing.assert_allclose(axis.positions[4:7], [4, 4 + 1 / 3, 5])
+    assert axis.even and list(axis.labels) == [*hours, strays[1]]
 
 
 def test_irregular_times_keep_their_distances():
@@ -216,5 +215,5 @@ def test_a_long_column_of_distinct_times_reads_like_a_short_one(last):
         return
     data = ft.read(frame, modes="when")
     np.testing.assert_array_equal(
-        data.axes[0].labels[data.indices[:, 0]], np.append(moments, np.datetime64(last))
+        data.axes[0].labels[data.indices[:, 0]], np.append(moments, np.datetime64(last, "m"))
     )

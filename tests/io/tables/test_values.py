@@ -27,7 +27,7 @@ def test_floats_that_happen_to_be_whole_are_not_rounded(form):
 
 def test_an_empty_column_is_not_whole(tmp_path):
     text = "site,2001,2002,2003\na,1,,3\nb,4,,\n"
-    assert rewritten(tmp_path, text, marks=False).split()[1:] == ["a,1,7.26,3", "b,4,7.26,8"]
+    assert rewritten(tmp_path, text, marks=False).split()[1:] == ["a,1,7.26,3", "b,4,7.26,7"]
 
 
 @pytest.mark.parametrize("index", [FRAME.index, range(len(FRAME)), FRAME.index.astype(str)])
