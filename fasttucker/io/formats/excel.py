@@ -62,7 +62,7 @@ def read_sheet(path: Path, name: str | None) -> tuple[pd.DataFrame, Sheet]:
     for row in np.flatnonzero((formulas & pd.isna(cells))[top:, 0]):
         problem = "starts with a formula whose result was not saved"
         raise ValueError(f"row {top + row + 1} {problem}; open and save the file in a spreadsheet")
-    frame = pd.DataFrame(cells, range(1, height + 1))[top + 1 :].convert_dtypes()
+    frame = pd.DataFrame(cells[top + 1 :], range(top + 2, height + 1)).convert_dtypes()
     others = [own for own in sheets if own != name and sheets[own].size]
     sheet = Sheet(path, [name, *others], cells, formulas, rows[:top])
     return frame.set_axis(pd.Index(head[top], dtype=object), axis=1), sheet

@@ -41,6 +41,7 @@ class Columns:
         numeric: Mostly numbers. `numbers` leaves out row numbers and `stamps`, dates in digits.
         whole: Whole numbers, with no gaps.
         gappy: With gaps.
+        switches: True or false throughout, but for the marks of an earlier run.
         with_units: Numbers that are written with their unit.
     """
 
@@ -75,6 +76,7 @@ class Columns:
         self.gappy = names[known < len(sample) - 1]
         # One stray cell, such as "Total", does not make labels into measurements.
         self.whole = names[(whole == numbers) & (whole >= max(len(sample) - 1, 1))]
+        self.switches = names[(count("true|false") == len(sample)) & ~names.str.contains("_filled")]
         self.with_units = names[2 * (count(f"{number}|{_WITH_UNIT}") - numbers) > known]
         self.numbers = [
             name

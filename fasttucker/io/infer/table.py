@@ -114,6 +114,8 @@ def _values(
     if not any(map(names_variables, labels)):
         rest = {*names} - {*chosen, *labels, *described}
         chosen |= {n for n in rest if columns.are_categories(n) and columns.has_gaps(n)}
+    if chosen and len(labels) == 1 and columns.are_dates(labels[0]):
+        chosen.update(columns.switches)  # A holiday helps to fill and forecast the others.
     if not chosen:
         raise ValueError(f"found no column of numbers to fill among {listing(names)}")
     return [name for name in names if name in chosen and name not in labels]

@@ -62,7 +62,9 @@ def align(
         if "index" in (axis.kind, own.kind):
             growths.append(_by_position(axis, own, mode in following, data.is_laid_out))
         else:
-            growths.append(_by_label(axis, own, mode in ordered, lasting))
+            # The steps that lead to a stray date have no values, and are no company for it.
+            valued = np.unique(data.indices[:, modes[mode]]) if lasting else None
+            growths.append(_by_label(axis, own, mode in ordered, valued))
     return Alignment(modes, *zip(*growths, strict=True))
 
 
@@ -95,7 +97,7 @@ def _by_position(axis: Axis, own: Axis, follows: bool, laid_out: bool) -> tuple[
     return not start, axis, rows, None
 
 
-def _by_label(axis: Axis, own: Axis, ordered: bool, lasting: bool) -> tuple[Any, ...]:
+def _by_label(axis: Axis, own: Axis, ordered: bool, valued: Any) -> tuple[Any, ...]:
     if axis.kind == "number" and own.kind == "text" and not axis.time:
         # Stations 1 and 2 are joined by station 2b.
         labels = read_text(axis.labels)
@@ -107,8 +109,9 @@ def _by_label(axis: Axis, own: Axis, ordered: bool, lasting: bool) -> tuple[Any,
         return False, axis, rows, None
     new = labels[rows < 0].unique()
     in_order = axis.kind != "text" and (ordered or axis.time or axis.labels.dtype.kind != "i")
-    if lasting and axis.kind == "date" and axis.grid:
-        _refuse_strays(axis, labels, axis.grid.length)
+    if valued is not None and axis.kind == "date" and axis.grid:
+        for dates in (labels, labels[valued]):
+            _refuse_strays(axis, dates, axis.grid.length)
     if in_order:
         if axis.time and len(axis) == 1:  # One time does not show a step.
             axis = replace(axis, grid=find_grid(axis.labels.union(new), axis.calendar))

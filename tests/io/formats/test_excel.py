@@ -9,6 +9,7 @@ import pytest
 from openpyxl.formatting.rule import CellIsRule
 from openpyxl.styles import Font
 from openpyxl.workbook.defined_name import DefinedName
+from openpyxl.worksheet.formula import ArrayFormula
 from openpyxl.worksheet.table import Table
 
 from fasttucker.io.options import Extent
@@ -142,3 +143,12 @@ def test_a_date_s_formula_without_a_result_is_named(tmp_path):
     book.active["A3"] = "=A2+1"
     with pytest.raises(ValueError, match="row 3 starts with a formula whose result was not saved"):
         filled_book(tmp_path, book)
+
+
+def test_links_and_array_formulas_move_with_their_rows(tmp_path):
+    book = workbook(absent=[2])
+    book.active["A9"].hyperlink = "https://example.org"
+    book.create_sheet("sums")["A1"] = ArrayFormula("A1", "=SUM('my data'!B2:B30*2)")
+    book = filled_book(tmp_path, book)
+    assert book["my data"]["A10"].hyperlink.target == "https://example.org"
+    assert book["sums"]["A1"].value.text == "=SUM('my data'!B2:B31*2)"

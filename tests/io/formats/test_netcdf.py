@@ -105,3 +105,17 @@ def test_whole_numbers_keep_their_total(tmp_path):
         add(file, "i4", -1)
     with filled_file(tmp_path) as file:
         assert file["x"][:][GAPS].sum() == pytest.approx(GUESS * GAPS.sum(), abs=1)
+
+
+def test_the_data_may_stand_in_a_group(tmp_path):
+    with created(tmp_path) as file:
+        add(file.createGroup("mast/top"), fill_value=-999)
+        add(file.createGroup("soil"), fill_value=-999)
+    data = ft.read(tmp_path / "in.nc")
+    assert data.axes[0].kind == "date"
+    assert data.notes == ["read group '/mast/top'; `sheet` names another: '/soil'"]
+    with filled_file(tmp_path, sheet="soil") as file:
+        assert [file[x][:].count() for x in ("soil/x", "mast/top/x")] == [120, (~GAPS).sum()]
+        assert file["soil/x_filled"][:].sum() == GAPS.sum()
+    with pytest.raises(ValueError, match="`sheet` must be one of its groups"):
+        ft.read(tmp_path / "in.nc", sheet="air")

@@ -147,3 +147,10 @@ def test_months_and_days_without_a_year_get_no_31_june():
     days = pd.date_range("1973-05-01", periods=120)
     table = gappy(FRAME).assign(Month=days.month, Day=days.day).reset_index(drop=True)
     assert len(filled(table.drop(40))) == 120
+
+
+def test_a_year_of_building_does_not_make_series_of_houses():
+    rng = np.random.default_rng(0)
+    houses = {"id": range(80), "year_built": rng.integers(1950, 2020, 80)}
+    houses |= {"rooms": rng.integers(1, 6, 80), "rent": rng.normal(800, 90, 80)}
+    assert modes(pd.DataFrame(houses)) == ["id", "variable"]

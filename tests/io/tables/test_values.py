@@ -174,3 +174,24 @@ def test_new_data_may_have_one_of_the_fitted_value_columns():
     fitted = ft.read(table)
     new = open_like(table.drop(columns="level"), ReadOptions(), fitted.axes, fitted.schema)
     assert list(new.data.axes[2].labels) == ["rain"]
+
+
+def test_rare_events_keep_their_total_across_short_series():
+    given = pd.DataFrame(0, FRAME.index[:5], range(20)).astype("Int64")
+    given.iloc[2] = None
+    source = open_source(given, ReadOptions())
+    cells = source.gaps(Extent())
+    fills = source.filled(Fill(cells, cells[:, 1] / 50, None, False)).iloc[2]
+    assert fills.tolist() == [0] * 16 + [1] * 4
+
+
+def test_a_switch_beside_readings_is_a_value_and_an_earlier_mark_is_not(tmp_path):
+    given = gappy(FRAME).assign(holiday=FRAME.index.day == 3, s0_filled=False)
+    for data in (given, saved(tmp_path, given.to_csv())):
+        assert list(ft.read(data).axes[1].labels) == ["s0", "s1", "holiday"]
+    assert filled(given, **SAME_SHAPE)["holiday"].equals(given["holiday"])
+
+
+def test_bytes_that_are_no_text_pass_through():
+    given = gappy(FRAME).assign(shape=[bytes([255, k % 3]) for k in range(len(FRAME))])
+    assert filled(given, **SAME_SHAPE).equals(given.fillna(GUESS))

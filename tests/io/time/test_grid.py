@@ -136,6 +136,7 @@ PERIODS = {
     "hours": spelled(HOURS, "%d.%m.%Y %H:%M - ") + spelled(HOURS.shift(1), "%d.%m.%Y %H:%M"),
     "remark": spelled(HOURS, "%F %R - ") + spelled(HOURS.shift(1), "%F %R (CET)"),
     "clock": spelled(HOURS, "%F %R-") + spelled(HOURS.shift(1), "%R"),
+    "tight": spelled(HOURS, "%d.%m.%Y %R-") + spelled(HOURS.shift(1), "%d.%m.%Y %R"),
     "iso": spelled(HOURS, "%FT%RZ/") + spelled(HOURS.shift(1), "%FT%RZ"),
     "months": spelled(MONTHS, "%F to ") + spelled(MONTHS + pd.offsets.MonthEnd(), "%F"),
     "words": spelled(MONTHS, "%d %b %Y - ") + spelled(MONTHS + pd.offsets.MonthEnd(), "%d %b %Y"),
@@ -180,6 +181,22 @@ def test_a_mistyped_year_is_refused_by_an_update(year, count):
     new = HOURS[200 : 199 + count].append(pd.DatetimeIndex([HOURS[230].replace(year=year)]))
     with pytest.raises(ValueError, match=f"time {year}-03-10 14:00:00 lies far from the fitted"):
         updated(series(HOURS[:200]), series(new))
+
+
+@pytest.mark.parametrize("freq", ["W", "D"])
+def test_the_steps_towards_a_mistyped_year_do_not_excuse_it(freq):
+    times = pd.date_range("2020", periods=102, freq=freq)
+    with pytest.raises(ValueError, match="lies far from the fitted"):
+        updated(series(times[:100]), series([times[100], times[101] + pd.DateOffset(years=1)]))
+
+
+@pytest.mark.parametrize("extra", ["2023-05-09 04:27", "1970-01-01", "2032-05-09"])
+@pytest.mark.parametrize("form", [lambda frame: frame, lambda frame: frame.to_xarray()])
+def test_one_odd_stamp_does_not_flatten_the_forecast(extra, form):
+    frame = hourly(days=20)
+    frame.loc[pd.Timestamp(extra)] = 12.0
+    ahead = ft.Completer("interpolate").fit(form(frame.sort_index())).forecast(24)["s0"]
+    np.testing.assert_allclose(ahead, 12 + 5 * np.cos(np.arange(24) * np.pi / 12), atol=1.5)
 
 
 def test_readings_may_go_on_after_a_long_outage():
