@@ -2,7 +2,7 @@
 
 Every task of every phase is timed on one thread, and all else counts as serial. A phase's tasks are
 then scheduled on more threads, with a barrier after it and a charge for the cache lines that change
-cores. With two or more cores it also times two real threads, as a check.
+cores. Jobs that run side by side are scheduled whole. Two real threads are timed as a check.
 """
 
 import argparse
@@ -42,6 +42,7 @@ from fasttucker.training.gibbs import Sampler
 THREADS = (2, 4, 8, 16)
 COUNTS = (1, *THREADS)
 BARRIER = 1e-6
+LEAST_LINE = 3.4e-9  # As between cores that share no cache, which most of sixteen do not.
 NETFLIX = (480_189, 17_770, 2182)
 SENSORS = (214, 61, 144)
 LOG_SIZE = 2**23
@@ -333,14 +334,14 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the cases to run")
     options = parser.parse_args()
-    line = line_seconds()
+    line = max(line_seconds(), LEAST_LINE)
     print(f"A cache line from another core takes {line * 1e9:.1f} ns. Projected speed-ups:")
     header = ["Case", "ms on one", "Serial", "2, real", *map(str, THREADS), "Target for 16"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, (target, build) in CASES.items():
         if re.search(options.pattern, name):
             (one, two), serial, speed_ups = project(name, build(), line)
-            verdict = f"{target}x" + " (missed)" * (speed_ups[-1] < target)
+            verdict = f"{target}x" + " (missed)" * bool(speed_ups[-1] < target)
             ratios = (f"{x:.1f}x" for x in (one / two, *speed_ups))
             cells = name, f"{one * 1e3:,.1f}", f"{serial:.1%}", *ratios, verdict
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -8,18 +8,18 @@ from bench.jobs import Job
 from bench.workloads import generated
 
 MILLION = 10**6
-UNEQUAL = (4, 9, 33)
-MATRIX = (6000, 4000)
-SENSORS = (214, 61, 144)
-RATINGS = (20_000, 9000, 300)
-CUBE = (3000, 3000, 3000)
-FOUR = (12, 1461, 24, 6)
-FIVE = (3, 104, 16, 365, 19)
-HUGE = (300_000, 20_000, 2000)
-YEAR = (48, 36, 8760)
-STORES = (900, 700, 365)
-USERS = (50_000, 8000, 64)
-SMALL_FOUR = (10, 20, 30, 500)
+UNEQUAL = (5, 11, 27)
+MATRIX = (7500, 3300)
+SENSORS = (323, 28, 288)
+RATINGS = (27_000, 6500, 240)
+CUBE = (2600, 2400, 2800)
+FOUR = (9, 1096, 24, 11)
+FIVE = (4, 75, 12, 420, 23)
+HUGE = (260_000, 31_000, 1500)
+YEAR = (57, 21, 8784)
+STORES = (1100, 540, 400)
+USERS = (61_000, 7000, 52)
+SMALL_FOUR = (7, 24, 35, 640)
 DOUBLE = torch.float64
 
 
@@ -131,9 +131,9 @@ test_graphs = contest(
         gcn(300, 7, target=1),
         gcn(30_000, 48, target=2),
         gcn(30_000, 20, target=2, hubs=2),
-        tgl_epoch(lambda: generated(FOUR, 50_000), "12×1461×24×6", 7, target=2),
+        tgl_epoch(lambda: generated(FOUR, 50_000), "9×1096×24×11", 7, target=2),
         tgl_epoch(
-            lambda: generated(MATRIX, 200_000, True), "6k×4k, batch 16384", 20, 2, batch=16384
+            lambda: generated(MATRIX, 200_000, True), "7500×3300, batch 16384", 20, 2, batch=16384
         ),
     ]
 )

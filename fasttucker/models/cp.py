@@ -43,6 +43,8 @@ def cp_product(factors: Sequence[Tensor]) -> Tensor:
 class CP(TensorModel):
     """prediction = Σ_r a_i[r] b_j[r] c_k[r], plus a bias for each of i, j and k if asked.
 
+    CANDECOMP/PARAFAC, after Carroll and Chang (1970) and Harshman (1970).
+
     Args:
         shape: the size of each of 2 to 6 modes.
         rank: the number of components.

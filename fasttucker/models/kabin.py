@@ -15,6 +15,8 @@ from fasttucker.ops._entries import Indices
 class KaBiN(CoreModel):
     """Neural Tucker factorisation with Kaiming initialisation and a bias.
 
+    From "Robust Neural Tucker Factorization with Bias Correction and Adaptive Initialization":
+
     prediction = sigmoid(Σ_pqr core[p, q, r] a_i[p] b_j[q] c_k[r] + bias)
 
     Args:
@@ -73,7 +75,10 @@ class KaBiN(CoreModel):
 
 
 class NeuTucF(KaBiN):
-    """The original neural Tucker factorisation: `KaBiN` with U(0, 1) weights and no bias."""
+    """`KaBiN` with U(0, 1) weights and no bias, from "Neural Tucker Factorization".
+
+    This is the baseline M8 of KaBiN's paper. Arguments are as for `KaBiN`.
+    """
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ from fasttucker.ops.knn import nearest_neighbors
 class TGL(TensorModel):
     """Tensor decomposition with graph learning.
 
+    From "Global and Local Structure Learning for Sparse Tensor Completion".
+
     Each factor passes through layers H ← relu(R̂ H W), the last without the ReLU, where R̂ links
     rows to their nearest by cosine similarity. The prediction is CP on the results. `fit` first
     trains the factors as plain CP, unless `started` is set, and rebuilds the graphs as it goes. In

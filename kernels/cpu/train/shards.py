@@ -23,7 +23,9 @@ _CACHED_SIZE = 2**18  # Elements.
 _HUGE_SIZE = 2**22  # Beyond the cache that the cores share.
 _LINE = 16  # Elements in a cache line.
 # Processor cycles.
-_LINE_COST = 13.5  # For one of a stream of lines from another core.
+_LINE_COST = 12  # For one of a stream of lines from another core.
+_FIRST_LINE_COST = 18  # More for each of a step's first lines, which come from many short tables.
+_FIRST_LINES = 512
 _UPDATE_COST = 0.5  # For each element.
 _COPY_COST = 0.8  # For each element of a copy of a gradient.
 _CACHED_COPY_COST = 0.35  # If all the copies stay near the cores.
@@ -82,7 +84,8 @@ class Schedule:
     def time_on(self, threads: int) -> float:
         if self.shards == 1:
             return self.cycles / _LEAST_GAIN
-        traffic = self.lines_for_each(threads) * _LINE_COST
+        lines = self.lines_for_each(threads)
+        traffic = lines * _LINE_COST + min(lines, _FIRST_LINES) * _FIRST_LINE_COST
         serial = self.derives * (1.5 * self.layout.chunk_cost + _BARRIERS_COST)
         return self.cycles / min(threads, self.shards) + serial + traffic + _BARRIERS_COST
 
