@@ -19,6 +19,7 @@ from fasttucker.data.observations import Observations
 
 _MAX_CHANNELS = 6
 _MIN_ENTRIES = 20
+_MOST_WET = 1.3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class VariableTypes:
     """For each variable: its kind, and the bounds of its fills.
 
     An angle runs from `low` to `high`, which is one turn. `categories` lists a category's values.
-    A fill under `dry` is zero. `learnt` marks the (low, high) that came from the data.
+    A fill under `dry` is zero, and the others of such a variable are `wet` times as large.
+    `learnt` marks the (low, high) that came from the data.
     """
 
     variables: Variables
@@ -36,6 +38,7 @@ class VariableTypes:
     learnt: np.ndarray
     dry: np.ndarray
     categories: dict[int, np.ndarray]
+    wet: float = 1.0
 
     @cached_property
     def channels(self) -> int:
@@ -83,7 +86,8 @@ class VariableTypes:
             points = np.column_stack([channel[at] for channel in channels[: codes.shape[1]]])
             values[at] = seen[(points @ codes.T).argmax(axis=1)]
         if self.dry.any():
-            values[(values > 0) & (values < self.dry[rows])] = 0
+            at = (values > 0) & (self.dry[rows] > 0)
+            values[at] *= self.wet * (values >= self.dry[rows])[at]
         return self.allowed(indices, values)
 
     def allowed(self, indices: np.ndarray, values: np.ndarray, wrap: bool = True) -> np.ndarray:
@@ -117,18 +121,31 @@ class VariableTypes:
 
     def with_dry_spells(self, truth: Observations, predicted: np.ndarray) -> "VariableTypes":
         """Where most values are zero, so are the smallest fills: as far as the held-out values are
-        mostly nearer to zero, and as that costs under 5% of the total."""
+        mostly nearer to zero, and as that costs under 5% of the total.
+
+        The other fills make up for that, and for what roots and robust losses take off the storms.
+        """
         dry = np.zeros(len(self.kinds))
+        rows = self.variables.of(truth.indices)
+        predicted = predicted.clip(0)
         for variable in np.flatnonzero(self.dry):
-            at = np.flatnonzero(self.variables.of(truth.indices) == variable)
+            at = np.flatnonzero(rows == variable)
             at = at[np.argsort(predicted[at])]
-            fills = predicted[at].clip(0)
+            fills = predicted[at]
             actual = truth.values[at]
             gains = np.cumsum(np.abs(actual - fills) - actual)
             # A fill near the mean is no dry spell: all of a flat forecast could fall under it.
             cheap = (np.cumsum(fills) <= 0.05 * fills.sum()) & (2 * len(at) * fills <= fills.sum())
             dry[variable] = fills[gains[cheap].argmax()] if cheap.any() else 0
-        return replace(self, dry=dry)
+        if not (at := dry[rows] > 0).any():
+            return replace(self, dry=dry)
+        # In units of each variable's mean, since one alone has too few storms to show a bias.
+        pair = np.array([predicted, truth.values - predicted])[:, at]
+        fills, errors = pair / np.bincount(rows, predicted)[rows[at]] * np.bincount(rows)[rows[at]]
+        # James-Stein shrinkage: none of a shortfall that is within one standard error.
+        shortfall = max(errors.sum() - errors @ errors / errors.sum(), 0) if errors.sum() > 0 else 0
+        kept = fills[(predicted >= dry[rows])[at]].sum()
+        return replace(self, dry=dry, wet=float(min((fills.sum() + shortfall) / kept, _MOST_WET)))
 
     def contradicted(self, known: SeriesIndex, axis: Axis, options: Options) -> bool:
         """Whether the entries rule out a kind that was inferred. One glitch does not."""

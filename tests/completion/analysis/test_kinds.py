@@ -138,3 +138,16 @@ def test_the_metric_chooses_between_the_mean_and_the_median():
         ft.complete(given, metric=x).to_numpy()[given.isna()].mean() for x in ("rmse", "mae")
     )
     assert mean == pytest.approx(np.exp(0.5), rel=0.1) and median == pytest.approx(1, rel=0.15)
+
+
+def test_rain_fills_keep_their_total_though_dry_spells_get_zeros():
+    totals = np.zeros(2)
+    for seed in range(4):
+        rng = RNG(seed)
+        clouds = pd.DataFrame(rng.normal(size=(1500, 1)) + 0.6 * rng.normal(size=(1500, 6)))
+        rain = (20 * (clouds.ewm(alpha=0.4).mean() - 0.3).clip(0) ** 1.7).round(1)
+        gaps = rng.random(rain.shape) < 0.2
+        fills = ft.complete(rain.mask(gaps)).to_numpy()[gaps]
+        assert np.mean(fills == 0) > 0.25
+        totals += fills.sum(), rain.to_numpy()[gaps].sum()
+    assert totals[0] == pytest.approx(totals[1], rel=0.07)
