@@ -177,11 +177,11 @@ class Completer:
 
         With `unrelated`, its records are not the fitted ones, whatever their labels.
         """
-        if not len(cells):
-            return Fill(cells, np.zeros(0), (np.zeros(0), np.zeros(0)) if level else None, marks)
-        predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)
-        values, *ends = predictor.answer(at, level, True)
-        return Fill(cells, values, (ends[0], ends[1]) if ends else None, marks)
+        found: Any = np.zeros((3 if level else 1, 0))
+        if len(cells):
+            predictor, at = self._fitted.given(Labelled.of(data), cells, self.options, unrelated)
+            found = predictor.answer(at, level, True)
+        return Fill(cells, found[0], tuple(found[1:]) or None, marks)
 
     def sample_fills(
         self, source: Source, extent: Extent, n: int, seed: int, marks: bool

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
 
 from fasttucker.completion.analysis.effects import RowEffects, cross_fit_sizes
 from fasttucker.completion.analysis.gaps import (
@@ -16,7 +15,6 @@ from fasttucker.completion.analysis.gaps import (
     DEPTHS,
     FAMILIES,
     FAMILY_OF_KIND,
-    LONG,
     Queries,
 )
 from fasttucker.completion.analysis.variables import Variables, row_quantiles
@@ -141,8 +139,8 @@ def calibrate(
     units = (sums + np.mean(np.abs(errors) / spans[rows]) * spans) / (counts + 1) + 1e-16 * spans
     relative = errors / units[rows]
     row_counts = count_rows(data)
-    names = ["long", "level", *["disagreement"] * (len(asked[0].answers) > 1)]
-    names += ["depth", "swing", "roughness"] if asked[0].in_time else ["thinnest"]
+    names = ["level", *["disagreement"] * (len(asked[0].answers) > 1)]
+    names += ["swing", "roughness", "depth"] if asked[0].in_time else ["long", "thinnest"]
     # A held-out entry is itself one of its rows' entries.
     fewer = tuple(x - ((x > 0) & (x < MOST_COUNTED)) for x in row_counts)
     folds = list(zip(asked, validation.split(predicted), strict=True))
@@ -166,9 +164,9 @@ def calibrate(
     turns = np.random.default_rng(0).permutation(runs.max() + 1)[runs] % _CROSS_FITS
     without = asked[0].gaps.axis if asked[0].in_time else ()
     log_size, fitted = cross_fit_sizes(columns, logs, sizes, turns, without)
-    if "depth" in edges:
-        at = data.order + names.index("depth")
-        _make_rising(log_size.effects[at], np.bincount(columns[:, at], minlength=sizes[at]))
+    if "depth" in edges:  # A depth that was never held out is as bad as the worst before it.
+        effects = log_size.effects[-1]
+        np.copyto(effects, np.maximum.accumulate(effects), where=effects == 0)
     ratios = relative[kept] / np.exp(fitted)
     band = _bins(bands, rows, predicted)[kept]
     groups, scores = _scores(
@@ -193,22 +191,11 @@ def _scores(
         return len(scores) - 1
 
     everything = add(np.ones(len(runs), bool), 0, 0)
-    long = add(kinds & LONG > 0, _MIN_FAMILY, everything)
-    for family in range(len(FAMILIES)):
-        own = np.flatnonzero(families == family)
-        pooled = add(own, _MIN_FAMILY, everything if family in (0, ALONE) else long)
-        groups[family] = [
-            add(own[band[own] == x], _MIN_BAND, pooled) for x in range(groups.shape[1])
-        ]
+    for family, own in enumerate(groups):
+        members = families == family
+        pooled = add(members, _MIN_FAMILY, everything)
+        own[:] = [add(members & (band == x), _MIN_BAND, pooled) for x in range(len(own))]
     return groups[FAMILY_OF_KIND], tuple(scores)
-
-
-def _make_rising(effects: np.ndarray, counts: np.ndarray) -> None:
-    """Errors do not shrink deeper into a gap, nor when the other series go missing too."""
-    by_depth = effects.reshape(2, -1)
-    for own, seen in zip(by_depth, counts.reshape(2, -1), strict=True):
-        own[:] = scipy.optimize.isotonic_regression(own, weights=seen + 1e-9).x
-    by_depth[1] = by_depth.max(axis=0)
 
 
 def _edges(name: str, feature: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:

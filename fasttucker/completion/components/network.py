@@ -86,24 +86,25 @@ class TorchModel:
 
     @classmethod
     def from_state(cls, state: State) -> "TorchModel":
-        name = state["name"]
-        arguments = state["arguments"]
-        weights = state["weights"]
         # On the meta device nothing is allocated before the weights are seen to match.
         with torch.device("meta"):
-            module = _RECIPES[name].build(**arguments, seed=0)
-        tensors = {key: torch.tensor(array) for key, array in weights.items()}
-        module.load_state_dict(tensors, assign=True)
-        return cls(name, arguments, module, state["loss"], state["noise"], dict(state["shifts"]))
+            module = _RECIPES[state["name"]].build(**state["arguments"], seed=0)
+        module.load_state_dict(
+            {k: torch.tensor(x) for k, x in state["weights"].items()}, assign=True
+        )
+        return cls(
+            state["name"],
+            state["arguments"],
+            module,
+            state["loss"],
+            state["noise"],
+            dict(state["shifts"]),
+        )
 
     def state(self) -> State:
+        state = {key: getattr(self, key) for key in ("name", "arguments", "loss", "noise")}
         weights = {key: tensor.cpu().numpy() for key, tensor in self.module.state_dict().items()}
-        settings = {"arguments": self.arguments, "loss": self.loss, "noise": self.noise}
-        return {
-            "name": self.name,
-            "weights": weights,
-            "shifts": list(self.shifts.items()),
-        } | settings
+        return state | {"weights": weights, "shifts": list(self.shifts.items())}
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         return self._shifted(indices, predict(self.module, indices).cpu().numpy(), 1)
@@ -175,16 +176,14 @@ class TorchModel:
 
     def _within_range(self, working: Observations, mode: int, new: NewData) -> Observations:
         """What is left for the module, once the mode's free rows are shifted into its range."""
-        rows = working.indices[:, mode]
-        size = working.shape[mode]
+        rows = Variables(mode, working.shape[mode])
         for _ in range(_SHIFT_PASSES):
             left = self._shifted(working.indices, working.values, -1)
             if not (beyond := left.clip(0, 1 if self.module.sigmoid_output else None) - left).any():
                 break
             # A sigmoid only nears its ends, so a shift goes somewhat further.
-            needed = np.bincount(rows, beyond + _MARGIN * np.sign(beyond), size)
-            step = needed / np.bincount(rows, minlength=size).clip(1) * new.free[mode]
-            self.shifts[mode] = self.shifts.get(mode, 0) - step
+            needed = rows.means(working.indices, beyond + _MARGIN * np.sign(beyond))
+            self.shifts[mode] = self.shifts.get(mode, 0) - needed * new.free[mode]
         left = self._shifted(working.indices, working.values, -1)
         return _in_range(working.with_values(left), self.module)
 
@@ -209,10 +208,9 @@ def _fill_rows(module: Any, mode: int, seen: np.ndarray, ordered: bool) -> None:
 
 
 def _seen_rows(data: Observations) -> list[np.ndarray]:
-    seen = [np.zeros(size, bool) for size in data.shape]
-    for flags, rows in zip(seen, data.indices.T, strict=True):
-        flags[rows] = True
-    return seen
+    return [
+        np.bincount(x, minlength=n) > 0 for x, n in zip(data.indices.T, data.shape, strict=True)
+    ]
 
 
 def paper_transform(

@@ -28,30 +28,20 @@ def explained(targets: np.ndarray, given: np.ndarray, periods: tuple[int, ...]) 
     bends = seen @ rng.standard_normal((seen.shape[1], _RANDOM_FEATURES))
     bends = np.maximum(bends + 1.5 * rng.standard_normal(_RANDOM_FEATURES), 0)
     features = np.hstack([inputs, smooth, bends / np.sqrt(_RANDOM_FEATURES)])
-    is_bend = np.arange(features.shape[1]) >= 2 * inputs.shape[1]
 
     lag = (*periods, 1)[0]
-    changes = [
-        np.array_split(x[lag:count] - x[: count - lag], _BLOCKS) for x in (features, targets)
-    ]
-    # The last of each leaves no block out.
-    grams, products = (
-        np.array(
-            [*(x.T @ y for x, y in zip(changes[0], own, strict=True)), 0 * changes[0][0].T @ own[0]]
-        )
-        for own in changes
+    width = features.shape[1]
+    both = np.hstack([features[:count], targets])
+    # The last block is empty, so that its fit leaves nothing out.
+    changes = [*np.array_split(both[lag:] - both[:-lag], _BLOCKS), both[:0]]
+    sums = np.array([x[:, :width].T @ x for x in changes])
+    grams, products = np.split(sums, [width], axis=2)
+    normal, right = np.split(sums.sum(axis=0) - sums, [width], axis=2)
+    ridges = (1e-4, 1e-3, 0.01, 0.1, 1, 1e9)
+    found = np.array([np.linalg.solve(normal + count * x * np.eye(width), right) for x in ridges])
+    best = np.choose(
+        (found * (grams @ found - 2 * products)).sum(axis=(1, 2)).argmin(axis=0), found
     )
-    best = np.zeros(products.shape)
-    least = np.zeros(targets.shape[1])
-    for ridge in count * np.geomspace(1e-4, 1, 5):
-        for caution in (1, 1000):  # The second all but leaves the bends out.
-            penalties = np.diag(ridge * np.where(is_bend, caution, 1))
-            found = np.linalg.solve(
-                grams.sum(axis=0) - grams + penalties, products.sum(axis=0) - products
-            )
-            losses = (found * (grams @ found - 2 * products)).sum(axis=(0, 1))
-            best = np.where(losses < least, found, best)
-            least = np.minimum(losses, least)
     blocks = np.minimum(np.arange(len(inputs)) * _BLOCKS // count, _BLOCKS)
     features -= features[:count].mean(axis=0)
     return np.vstack([features[blocks == x] @ own for x, own in enumerate(best)]).astype(np.float32)
