@@ -91,7 +91,10 @@ class LabelledModel:
         shorter = [m for m, rows in enumerate(alignment.rows) if len(rows) < fitted.shape[m]]
         along = shorter[0] if len(shorter) == 1 else fitted.metadata.records
         is_open = alignment.by_position[along] and data.is_laid_out
-        if is_open and ((along in shorter and not fitted.known) or batch.is_other_record()):
+        # A model that kept no entries still has a sample of their values.
+        recurs = np.isin(self.record.held_out[0].astype("f"), data.values.astype("f")).mean() > 0.5
+        is_new = not (fitted.known or (recurs and along not in shorter))
+        if is_open and (is_new or batch.is_other_record()):
             alignment, batch = self._aligned(data, options, (along,))
         axes = alignment.axes
         predictor = append(batch, options)

@@ -23,7 +23,7 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
     """
     data = batch.data
     # No two are neighbours, and a small batch gives up a larger share.
-    strides = np.random.default_rng(len(data)).integers(2, min(5 + len(data) // 100, 11), len(data))
+    strides = np.random.default_rng(len(data)).integers(2, min(4 + len(data) // 30, 11), len(data))
     ranks = strides.cumsum() - 1
     hidden = SeriesIndex(data, {}).along(batch.axis).order[ranks[ranks < len(data)]]
     hidden = np.delete(hidden, batch.types.of_kind(data.indices[hidden], "angle", "category"))
@@ -53,7 +53,7 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
 
     # A constant run is filled whatever the weights, and would teach nothing that lasts.
     misses = np.abs(truth - mixture.answer(answers, "fallback"))
-    scales = 2 * (misses > 0) * (queries.long == 0)
+    scales = 2 * (misses > 0) * (queries.neighbours(batch.axis).distance < batch.steps)
     scales = scales / (unit + variables.means(cells, misses * scales / 2))[rows]
     weights = {"fallback": np.zeros((KINDS, variables.count))} | mixture.weights
     errors = {name: (truth - mixture.answer(answers, name)) * scales for name in weights}

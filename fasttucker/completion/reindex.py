@@ -70,9 +70,9 @@ def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int 
             for x in (batch.data.indices, batch.removed)
         )
         # A station's row is settled by its history, unless that is shorter than the news. A user's
-        # is estimated again whenever all of its few entries are at hand.
-        is_open = (added >= had) | (is_whole and mode not in metadata.donor_modes)
-        is_open &= had < (1 if batch.is_unrelated else MOST_COUNTED)
+        # is estimated again whenever its entries are few and at hand, or have few stand-ins.
+        is_open = (added >= had) | (is_whole and not (axis and mode in metadata.donor_modes))
+        is_open &= had < (1 if batch.is_unrelated else MOST_COUNTED + (not (axis or fitted.known)))
         is_touched = np.where(mode == records, added + lost, added * is_open) > 0
         free.append((own < 0) | is_touched)
         counts.append(

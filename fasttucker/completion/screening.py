@@ -32,8 +32,9 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
     # For one fill, a value stored in two precisions is the same, and a row or two get a short look.
     tolerance = 1e-12 if lasting else 1e-6
     is_brief = not lasting and batch.steps < MIN_LEVEL
+    start = min(batch.rows.start, fitted.shape[records])
     week = batch.records_in(DAY if is_brief else WEEK)
-    rows = batch.all_rows[max(batch.rows.start - 2 * week, 0) : batch.rows.stop + week]
+    rows = batch.all_rows[max(start - 2 * week, 0) : batch.rows.stop + week]
     before = batch.readings(rows)
     data = data.take(~np.isclose(values_at(before, data.indices), data.values, tolerance, 0))
     if not len(data):
@@ -62,7 +63,9 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         is_open[types.of_kind(starts, "angle", "category")] = False
         closed = batch.shifts.take(batch.shifts.cells[:, records] < opened)
         batch = replace(
-            batch, shifts=closed + Interventions(starts, table[at, columns], sizes).take(is_open)
+            batch,
+            shifts=closed
+            + Interventions(starts, np.nan_to_num(table[at, columns]), sizes).take(is_open),
         )
     levelled = values - batch.shift_at(cells)
     readings = readings.with_values(levelled)
@@ -77,7 +80,13 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         window, placed = around(trusted(), asked)
         return reindex(trusted(), window).predict(placed) - batch.shift_at(asked)
 
-    expected = outlier_candidates(readings.data, types) if options.is_robust else values * np.nan
+    # After a long silence a series may be at any level, and few readings cannot rule that out.
+    leeway = 20 / batch.steps * (batch.rows.start - start > batch.records_in(DAY))
+    expected = (
+        outlier_candidates(readings.data, types, leeway) if options.is_robust else values * np.nan
+    )
+    # A new level that is constant has left its cycle behind.
+    expected[np.isin(values, batch.shifts.values) & (values != levelled)] = np.nan
     if np.isfinite(expected[is_news]).any():
         expected = confirmed_outliers(readings, axis, expected, predict)
     # A category that the fit never saw has no code, so it waits for the next fit.

@@ -49,21 +49,32 @@ def update_daily(completer, frame, **options):
     return completer
 
 
-def against_lines(completer, truth):
-    given = holed(truth, 0.15, seed=2)
-    fills = completer.complete(given), given.interpolate().bfill()
-    own, lines = (np.abs(x - truth).sum(axis=None) for x in fills)
-    return own / lines
-
-
 def drifting(speed):
     return TRUTH + speed * np.outer((np.arange(len(TRUTH)) - 720).clip(0), [-2, 1, 0, 3]) / 100
 
 
 @pytest.mark.parametrize("speed", [0.3, 1, 10])
-@pytest.mark.parametrize("hours", [24, 200])
+@pytest.mark.parametrize("hours", [4, 8, 24, 200])
 def test_series_that_drift_apart_are_filled_no_worse_than_by_lines(speed, hours):
-    assert against_lines(fitted(), drifting(speed)[-hours:]) < 1.1
+    truth = drifting(speed)[-200:]
+    given = holed(truth, 0.15, seed=2)
+    completer = fitted()
+    batches = [given[at : at + hours] for at in range(0, 200, max(hours, 12))]
+    lines = pd.concat(x.interpolate().bfill() for x in batches)
+    fills = pd.concat(completer.complete(x) for x in batches)
+    own, rival = (np.abs(x - truth)[lines.notna()].sum(axis=None) for x in (fills, lines))
+    assert own < 1.1 * rival
+
+
+def test_intervals_cover_far_past_the_fit_although_the_noise_has_grown():
+    truth = TRUTH[960:] + np.random.default_rng(0).normal(0, 1, (120, 4))
+    given = holed(truth, 0.25)
+    completer = fitted()
+    filled = pd.concat(completer.complete(x, interval=0.9) for _, x in given.resample("D"))
+    covered = [
+        truth[x].between(filled[f"{x}_low"], filled[f"{x}_high"])[given[x].isna()] for x in truth
+    ]
+    assert 0.8 < np.concatenate(covered).mean() < 0.97
 
 
 def test_weights_and_intervals_follow_the_arriving_errors():
@@ -125,6 +136,17 @@ def test_a_plant_that_shuts_down_is_followed_and_so_is_its_restart(step):
     assert rms(completer.forecast(6).plant - truth.plant[888:894]) < 15
 
 
+def test_a_shutdown_is_followed_after_a_few_readings_although_the_cycle_is_steep():
+    days = np.arange(306)[:, None]
+    truth = (
+        200 + 30 * np.sin(2 * np.pi * days / 7) + np.random.default_rng(0).normal(0, 2, (306, 4))
+    )
+    truth[301:, 0] = 0
+    completer = ft.Completer("interpolate", effort="fast").fit(truth[:300], time=0)
+    ahead = completer.update(truth[300:]).forecast(7).mean(axis=0)
+    np.testing.assert_allclose(ahead, [0, 200, 200, 200], atol=20)
+
+
 def test_a_gap_between_days_of_zeros_is_zero():
     new = readings("plant")[720:960].assign(plant=0.0)
     new.iloc[100:103, -1] = np.nan
@@ -140,6 +162,12 @@ def test_unrelated_spikes_are_no_event_whatever_other_columns_there_are(column):
     assert (fitted(column).complete(new)[TRUTH.columns] - TRUTH[720:888]).abs()[new.isna()].max(
         axis=None
     ) < 3
+
+
+def test_a_spike_is_left_out_of_a_day_long_after_the_fit():
+    day = TRUTH[1056:].copy()
+    day.iloc[10, :2] = 5000, np.nan
+    assert fitted().complete(day).b.iloc[10] == pytest.approx(TRUTH.b.iloc[1066], abs=2)
 
 
 def test_an_outlier_is_named_and_kept_aside_and_spoils_no_forecast(tmp_path):
@@ -193,11 +221,12 @@ def test_a_front_that_passes_all_stations_is_no_level_shift():
     assert not fitted().update(TRUTH[720:744] + np.array([9, 14, 20, 40])).report["level_shifts"]
 
 
-def test_an_array_is_appended_with_or_without_gaps_unless_it_repeats_the_record():
+@pytest.mark.parametrize("options", [{"model": "interpolate"}, {"model": "cp", "epochs": 5}])
+def test_an_array_is_appended_with_or_without_gaps_unless_it_repeats_the_record(options):
     table = TRUTH.to_numpy()
-    completer = ft.Completer("interpolate", effort="fast").fit(table[:168])
-    assert entries(completer.update(table[168:336])) == 336 * 4
-    assert entries(completer.update(table[:360])) == 360 * 4
+    completer = ft.Completer(**options).fit(table[:168])
+    assert len(completer.update(table[168:336]).axes[0]) == 336
+    assert len(completer.update(table[:360]).axes[0]) == 360
 
 
 def test_two_threads_lose_nothing():
@@ -223,8 +252,9 @@ def ratings():
 
 
 @pytest.mark.parametrize("model", ["auto", "cp", "neutucf"])
-def test_new_ratings_move_a_film_by_about_their_share(model):
-    given = ratings()
+@pytest.mark.parametrize("films", [300, 60])
+def test_new_ratings_move_a_film_by_about_their_share(model, films):
+    given = ratings()[ratings().film.str[1:].astype(int) < films]
     options = {"effort": "fast"} if model == "auto" else {"epochs": 30}
     completer = ft.Completer(model, **options).fit(given, modes=["user", "film"], value="stars")
     everyone = pd.DataFrame({"user": given.user.unique(), "film": "f0"})

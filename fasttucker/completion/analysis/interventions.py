@@ -67,8 +67,11 @@ class Interventions:
         return totals[len(self) :]
 
 
-def outlier_candidates(data: Observations, types: VariableTypes) -> np.ndarray:
-    """What the rows' added effects expect of each entry beyond the fence, and NaN for the rest."""
+def outlier_candidates(data: Observations, types: VariableTypes, leeway: float = 0) -> np.ndarray:
+    """What the rows' added effects expect of each entry beyond the fence, and NaN for the rest.
+
+    The fence lies at least `leeway` times a variable's usual range out.
+    """
     variables = types.variables
     found = np.full(len(data), np.nan)
     # A dry spell says nothing of how hard it can rain, and a code has no size.
@@ -85,9 +88,8 @@ def outlier_candidates(data: Observations, types: VariableTypes) -> np.ndarray:
 
     # Skewed data is judged on a scale that is linear near zero and logarithmic beyond.
     low, middle, high = ends = quantiles(data.values, 1 - _TAIL, 0.5, _TAIL)
-    sizes = np.abs(data.values)
-    knee = quantiles(np.where(sizes > 0, sizes, high), 0.1)[0]
-    skewed = (high - middle > 2 * (middle - low)) & (knee > 0)
+    knee = (high - low) / 3
+    skewed = high - middle > 2 * (middle - low)
     bent = np.vstack([ends, data.values])
     bent[:, skewed] = np.arcsinh(bent[:, skewed] / knee[skewed])
     low, middle, high, values = bent
@@ -99,7 +101,9 @@ def outlier_candidates(data: Observations, types: VariableTypes) -> np.ndarray:
         effects = fit_row_effects(data.with_values(scores.clip(-2, 2)).take(~is_far))
         expected = effects.predict(data.indices)
         sizes = np.abs(scores - expected)
-        is_far = (sizes > np.maximum(_FENCE * quantiles(sizes, _TAIL)[0], 0.1)) & (high > low)
+        is_far = (sizes > np.maximum(_FENCE * quantiles(sizes, _TAIL)[0], 0.1 + leeway)) & (
+            high > low
+        )
         if not is_far.any():
             return found
         if not turn:  # The others at its step look far too, which would make it seem an event.
@@ -172,6 +176,7 @@ def level_shifts(table: np.ndarray, alone: bool) -> tuple[np.ndarray, np.ndarray
     after = np.isfinite(paths[WEEK:]).sum(axis=0)
     # A traffic jam holds for a while too, so a short stretch must lie further out.
     is_shift = sizes[at, columns] > fence[columns] * np.sqrt(DAY / after.clip(max=DAY))
+    is_shift |= _quantile(np.abs(paths[WEEK:] - paths[WEEK]), 1) == 0  # A shutdown need not.
     # A fall in a series that otherwise only rises is a meter's reset, and needs no more evidence.
     is_reset = (jumps < 0) & (falls < (1 - _TAIL) * rises)[columns]
     is_shift &= is_reset | (after >= MIN_LEVEL)
@@ -188,6 +193,8 @@ def level_shifts(table: np.ndarray, alone: bool) -> tuple[np.ndarray, np.ndarray
     company = (nearby > 1.5 * fence / _FENCE).sum(axis=1)
     company -= 1 if alone else np.bincount(at, is_shift)[at].astype(int)
     is_shift &= company <= table.shape[1] // 4
+    # A jump inside a gap is placed at its end or, if the gap is long, a day before.
+    at -= DAY * (gaps[at, columns] > 2 * DAY)
     return at[is_shift], columns[is_shift], jumps[is_shift]
 
 
@@ -212,7 +219,11 @@ class ConstantRuns:
         self.repeated_shares = 1 - np.bincount(series.numbers, is_first) / series.lengths
         firsts = np.flatnonzero(is_first)
         lengths = np.diff(firsts, append=len(values))
-        firsts, lengths = (x[lengths >= DAY] for x in (firsts, lengths))
+        # In a series that seldom repeats a value, its last few readings are evidence enough.
+        is_long = lengths >= DAY
+        lasts = firsts.searchsorted(series.starts[1:]) - 1
+        is_long[lasts] |= self.repeated_shares ** (lengths[lasts] - 1) < 1e-7
+        firsts, lengths = (x[is_long] for x in (firsts, lengths))
         if len(firsts):
             held = values[firsts]
             cells = known.data.indices[series.order[firsts]]

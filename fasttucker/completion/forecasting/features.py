@@ -83,7 +83,7 @@ def lag_features(
         add(usual @ scores @ loadings, period, (24, 3, 0.3))
     # The recent anomaly of all series together, where each counts by its share of its variable.
     shares = window.scale / np.bincount(variables, window.scale)[variables]
-    sums = np.nan_to_num([anomalies, 0 * anomalies + 1]) @ shares.astype(np.float32)
+    sums = np.nan_to_num([anomalies.clip(-4, 4), 0 * anomalies + 1]) @ shares.astype(np.float32)
     for pooled in _means(sums.T.copy(), (8, 0.3)):
         corrections.append(pooled[origins, 0] / (pooled[origins, 1] + 1e-9))
     if window.explained is not None:
