@@ -11,8 +11,8 @@ from fasttucker.completion.components.linear import Linear
 from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.reindex import around, reindex
 
-# The mean error over the reach of its 90% interval, for tails a little heavier than Laplace's.
-_MEAN_ERROR = 0.41
+# The mean error over the reach of its 90% interval, between Laplace's and the normal one.
+_MEAN_ERROR = 0.44
 
 
 def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int = 0) -> Predictor:
@@ -78,7 +78,7 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
     reach = trial.calibration.offsets(queries, fills, np.copysign(0.9, truth - fills))
     ratios = np.abs((truth - fills) / (reach + 1e-300)).clip(max=10) * (misses > 0) / _MEAN_ERROR
     for groups in groupings:
-        total, count = (sums(groups, x) + 2 * caution**2 for x in (ratios, misses > 0))
+        total, count = (sums(groups, x) + caution**4 for x in (ratios, misses > 0))
         ratios /= (total / count)[rows]
         unit = unit * total / count
     blends = replace(blend, components=components, mixture=mixture), *others

@@ -64,8 +64,7 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         closed = batch.shifts.take(batch.shifts.cells[:, records] < opened)
         batch = replace(
             batch,
-            shifts=closed
-            + Interventions(starts, np.nan_to_num(table[at, columns]), sizes).take(is_open),
+            shifts=closed + Interventions(starts, table[at, columns], sizes).take(is_open),
         )
     levelled = values - batch.shift_at(cells)
     readings = readings.with_values(levelled)
@@ -81,7 +80,7 @@ def screened(batch: Batch, options: Options, lasting: bool) -> Batch:
         return reindex(trusted(), window).predict(placed) - batch.shift_at(asked)
 
     # After a long silence a series may be at any level, and few readings cannot rule that out.
-    leeway = 20 / batch.steps * (batch.rows.start - start > batch.records_in(DAY))
+    leeway = (20 / batch.steps) ** 2 * (batch.rows.start - start > batch.records_in(DAY))
     expected = (
         outlier_candidates(readings.data, types, leeway) if options.is_robust else values * np.nan
     )

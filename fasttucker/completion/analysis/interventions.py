@@ -193,8 +193,6 @@ def level_shifts(table: np.ndarray, alone: bool) -> tuple[np.ndarray, np.ndarray
     company = (nearby > 1.5 * fence / _FENCE).sum(axis=1)
     company -= 1 if alone else np.bincount(at, is_shift)[at].astype(int)
     is_shift &= company <= table.shape[1] // 4
-    # A jump inside a gap is placed at its end or, if the gap is long, a day before.
-    at -= DAY * (gaps[at, columns] > 2 * DAY)
     return at[is_shift], columns[is_shift], jumps[is_shift]
 
 

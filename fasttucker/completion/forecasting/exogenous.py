@@ -32,16 +32,21 @@ def explained(targets: np.ndarray, given: np.ndarray, periods: tuple[int, ...]) 
     lag = (*periods, 1)[0]
     width = features.shape[1]
     both = np.hstack([features[:count], targets])
-    # The last block is empty, so that its fit leaves nothing out.
-    changes = [*np.array_split(both[lag:] - both[:-lag], _BLOCKS), both[:0]]
-    sums = np.array([x[:, :width].T @ x for x in changes])
-    grams, products = np.split(sums, [width], axis=2)
-    normal, right = np.split(sums.sum(axis=0) - sums, [width], axis=2)
-    ridges = (1e-4, 1e-3, 0.01, 0.1, 1, 1e9)
-    found = np.array([np.linalg.solve(normal + count * x * np.eye(width), right) for x in ridges])
-    best = np.choose(
-        (found * (grams @ found - 2 * products)).sum(axis=(1, 2)).argmin(axis=0), found
-    )
+    changes = both[lag:] - both[:-lag]
+    for _ in range(2):
+        # The last block is empty, so that its fit leaves nothing out.
+        sums = np.array([x[:, :width].T @ x for x in (*np.array_split(changes, _BLOCKS), both[:0])])
+        grams, products = np.split(sums, [width], axis=2)
+        normal, right = np.split(sums.sum(axis=0) - sums, [width], axis=2)
+        ridges = (1e-4, 1e-3, 0.01, 0.1, 1, 1e9)
+        found = np.array(
+            [np.linalg.solve(normal + count * x * np.eye(width), right) for x in ridges]
+        )
+        losses = (found * (grams @ found - 2 * products)).sum(axis=(1, 2))
+        best = np.choose(losses.argmin(axis=0), found)
+        # The second pass discounts a spell of faulty readings.
+        errors = np.abs(changes[:, width:] - changes[:, :width] @ best[-1]).mean(axis=1)
+        changes /= np.maximum(errors / (3 * errors.mean() + 1e-9), 1)[:, None] ** 2
     blocks = np.minimum(np.arange(len(inputs)) * _BLOCKS // count, _BLOCKS)
     features -= features[:count].mean(axis=0)
     return np.vstack([features[blocks == x] @ own for x, own in enumerate(best)]).astype(np.float32)

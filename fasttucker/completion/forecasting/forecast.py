@@ -11,6 +11,8 @@ from fasttucker.completion.forecasting.features import lag_features
 from fasttucker.completion.forecasting.window import Window, periods_of
 
 _BACKTEST_SAMPLES = 24_000
+# Bucket k has the horizons after edge k, up to edge k + 1.
+_EDGES = np.unique(np.rint(2 ** np.arange(-2, 16, 0.5))).astype(int)
 
 
 class Forecasters(NamedTuple):
@@ -35,11 +37,6 @@ class Forecast:
         if not forecasters or forecasters.source != source:
             forecasters = Forecasters(source, periods_of(settled[:, np.argsort(-window.scale)]), {})
         self.forecasters = forecasters
-        # Bucket k has the horizons after edge k, up to edge k + 1. A whole cycle ends a bucket.
-        edges = np.unique(np.rint(2 ** (np.arange(32) / 2))).astype(int)
-        for period in forecasters.periods:
-            edges[np.abs(np.log(edges / period)).argmin()] = period
-        self._edges = np.append(0, edges)
 
         seen = np.isfinite(settled)
         warm_up = min(max((8, *forecasters.periods)), len(seen) // 4)
@@ -48,7 +45,7 @@ class Forecast:
         draws = np.random.default_rng(0).random(seen.shape, np.float32)
         self._targets = np.nonzero(seen & (draws < _BACKTEST_SAMPLES / seen.sum()))
         # The buckets for which the record has enough samples, of those within a third of it.
-        reach = np.searchsorted(self._edges, max(len(seen) // 3, 1))
+        reach = np.searchsorted(_EDGES, max(len(seen) // 3, 1))
         self._buckets = np.flatnonzero([len(self._samples(x)[0]) >= 8 for x in range(reach)])
 
     def claims(self, indices: np.ndarray) -> np.ndarray:
@@ -65,7 +62,7 @@ class Forecast:
         series = window.series.find(indices)
         horizons = window.horizons(indices)
         end = len(window.values) - 1
-        buckets = self._buckets[np.searchsorted(self._edges[self._buckets[1:]], horizons)]
+        buckets = self._buckets[np.searchsorted(_EDGES[self._buckets[1:]], horizons)]
         _, periods, forecasters = self.forecasters
         # The missing forecasters' samples get their features in the same pass over the history.
         samples = {x: self._samples(x) for x in {*buckets} - forecasters.keys()}
@@ -80,7 +77,7 @@ class Forecast:
                 stop += len(own)
                 forecasters[bucket] = DirectForecaster(
                     rows.take(slice(stop - len(own), stop)), window.values[origins + ahead, own],
-                    origins + ahead, self._edges[bucket + 1], self._median,
+                    origins + ahead, _EDGES[bucket + 1], self._median,
                 )  # fmt: skip
             for bucket in np.unique(buckets):
                 at = np.flatnonzero(buckets == bucket)
@@ -95,7 +92,7 @@ class Forecast:
     def _samples(self, bucket: int) -> np.ndarray:
         """The origins, series and horizons of past forecasts."""
         steps, series = self._targets
-        shortest, longest = self._edges[bucket : bucket + 2]
+        shortest, longest = _EDGES[bucket : bucket + 2]
         horizons = np.random.default_rng(longest).integers(shortest, longest, len(steps)) + 1
         origins = steps - horizons
         # The record ends at a step that has some entry, so the samples start from such steps too.
