@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.analysis.structure import Structure, survey
 from fasttucker.completion.analysis.transforms import check_domain, extremes, fit_transform
 from fasttucker.completion.blend import Blend
-from fasttucker.completion.components import JUDGE, component_class, components_of
+from fasttucker.completion.components import STAGES, component_class
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.intervals import calibrate
 from fasttucker.completion.options import NETWORKS, Options
@@ -31,6 +32,7 @@ from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.completion.validation.scores import MIDDLE
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 from fasttucker.training.progress import Report, reporter
 
 _PROGRESS_STEPS = 700
@@ -94,7 +96,8 @@ def _fit(
     blends = []
     for channel, (search, mixture, names) in enumerate(channels):
         own = types.channel(known, channel)
-        components = {name: search.candidates[name].final(own) for name in names}
+        finals = (partial(search.candidates[name].final, own) for name in names)
+        components = dict(zip(names, map_jobs(call, finals), strict=True))
         blends.append(Blend(components, mixture, own if keeps else None))
 
     truth = validation.truth
@@ -132,7 +135,7 @@ def _best_structure(data: Observations, options: Options) -> Structure:
         search = Search(data, replace(shared, structure=structure), plain, False)
         # Scales that had seen the hidden entries would flatter a structure with many variables.
         search.transforms = [fit_transform("none", shared.folds[0].known.data, structure.units)]
-        judged = component_class(JUDGE).fit(search)
+        judged = component_class("local").fit(search)
         assert judged is not None
         errors.append(np.abs(judged.predicted - shared.truth.values))
     # Each entry's errors are compared with each other, since units are what is in doubt.
@@ -168,9 +171,9 @@ def _search(
     search = Search(
         data, validation, replace(options, effort="fast") if channel else options, progress
     )
-    for name in components_of(options.model):
-        if candidate := component_class(name).fit(search):
-            search.candidates[name] = candidate
+    for names in map(str.split, STAGES.get(options.model, [options.model])):
+        found = map_jobs(lambda x: x.fit(search), list(map(component_class, names)))
+        search.candidates |= {name: x for name, x in zip(names, found, strict=True) if x}
     if not channel and options.model not in NETWORKS and len(search.validation.folds) == wanted:
         search.widen(min(validation.folds_wanted, options.budget.most_folds))
     mixture = search.mixture()

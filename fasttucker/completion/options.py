@@ -33,6 +33,7 @@ class Budget(NamedTuple):
     Attributes:
         tuning_folds: At most, to tune the components on; `most_folds` to weigh and calibrate them.
         trial_sweeps: Of one Gibbs trial, which is repeated up to `settling` times.
+        draws: Of stochastic EM, to estimate a cross-spectrum.
         chains: Pooled in the end, where the sampler is the best component.
         searches: Whether the sampler tries its own transforms and noise models, and smoothers are
             fitted closely.
@@ -46,6 +47,7 @@ class Budget(NamedTuple):
     final_sweeps: int
     chains: int
     top_rank: int
+    draws: int
     searches: bool
     learned_rows: int
     hidden: tuple[int, ...]
@@ -53,9 +55,9 @@ class Budget(NamedTuple):
 
 
 EFFORTS = {
-    "fast": Budget(1, 2, 20, 0, 32, 1, 32, False, 0, (), 0),
-    "normal": Budget(3, 8, 32, 6, 140, 3, 64, True, 80_000, (64, 64), 7),
-    "best": Budget(5, 40, 64, 10, 400, 5, 64, True, 800_000, (128, 128), 10),
+    "fast": Budget(1, 2, 20, 0, 32, 1, 32, 4, False, 0, (), 0),
+    "normal": Budget(3, 8, 32, 6, 140, 3, 64, 5, True, 100_000, (64, 64), 4),
+    "best": Budget(5, 40, 64, 10, 400, 5, 64, 12, True, 800_000, (128, 128), 4),
 }
 
 

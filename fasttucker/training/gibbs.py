@@ -31,6 +31,10 @@ class Sampler:
     `lags` maps each ordered mode to the rising lags of its autoregressive prior. Each row of the
     `noise_modes` has its own noise level. `losses` holds each sweep's weighted squared error,
     and `priors` each mode's latest prior.
+
+    A mode's `tempering` is the share of an independent entry that each of its rows' entries counts
+    for. Errors that run through a whole fibre would otherwise be fitted by components that cancel
+    where there are entries, and go far astray in the missing fibres.
     """
 
     def __init__(
@@ -40,16 +44,19 @@ class Sampler:
         seed: int,
         lags: Mapping[int, Sequence[int]] | None = None,
         noise_modes: Sequence[int] = (),
+        tempering: Mapping[int, float] | None = None,
     ) -> None:
         self.shape = data.shape
         self.rank = 0
         self.lags = dict(lags or {})
         self.noise_modes = tuple(noise_modes)
+        self.tempering = dict(tempering or {})
         self.first_rows = np.cumsum([0, *data.shape])
         self.table = kernels.padded(self.first_rows[-1], 1)
         self.weights = np.ones(len(self.table), np.float32)
         self.precision = 10.0
         self.losses: list[float] = []
+        self._seed = seed
         self._rng = np.random.default_rng(seed)
         self._turns = sorted(range(data.order), key=lambda mode: -self.shape[mode])
         self.observe(data)
@@ -62,12 +69,13 @@ class Sampler:
             for mode in range(data.order)
         ]
 
-    def grown(self, rank: int) -> "Sampler":
-        """A chain that goes on from this one with more components."""
+    def grown(self, rank: int, branch: int = 0) -> "Sampler":
+        """A chain that goes on from this one with more components. Each `branch` has its own
+        random numbers, and this chain is not changed."""
         other = copy.copy(self)
         other.weights = self.weights.copy()
         other.losses = self.losses.copy()
-        other._rng = self._rng.spawn(1)[0]
+        other._rng = np.random.default_rng([self._seed, len(self.losses), rank, branch])
         other._widen(rank)
         return other
 
@@ -120,7 +128,8 @@ class Sampler:
     ) -> None:
         state = self.table, self.rank, self.weights, self.entries[mode]
         key = self._rng.bit_generator.random_raw() >> 1
-        kernels.draw_rows(*state, prior, self.precision, key, overshoot, errors)
+        precision = self.precision * self.tempering.get(mode, 1)
+        kernels.draw_rows(*state, prior, precision, key, overshoot, errors)
 
 
 def settle(

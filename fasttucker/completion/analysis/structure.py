@@ -6,6 +6,7 @@ import numpy as np
 
 from fasttucker.completion.analysis.effects import fit_row_effects
 from fasttucker.completion.analysis.periods import find_periods
+from fasttucker.completion.analysis.runs import find_blocks
 from fasttucker.completion.analysis.series import (
     Axis,
     Positions,
@@ -104,6 +105,8 @@ def _structure(
     ):
         axes = [named if axis == named[1:] else axis for axis in axes]
     axes.sort(key=lambda axis: _roughness(known.along(axis), known.data.values))
+    if days := _repeated_profile(data, known, axes, slow_modes - {*positions}, options):
+        axes = [days, *(axis for axis in axes if days[1] not in axis)]
     ordered = sorted({mode for axis in axes for mode in axis})
     # Time is what the labels say, or else the longest axis.
     axis = max(
@@ -199,6 +202,20 @@ def _longest_axis(data: Observations, fast: int, slow_modes: set[int]) -> Axis:
             best = slow, fast
             best_ratio = onward.mean() / backward.mean()
     return best
+
+
+def _repeated_profile(
+    data: Observations, known: SeriesIndex, axes: list[Axis], slow_modes: set[int], options: Options
+) -> Axis:
+    """(slow, fast) if whole fibres are missing that repeat one profile, as days of opening hours
+    do. They need not run on into each other for the days around to tell the most about them."""
+    blocks = find_blocks(data, "auto") if data.order > 2 else None
+    if not (blocks and blocks.whole and (fast := (blocks.mode,)) in axes):
+        return ()
+    modes = (slow_modes & {*options.time} or slow_modes) - {blocks.mode}
+    if blocks.mode not in slow_modes - {*options.time} or not modes or find_periods(known, fast):
+        return ()
+    return min(modes, key=lambda x: _roughness(known.along((x,)), known.data.values)), blocks.mode
 
 
 def _roughness(series: Series, values: np.ndarray) -> float:

@@ -1,32 +1,31 @@
-"""The predictors that a fit blends. A new one is a file here and a line in `REGISTRY`."""
+"""The predictors that a fit blends. A new one is a file here, and its name in both tables."""
 
 from importlib import import_module
 
 from fasttucker.completion.components.protocol import Component
 from fasttucker.completion.options import NETWORKS
 
-# Name in reports and model files: (module.Class, the models that try it), in order of fitting.
-REGISTRY: dict[str, tuple[str, tuple[str, ...]]] = {
-    "means": ("additive.Means", ("auto", "interpolate")),
-    "local": ("additive.Local", ("auto", "interpolate")),
-    "seasonal": ("additive.Seasonal", ("auto", "interpolate")),
-    "bayes": ("bayes.Bayes", ("auto", "bayes")),
-    "levels": ("levels.Levels", ("auto",)),
-    **{name: ("paper.PaperModel", (name,)) for name in NETWORKS},
-    "linear": ("linear.Linear", ("auto", "interpolate")),
-    "fallback": ("linear.Linear", ()),  # For new data that the fitted components fail on.
-    "similar": ("similar.Similar", ("auto",)),
-    "learned": ("learned.Learned", ("auto",)),
+# Its name in reports and model files, and its module and class.
+REGISTRY = {
+    "means": "additive.Means",
+    "local": "additive.Local",
+    "seasonal": "additive.Seasonal",
+    "spectral": "spectral.Spectral",
+    "bayes": "bayes.Bayes",
+    "levels": "levels.Levels",
+    "linear": "linear.Linear",
+    "fallback": "linear.Linear",  # For new data that the fitted components fail on.
+    "similar": "similar.Similar",
+    "learned": "learned.Learned",
+} | dict.fromkeys(NETWORKS, "paper.PaperModel")
+# The components of a model. Those of one stage are fitted side by side, and see the earlier ones.
+STAGES = {
+    "auto": ("local spectral means levels linear similar", "bayes seasonal", "learned"),
+    "interpolate": ("local means linear", "seasonal"),
 }
-# The quick, all-round component by whose errors rival structures are compared.
-JUDGE = "local"
 
 
 def component_class(name: str) -> type[Component]:
     """Imported on first use, so that only the papers' models load torch."""
-    module, _, attribute = REGISTRY[name][0].partition(".")
+    module, attribute = REGISTRY[name].split(".")
     return getattr(import_module(f"{__name__}.{module}"), attribute)
-
-
-def components_of(model: str) -> list[str]:
-    return [name for name, (_, models) in REGISTRY.items() if model in models]

@@ -147,7 +147,10 @@ class Seasonal(Corrected):
         transform = search.candidates[search.stand_in].transform
         count = math.prod(data.shape) // axis_length(data.shape, axis)
         periods = [x for x in structure.periods if count * x <= 4 * len(data)]
-        if not periods or transform is None or not search.options.corrects:
+        if (
+            not (periods and transform and search.options.corrects)
+            or "spectral" in search.candidates
+        ):
             return None
 
         def fit(data: Observations) -> Profiles:

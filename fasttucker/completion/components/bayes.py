@@ -1,9 +1,11 @@
 """`bayes`: Gibbs-sampled CP, and the search for its transform, noise, lags and rank."""
 
 import itertools
+import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from fasttucker.completion.components.posterior import Hyperparameters, Posterio
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.gibbs import Prior, sum_of_products
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 from fasttucker.training.gibbs import Sampler
 from fasttucker.training.gibbs_priors import stationary
 from fasttucker.training.history import History
@@ -29,10 +32,6 @@ _KEPT_SAMPLES = 10
 _KEPT_BYTES = 64 << 20
 _MIN_GAIN = 0.01
 _CLOSE_FIT = 1.15
-# A log and per-row noise both discount the largest values. That flatters a short, low-rank trial
-# and risks large errors later, so they must lower its error by about 6% and 4%.
-_LOG_MARGIN = 0.12
-_NOISE_MARGIN = 0.08
 
 
 class Bayes(Corrected):
@@ -51,7 +50,7 @@ class Bayes(Corrected):
         directions = directions_of(validation.structure) if search.options.corrects else ()
         candidate = cls.tuned(
             validation,
-            best.transform,
+            best.settings.transform,
             chains.final,
             directions,
             True,
@@ -65,12 +64,27 @@ class Bayes(Corrected):
         return candidate
 
 
+class _Settings(NamedTuple):
+    """`tempering` applies to every mode but that of the missing fibres; see `Sampler`."""
+
+    transform: Any
+    rank: int
+    noise_modes: Sequence[int]
+    tempering: float
+
+    @property
+    def margin(self) -> float:
+        """A log and per-row noise both discount the largest values. That flatters a short trial
+        and risks large errors later, so they must lower its error by about 6% and 4%."""
+        return 0.12 * (self.transform.name == "log") + 0.08 * (len(self.noise_modes) > 1)
+
+
 @dataclass
 class _Chain:
-    """A sampler, the transform of its values, and how its latest sweeps did on held-out entries."""
+    """A sampler, its settings, and how its latest sweeps did on held-out entries."""
 
     sampler: Sampler
-    transform: Transform
+    settings: _Settings
     posterior: Posterior
     loss: float
 
@@ -95,53 +109,51 @@ class _Chains:
         self._trial = round(self._options.budget.trial_sweeps * self._share)
         self._train = search.validation.folds[0].known.data
         self._sweeps = itertools.count()
+        self._fibre_mode = search.validation.holdouts.pattern[1] if search.data.order > 2 else None
+        self._thread = threading.get_ident()
         pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
         self._lags = self._choose_lags(pilot)
         self.best = self._choose(pilot)
-        self._samplers = [self.best.sampler]
+        self._samplers = {0: self.best.sampler}
         self.leads = False
 
-    def in_fold(self, data: Observations) -> Posterior:
+    def in_fold(self, number: int, data: Observations) -> Posterior:
         """The chosen model on another fold's entries. The chosen chain has seen the ones that this
-        fold hides, so it must first forget them."""
+        fold hides, so it must forget them, or another must start."""
         model = self.best.sampler
-        working = self._working(data, self.best.transform)
+        working = self._working(data, self.best.settings.transform)
         longest = int(np.argmax(working.shape))
         is_small = len(data) < 20 * model.rank * sum(sorted(working.shape)[:-1]) / working.order
-        # A whole fibre leaves its level in the other modes' rows, however large the data.
-        if is_small or self._validation.holdouts.hides_whole(longest):
-            seed = self._options.seed + next(self._sweeps)
-            sampler = Sampler(working, model.rank, seed, model.lags, model.noise_modes)
-            self._samplers.append(sampler)
-            return self._posterior(self._sample(sampler, self._trial, self._trial // 2, 2))
+        # A whole fibre of a tensor leaves its level in the other modes' rows, however large.
+        if is_small or self._fibre_mode is not None:
+            sampler = self._samplers[number] = self._fresh(data, number)
+            return self._posterior(self._sample(sampler, 0, self._trial // 2, 1))
         # The other modes' rows have so many entries that a tenth of them leaves no trace.
-        sampler = model.grown(model.rank)
+        sampler = model.grown(model.rank, number)
         sampler.observe(working)
         sampler.restart(longest)
         return self._posterior(self._sample(sampler, self._trial // 6, self._trial // 3, 1))
 
     def final(self, data: Observations) -> Posterior:
         """The independent chains go on with all the data, and their samples are pooled."""
-        working = self._working(data, self.best.transform)
+        working = self._working(data, self.best.settings.transform)
         first = self.best.sampler
+        budget = self._options.budget
         kept = max(1, min(_KEPT_SAMPLES, _KEPT_BYTES // first.table.nbytes))
-        # Chains settle on different factors, so their mean beats one long chain by a few percent.
-        wanted = min(
-            kept, self._options.budget.chains if self.leads and not self._options.sweeps else 1
-        )
-        for _ in range(wanted - len(self._samplers)):
-            if not (sampler := self._another(working)):
-                break
-            self._samplers.append(sampler)
-        samplers = self._samplers[: min(kept, 5)]
-        samples = []
-        sweeps = self._options.sweeps or round(
-            self._options.budget.final_sweeps * self._share * min(len(samplers), 3) ** 0.4
-        )
-        for sampler in samplers:
+        # Chains settle on different factors, so together they beat one long chain.
+        wanted = budget.chains if self.leads and not self._options.sweeps else 1
+        count = min(max(wanted, len(self._samplers)), kept, 5)
+        sweeps = self._options.sweeps or budget.final_sweeps * self._share * count**0.4
+
+        def run(number: int) -> tuple[float, list[_Sample]]:
+            sampler = self._samplers.get(number) or self._fresh(data, number)
             sampler.observe(working)
-            own = -(-sweeps // len(samplers))
-            samples += self._sample(sampler, self._trial // 4, own, kept // len(samplers))
+            own = self._sample(sampler, self._trial // 4, math.ceil(sweeps / count), kept // count)
+            return sampler.losses[-1], own
+
+        # On smooth data, a young chain may still be far behind the chosen one.
+        chains = map_jobs(run, range(count))
+        samples = [x for loss, own in chains if loss <= _CLOSE_FIT * chains[0][0] for x in own]
         self._search.history = History(first.losses, [], len(first.losses) - 1)
         weights = self._rows.with_average_rows(self._weights(samples, working))
         priors = tuple(sample.priors for sample in samples)
@@ -164,48 +176,58 @@ class _Chains:
         excess /= np.bincount(rows, minlength=size) + 1
         return sampler.weights / np.sqrt(excess.clip(1), dtype=np.float32)
 
-    def _another(self, working: Observations) -> Sampler | None:
-        """A chain from another start, if it soon fits as closely as the chosen one."""
-        model = self.best.sampler
-        seed = self._options.seed + next(self._sweeps)
-        sampler = Sampler(working, min(model.rank, _RANKS[1]), seed, model.lags, model.noise_modes)
+    def _fresh(self, data: Observations, number: int) -> Sampler:
+        """A chain with the chosen settings, from another start."""
+        sampler = self._start(data, self.best.settings, number)
         self._sample(sampler, self._trial // 2, 1, 1)
-        sampler = sampler.grown(model.rank)
-        for _ in range(2):
-            self._sample(sampler, self._trial, 1, 1)
-            if sampler.losses[-1] < _CLOSE_FIT * model.losses[-1]:
-                return sampler
-        return None
+        sampler = sampler.grown(self.best.settings.rank)
+        self._sample(sampler, self._trial // 2, 1, 1)
+        return sampler
 
     def _choose(self, pilot: Observations) -> _Chain:
+        """One choice after another, each by short chains at a low rank."""
         search = self._search
         budget = self._options.budget
         ranks = self._ranks()
-        rivals = [x for x in search.candidates.values() if x.stands_in and x.transform]
         variable_mode = self._validation.structure.variables.mode
-        start = ranks[min(1, len(ranks) - 1)]
-        by_variable = [] if variable_mode is None else [variable_mode]
-        transforms = search.transforms
-        if not budget.searches:
-            transforms = [x.transform for x in rivals if x.transform] or transforms
-        chains = [self._start(pilot, transform, start, by_variable) for transform in transforms]
-        best = min(chains, key=lambda x: x.loss + _LOG_MARGIN * (x.transform.name == "log"))
-        if budget.searches:
-            every_row = self._start(pilot, best.transform, start, range(pilot.order))
-            best = every_row if every_row.loss < best.loss - _NOISE_MARGIN else best
-        if pilot is not self._train:
-            best.sampler.observe(self._working(self._train, best.transform))
-            best = self._advance(best.sampler, best.transform)
-        first = slice(len(self._validation.folds[0].valid))
-        rival_loss = min(
-            (self._validation.loss(x.predicted[first]) for x in rivals), default=np.inf
+        rivals = [x for x in search.candidates.values() if x.transform]
+
+        def best_of(trials: list[_Settings], *others: _Chain) -> _Chain:
+            chains = map_jobs(lambda x: self._advance(self._start(pilot, x, 0), x), trials)
+            return min((*others, *chains), key=lambda x: x.loss + x.settings.margin)
+
+        first = _Settings(
+            rivals[0].transform if rivals else search.transforms[0],
+            ranks[:2][-1],
+            () if variable_mode is None else (variable_mode,),
+            1 if self._fibre_mode is None else 0.15,
         )
-        if np.average(self._validation.long, weights=self._validation.relevance) > 0.2:
-            rival_loss = np.inf  # A local model's lead in short gaps says little about long ones.
-        best = self._choose_rank(best, ranks, rival_loss)
+        transforms = search.transforms if budget.searches or not rivals else [first.transform]
+        best = best_of([first._replace(transform=x) for x in transforms])
+        if budget.searches:
+            shares = () if self._fibre_mode is None else (0.6, 0.04, 0.01)
+            trials = [best.settings._replace(tempering=x) for x in shares]
+            best = best_of([*trials, best.settings._replace(noise_modes=range(pilot.order))], best)
+        if pilot is not self._train:
+            best.sampler.observe(self._working(self._train, best.settings.transform))
+            best = self._advance(best.sampler, best.settings)
+
+        # No rank is tried that could not approach another model, unless fibres are missing.
+        size = len(self._validation.folds[0].valid)
+        rival = min((self._validation.loss(x.predicted[:size]) for x in rivals), default=np.inf)
+        for rank in ranks[2:]:
+            larger = self._advance(best.sampler.grown(rank), best.settings._replace(rank=rank))
+            gain = best.loss - larger.loss
+            if gain < _MIN_GAIN and self._options.rank is None:
+                break
+            best = larger
+            if best.loss - 2 * gain > rival and self._fibre_mode is None:
+                break
+        if budget.searches and ranks[0] < best.settings.rank == first.rank:
+            best = best_of([best.settings._replace(rank=ranks[0])], best)
         for _ in range(budget.settling):
             last = best
-            best = self._advance(best.sampler, best.transform)
+            best = self._advance(best.sampler, best.settings)
             if last.loss - best.loss < 4 * _MIN_GAIN:
                 break
         return best
@@ -237,44 +259,28 @@ class _Chains:
                 lags[mode] = tuple(own)
         return lags
 
-    def _choose_rank(self, best: _Chain, ranks: list[int], rival_loss: float) -> _Chain:
-        """No rank is tried that could not approach `rival_loss`, another model's."""
-        pilot = best
-        for rank in ranks[2:]:
-            larger = self._advance(best.sampler.grown(rank), best.transform)
-            gain = best.loss - larger.loss
-            if gain < _MIN_GAIN and self._options.rank is None:
-                break
-            best = larger
-            if best.loss - 2 * gain > rival_loss:
-                break
-        if best is pilot and self._options.budget.searches and ranks[0] < best.sampler.rank:
-            small = self._start(self._train, best.transform, ranks[0], best.sampler.noise_modes)
-            best = min(best, small, key=lambda chain: chain.loss)
-        return best
+    def _start(self, data: Observations, settings: _Settings, number: int) -> Sampler:
+        """At a low rank, a chain finds the main factors sooner."""
+        working = self._working(data, settings.transform)
+        tempering = dict.fromkeys({*range(data.order)} - {self._fibre_mode}, settings.tempering)
+        rank = min(settings.rank, _RANKS[1])
+        seed = self._options.seed + number
+        return Sampler(working, rank, seed, self._lags, settings.noise_modes, tempering)
 
-    def _start(
-        self, data: Observations, transform: Transform, rank: int, noise_modes: Sequence[int]
-    ) -> _Chain:
-        working = self._working(data, transform)
-        return self._advance(
-            Sampler(working, rank, self._options.seed, self._lags, noise_modes), transform
-        )
-
-    def _advance(self, sampler: Sampler, transform: Transform) -> _Chain:
+    def _advance(self, sampler: Sampler, settings: _Settings) -> _Chain:
         asked = self._validation.folds[0].valid.indices
         half = self._trial // 2
         samples = self._sample(sampler, half, half, 2)
         halves = [self._posterior([sample]).predict(asked) for sample in samples]
         whole, *parts = (
-            self._validation.loss(transform.inverse(asked, x))
+            self._validation.loss(settings.transform.inverse(asked, x))
             for x in (np.mean(halves, axis=0), *halves)
         )
         # So few sweeps leave noise, and more at a higher rank. The final run has next to none, and
         # each half of these has twice as much as both.
         posterior = self._posterior(samples)
         loss = whole - 0.8 * (float(np.mean(parts)) - whole)
-        return _Chain(sampler, transform, posterior, loss)
+        return _Chain(sampler, settings, posterior, loss)
 
     def _working(self, data: Observations, transform: Transform) -> Observations:
         """A constant variable is left out, as its lack of noise would unsettle the sampler."""
@@ -312,6 +318,6 @@ class _Chains:
     def _sweep(self, sampler: Sampler) -> np.ndarray:
         sampler.sweep()
         step = next(self._sweeps)
-        if callable(self._search.progress):
+        if callable(self._search.progress) and threading.get_ident() == self._thread:
             self._search.progress(step, sampler.losses[-1], None)
         return sampler.table

@@ -23,6 +23,7 @@ from fasttucker.completion.components.smoothers import Smoothed
 from fasttucker.completion.new_data import NewData
 from fasttucker.completion.validation.folds import Fold, Validation
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 
 
 class Base(Protocol):
@@ -76,16 +77,16 @@ class Corrected:
         directions: Sequence[Direction],
         unbias: bool = True,
         first_base: Base | None = None,
-        in_fold: Callable[[Observations], Base] | None = None,
+        in_fold: Callable[[int, Observations], Base] | None = None,
     ) -> Candidate:
         """Validate one base a fold, and try a correction in each of the `directions`.
 
         `refit` builds the final base and, for want of the others, those of the folds.
         """
-        build = in_fold or refit
-        bases = [first_base] if first_base else []
-        bases += [build(fold.known.data) for fold in validation.folds[len(bases) :]]
+        build = in_fold or (lambda _, data: refit(data))
         folds = validation.folds
+        bases = [first_base] if first_base else []
+        bases += map_jobs(lambda x: build(x, folds[x].known.data), range(len(bases), len(folds)))
         variables = validation.structure.variables
         truth = validation.truth
         pairs = list(zip(bases, folds, strict=True))
@@ -102,7 +103,7 @@ class Corrected:
         first = cls(transform, bases[0], stages, variables, variance, None)
 
         def for_fold(number: int, fold: Fold) -> "Corrected":
-            base = bases[number] if number < len(bases) else build(fold.known.data)
+            base = bases[number] if number < len(bases) else build(number, fold.known.data)
             return replace(first, base=base, known=fold.known)
 
         def final(known: SeriesIndex) -> "Corrected":

@@ -5,7 +5,7 @@ It trains on the held-out entries, where every prediction that it reads was made
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,14 +21,12 @@ from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.data.groups import flat_keys
 from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.bayes.surroundings import DIFFERENCES, TELLING, UNSIGNED
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 from fasttucker.training.perceptron import Perceptron, fit_perceptron
 
 _MIN_ENTRIES = 4000
 # Each network leaves out one of this many parts, so that every error is judged out of sample.
 _PARTS = 4
-_MIN_GAIN = 0.002
-# Added to the differences and to the other features in training, as a long gap's rows are so alike.
-_NOISE = (0.1, 0.3)
 
 
 class _Rows(NamedTuple):
@@ -67,18 +65,7 @@ class Learned:
         if search.validation.structure.has_unseen_steps:
             return None
         each = len(search.validation.truth) / len(search.validation.folds)
-        wanted = max(search.validation.folds_wanted, round(budget.learned_rows / each))
-        wanted = min(wanted, budget.most_folds, 1 + round(3 * budget.learned_rows / each))
-        # Where the folds are wanted for nothing else, a few of them first show if there is hope.
-        if search.validation.folds_wanted <= wanted // 3 and wanted > 3:
-            search.widen(wanted // 3)
-            if not cls._trained(search, transform, pilot=True):
-                return None
-        search.widen(wanted)
-        return cls._trained(search, transform, pilot=False)
-
-    @classmethod
-    def _trained(cls, search: Search, transform: Transform, pilot: bool) -> Candidate | None:
+        search.widen(min(round(budget.learned_rows / each), budget.most_folds))
         validation = search.validation
         mixture = search.mixture()
         answers = search.answers
@@ -103,12 +90,11 @@ class Learned:
             return model
 
         by_fold = zip(validation.folds, *map(validation.split, answers.values()), strict=True)
-        parts = [
-            on(untrained, fold.known)._rows(
-                replace(fold.queries, answers=dict(zip(answers, own, strict=True)))
-            )
+        asked = [
+            replace(fold.queries, answers=dict(zip(answers, own, strict=True)))
             for fold, *own in by_fold
         ]
+        parts = map_jobs(lambda x: on(untrained, x.known)._rows(x), asked)
         rows = _Rows(*map(np.concatenate, zip(*parts, strict=True)))
         sample = rows.features[:: 1 + len(truth) // 20_000]
         # A rare flag is not blown up to unit variance.
@@ -120,14 +106,10 @@ class Learned:
         )
         rows.features[:] -= standard[0]
         rows.features[:] /= standard[1]
-        if not (trained := _train(rows, signs, search, 2 if pilot else _PARTS)):
-            return None
-        model = replace(untrained, standard=standard, networks=trained[0])
+        networks, predicted = _train(rows, signs, search)
+        model = replace(untrained, standard=standard, networks=networks)
         return Candidate(
-            trained[1],
-            lambda _, fold: on(model, fold.known),
-            lambda known: on(model, known),
-            needs=model.inputs,
+            predicted, lambda _, x: on(model, x.known), partial(on, model), needs=model.inputs
         )
 
     def predict(self, queries: Queries) -> np.ndarray:
@@ -230,61 +212,45 @@ def _correction(networks: Sequence[Perceptron], both: np.ndarray) -> np.ndarray:
 
 
 def _train(
-    rows: _Rows, signs: np.ndarray, search: Search, count: int
-) -> tuple[tuple[Perceptron, ...], np.ndarray] | None:
-    """The networks and their out-of-sample predictions, or None if the first two do not help."""
+    rows: _Rows, signs: np.ndarray, search: Search
+) -> tuple[tuple[Perceptron, ...], np.ndarray]:
+    """The networks, and each row's prediction by the one that has not seen it."""
     validation = search.validation
     options = search.options
     truth = validation.truth
     variables = validation.structure.variables
     errors = truth.values - rows.blend
-    power = 1 if options.metric == "mae" else 2
     targets = np.divide(errors, rows.unit, out=np.zeros(len(errors)), where=rows.unit > 0)
     typical = variables.spread(variables.means(truth.indices, rows.unit), truth.indices) + 1e-300
     spread = np.float32(np.average(np.abs(targets), weights=validation.importance) + 1e-9)
     # The full weights of a squared error would leave a few storms to teach everything.
     weights = validation.importance * np.minimum(rows.unit / typical, 10)
-    clean = _with_mirror_image(rows.features, signs)
-    rng = np.random.default_rng(options.seed)
-    noise = rng.standard_normal((1021, len(signs) + 1), np.float32) * np.append(
-        np.where(signs < 0, *_NOISE), 0
-    ).astype(np.float32)
+    both = _with_mirror_image(rows.features, signs)
+    targets = np.outer([1, -1], np.clip(targets / spread, -50, 50))
     parts = _parts(validation)
     corrections = np.zeros(len(errors))
-    networks = []
-    # Few rows are gone over more often, and a pilot less.
     budget = options.budget
-    epochs = budget.epochs * np.clip(budget.learned_rows / len(errors), 1, 2) * count / _PARTS
-    epochs = round(float(epochs))
-    for part in range(count):
-        own = np.flatnonzero(parts == part)
+    # Few rows are gone over more often.
+    epochs = round(budget.epochs * np.clip(budget.learned_rows / len(errors), 1, 2))
+
+    def train(part: int) -> Perceptron:
         rest = np.flatnonzero(parts != part)
-        if not len(own) or not weights[rest].any():
-            return None
-        features = clean.take(rest, axis=1).reshape(2 * len(rest), -1)
-        for first in range(0, len(features), len(noise)):
-            features[first : first + len(noise)] += noise[: len(features) - first]
         network = fit_perceptron(
-            features,
-            np.outer([1, -1], np.clip(targets[rest] / spread, -50, 50)).ravel(),
-            weights=np.tile(weights[rest], 2),
-            hidden=options.budget.hidden,
+            both.take(rest, axis=1).reshape(2 * len(rest), -1),
+            targets[:, rest].ravel(),
+            weights=np.tile(weights[rest] + 1e-9, 2),
+            hidden=budget.hidden,
             loss="huber",
-            loss_scale=0.2 if power == 1 else 1.0,
+            loss_scale=0.3 if options.metric == "mae" else 2.0,
             epochs=epochs,
-            lr=0.01,
-            weight_decay=0.7,
+            batch_size=128,
+            lr=0.003,
+            weight_decay=0.1,
             seed=options.seed + part,
         )
-        networks.append(
-            Perceptron((*network.tables[:-2], *(x * spread for x in network.tables[-2:])))
-        )
-        corrections[own] = _correction(networks[-1:], clean.take(own, axis=1))
-        if part == 1:
-            before, *after = (
-                (weights * np.abs(targets - x * corrections) ** power)[parts < 2].sum()
-                for x in (0, 0.3, 1)
-            )
-            if not min(after) < (1 - power * _MIN_GAIN) * before:
-                return None
+        network = Perceptron((*network.tables[:-2], *(x * spread for x in network.tables[-2:])))
+        corrections[parts == part] = _correction([network], both[:, parts == part])
+        return network
+
+    networks = map_jobs(train, np.unique(parts).tolist())
     return tuple(networks), rows.blend + rows.unit * corrections

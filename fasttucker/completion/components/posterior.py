@@ -33,12 +33,14 @@ class Hyperparameters:
 class Posterior:
     """The kept samples side by side, as one CP model. `rows[m][i]` is row i's place in `table`.
 
-    The first mode's rows are divided by the number of samples.
+    The first mode's rows are divided by the number of samples. Now and then a chain goes far astray
+    in a few fibres, so each cell's mean leaves out so many samples, `trimmed`, at either end.
     """
 
     rows: tuple[np.ndarray, ...]
     table: np.ndarray
     hyperparameters: Hyperparameters | None = None
+    trimmed: int = 0
 
     def __post_init__(self) -> None:
         if self.table.ndim != 2 or len(self.rows) < 2:
@@ -49,7 +51,8 @@ class Posterior:
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         places = np.column_stack(list(map(np.take, self.rows, indices.T)))
-        return sum_of_products(self._padded, places)
+        parts = [sum_of_products(table, places) for table in self._padded]
+        return np.sort(parts, axis=0)[self.trimmed : len(parts) - self.trimmed].mean(0) * len(parts)
 
     def folded_in(self, new: NewData, working: Observations) -> "Posterior":
         """The free rows are estimated again. If most rows stay, the table is only added to."""
@@ -72,9 +75,8 @@ class Posterior:
         table = appended(self.table[kept], found)
         every[is_free] = np.arange(len(table) - len(found), len(table))
         rows = np.split(every, np.cumsum(working.shape[:-1]))
-        return Posterior(
-            tuple(rows), table, replace(old, weights=appended(old.weights[kept], added))
-        )
+        hyperparameters = replace(old, weights=appended(old.weights[kept], added))
+        return Posterior(tuple(rows), table, hyperparameters, self.trimmed)
 
     def _estimated(
         self, old: Hyperparameters, places: list[np.ndarray], new: NewData, working: Observations
@@ -104,8 +106,9 @@ class Posterior:
         return samples[:, is_free].swapaxes(0, 1).reshape(-1, self.table.shape[1])
 
     @cached_property
-    def _padded(self) -> np.ndarray:
-        return pad(self.table)
+    def _padded(self) -> list[np.ndarray]:
+        count = len(self.hyperparameters.priors) if self.hyperparameters and self.trimmed else 1
+        return list(map(pad, np.hsplit(self.table, count)))
 
 
 def pad(table: np.ndarray) -> np.ndarray:
@@ -173,6 +176,5 @@ class SampledRows:
     ) -> Posterior:
         firsts = np.cumsum([0, *self.shape[:-1]]) + np.arange(len(self.shape))
         rows = (places + first for places, first in zip(self.places, firsts.tolist(), strict=True))
-        return Posterior(
-            tuple(rows), self.with_average_rows(np.hstack(samples), len(samples)), hyperparameters
-        )
+        table = self.with_average_rows(np.hstack(samples), len(samples))
+        return Posterior(tuple(rows), table, hyperparameters, len(samples) // 4)

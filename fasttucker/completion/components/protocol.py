@@ -16,6 +16,7 @@ from fasttucker.completion.validation.folds import Fold, Validation
 from fasttucker.completion.validation.mixture import Mixture
 from fasttucker.completion.validation.weights import fit_weights
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 from fasttucker.training.history import History
 from fasttucker.training.progress import Report
 
@@ -113,11 +114,14 @@ class Search:
             if shares.get(name, 0) > _MIN_SHARE or x.incumbent or name == self.stand_in
         }
         self.validation = self.validation.with_folds(folds)
-        for number, fold in enumerate(self.validation.folds[first:], first):
-            queries = replace(fold.queries, answers={})
-            for name, candidate in self.candidates.items():
-                queries.answers[name] = candidate.in_fold(number, fold).predict(queries)
-                candidate.predicted = np.append(candidate.predicted, queries.answers[name])
+
+        def answers(number: int) -> list[np.ndarray]:
+            fold = self.validation.folds[number]
+            return [x.in_fold(number, fold).predict(fold.queries) for x in self.candidates.values()]
+
+        found = map_jobs(answers, range(first, folds))
+        for candidate, *parts in zip(self.candidates.values(), *found, strict=True):
+            candidate.predicted = np.concatenate([candidate.predicted, *parts])
 
     def mixture(self) -> Mixture:
         """Weights for the candidates so far."""

@@ -30,9 +30,10 @@ class Oracle:
         return queries.indices[:, 0] ** 2.0
 
 
-def test_a_new_component_is_one_class_and_one_line(monkeypatch, tmp_path):
+def test_a_new_component_is_one_class_and_its_name(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, f"{components.__name__}.oracle", sys.modules[__name__])
-    monkeypatch.setitem(components.REGISTRY, "oracle", ("oracle.Oracle", ("interpolate",)))
+    monkeypatch.setitem(components.REGISTRY, "oracle", "oracle.Oracle")
+    monkeypatch.setitem(components.STAGES, "interpolate", ("local oracle linear",))
     truth = pd.DataFrame(np.arange(60.0)[:, None] ** 2 * np.ones(3))
     ft.Completer("interpolate").fit(holed(truth)).save(tmp_path / "model")
     model = ft.Completer.load(tmp_path / "model")
