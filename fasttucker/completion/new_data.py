@@ -75,6 +75,7 @@ class NewData(RowMap):
             whose entries have changed.
         ordered: The modes in which a row resembles its neighbours.
         origin: The step of the fitted time axis at which the new one starts.
+        is_trial: Whether only errors in short gaps will be judged, so that rough estimates do.
     """
 
     known: SeriesIndex
@@ -82,6 +83,7 @@ class NewData(RowMap):
     free: tuple[np.ndarray, ...]
     ordered: tuple[int, ...]
     origin: int = 0
+    is_trial: bool = False
 
     def transform(self, fitted: Transform) -> Transform:
         """The same transform, with room for the new values and a scale for each new variable."""

@@ -32,7 +32,7 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
     truth = data.values[hidden]
     window, cells = around(batch, data.indices[hidden])
     rest = data.take(np.delete(np.arange(len(data)), hidden))
-    trial = reindex(replace(batch, data=rest), window, phase=phase)
+    trial = reindex(replace(batch, data=rest), window, phase=phase, is_trial=True)
     queries = Queries(cells, trial.known, trial.gaps)
     answers = queries.answers
     blend, *others = predictor.blends

@@ -14,7 +14,9 @@ from fasttucker.completion.predictor import Predictor
 from fasttucker.data.observations import Observations
 
 
-def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int = 0) -> Predictor:
+def reindex(
+    batch: Batch, window: range, reviewed: range = range(0), phase: int = 0, is_trial: bool = False
+) -> Predictor:
     """The model on a window of the records, which it numbers from 0, with the batch's change.
 
     The `reviewed` records are estimated again too. `phase` moves the records along their cycle.
@@ -93,7 +95,7 @@ def reindex(batch: Batch, window: range, reviewed: range = range(0), phase: int 
     if fitted.follows_series and len(recent):
         recent = _without_stuck_sensors(batch, recent, types)
     origin = origin * batch.steps_per_record + phase
-    new = NewData(tuple(estimated), known, recent, tuple(free), metadata.ordered, origin)
+    new = NewData(tuple(estimated), known, recent, tuple(free), metadata.ordered, origin, is_trial)
     blends = tuple(
         blend.condition(
             replace(
