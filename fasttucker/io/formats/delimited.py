@@ -92,12 +92,12 @@ def _entry_separator(text: str, may_be_table: bool) -> str | None:
     found = re.match(_TWO_NUMBERS, first + " ")
     if not found or (may_be_table and re.match(_YEARS_AND_NAME, first)):
         return None
-    # Weather services write their header as a comment.
+    # Weather services write their header as a comment, and "#" may head a column of numbers.
     separator = found[1].strip() or None
     for line in comments[-3:] * may_be_table:
         names = line.split(separator)
         if len(names) == len(first.split(separator)) and (
-            names[MAX_MODES + 1 :] or time_columns(names)
+            names[MAX_MODES + 1 :] or time_columns(names) or not names[0]
         ):
             return None
     return separator or found[1][0]

@@ -28,7 +28,7 @@ _ROW_NUMBERS = r"Unnamed: \d+|__index_level_\d+__"
 _WITH_UNIT = r"[$€£¥] ?-?[\d.,]+|-?[\d.,]+(?: ?[%°€]| [\pLµ])[\pL\d/]{0,6}"
 _STAMP = r"(1[89]|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d\d){0,3}"
 # A blank in such a column says that there was nothing to remark.
-_REMARKS = r"(.*\W)?(flags?|qc|qa|quality|cd|attributes?|remarks?|comments?|notes?|units?|tz)"
+_REMARKS = r"(.*\W)?(.*flags?|qc|qa|quality|cd|attributes?|remarks?|comments?|notes?|units?|tz)"
 _SAMPLE_ROWS = 200
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fasttucker.io.infer.columns import Columns
+from fasttucker.io.infer.columns import Columns, is_remark
 from fasttucker.io.text import (
     TIME_WORDS,
     is_declared,
@@ -98,9 +98,10 @@ def find_sequence(columns: Columns) -> tuple[list[Any], bool]:
 
 
 def _dated(columns: Columns, others: list[str], given: list[Any]) -> list[Any]:
-    """The modes that are time, less any that the others determine, as a start does an end."""
+    """The modes that are time, less those that others or a subject determine, as a birthday."""
     names = [name for name in others if name not in sum(given, ())]
     dates = list(filter(columns.are_dates, names))
+    dates = [name for name in dates if name not in columns.gappy] or dates
     clocks = [n for n in dates if re.match(r"\s*\d\d?:\d\d", str(columns.sample[n].iloc[-1]))]
     days = [name for name in dates if name not in clocks]
     known = dict.fromkeys(days[1:], "") | dict.fromkeys(days[:1], "date")
@@ -125,9 +126,15 @@ def _dated(columns: Columns, others: list[str], given: list[Any]) -> list[Any]:
             modes = [*given, tuple(chain), *lone]
         else:
             modes = given + lone + parts.group_columns(chain, columns.frame)
+    rows = len(columns.frame)
+    subjects = [
+        [n] for n in names if modes[1:] and is_identifier(n) and 2 * columns.count(n) <= rows
+    ]
     for mode in modes[len(given) :][::-1]:
         rest = [name for other in modes if other != mode for name in other]
-        if rest and columns.count(*rest) == columns.count(*rest, *mode):
+        if rest and any(
+            columns.count(*by) == columns.count(*by, *mode) for by in (rest, *subjects)
+        ):
             modes.remove(mode)
     return modes
 
@@ -198,7 +205,7 @@ def _without_remarks(
         dense = 2 * count > _size(columns, rest, *clock)
         differ = columns.count(*rest, *clock, *readings) - count
         agree = differ <= repeats / 10 and columns.count(*readings) > max(count / 10, 1)
-        if dense and (agree or (name in columns.whole and share < 0.02)):
+        if dense and (agree or (share < 0.02 and (name in columns.whole or is_remark(name)))):
             key = rest
         elif dense or (name in columns.whole and share < _CLEARLY_LABELS):
             raise ValueError(f"cannot tell whether column {name!r} is labels; name the `modes`")

@@ -13,8 +13,8 @@ from fasttucker.io.options import ReadOptions
 
 _NINES = [(10**digits - 1) / 10**places for digits in range(2, 8) for places in range(digits)]
 _LIMITS = [2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)]
-# The limits of a byte, those of 16 bits in tenths, and Campbell loggers' marks.
-_OTHERS = [127, 128, 255, 3276.7, 3276.8, 6553.5, 6999, 7999]
+# The limits of a byte, those of 16 bits in tenths, Campbell loggers' marks, and well logs'.
+_OTHERS = [127, 128, 255, 3276.7, 3276.8, 6553.5, 6999, 7999, 999.25]
 _CODES = np.array([code for code in _NINES + _LIMITS + _OTHERS if code >= 9.99], np.float32)
 # netCDF's and other formats' fill values start here.
 _FILL_VALUES = np.float32(1e20)
@@ -46,10 +46,14 @@ def drop_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
     rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
     # Most data has none, which a sample and the extremes show without sorting it all.
     sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
+    own = rows[sample]
     ends = np.zeros((2, rows.max() + 1), values.dtype)
-    np.minimum.at(ends[0], rows[sample], values[sample])
-    np.maximum.at(ends[1], rows[sample], values[sample])
-    sample = sample[(_is_conventional(ends) | (ends < 0) & (ends % 1 == 0)).any(0)[rows[sample]]]
+    np.minimum.at(ends[0], own, values[sample])
+    np.maximum.at(ends[1], own, values[sample])
+    never_negative = (
+        np.bincount(own, (values[sample] < 0) & (values[sample] > -1), len(ends.T)) == 0
+    )
+    sample = sample[(_is_conventional(ends) | (ends <= -1) & never_negative).any(0)[own]]
     found = {}
     if len(sample) and _codes_by_row(rows[sample], values[sample], True):
         # What makes up most of a series, as the price of a dear product does, is no evidence.
@@ -89,7 +93,7 @@ def _codes_by_row(rows: np.ndarray, values: np.ndarray, evidence: Any) -> dict[i
     # Many different huge numbers are a unit, and no fill value.
     coded = _is_conventional(value) & (~huge | (np.bincount(row, huge) <= 3)[row])
     negatives = np.bincount(row, value < 0)[row]
-    negative = (value < 0) & (value % 1 == 0) & (negatives <= 3)
+    negative = (value <= -1) & (negatives <= np.where(value % 1, 1, 3))
     low, distance, count = _outside(row, value, coded | negative, row, value)
     # Prices end in nines.
     prices = 2 * np.bincount(row, np.isclose(value % 1, 0.99, atol=1e-3) | (value % 10 == 9))

@@ -30,7 +30,7 @@ def names_variables(name: str) -> bool:
 
 
 def is_identifier(name: str) -> bool:
-    words = r"id|code|no|nr|station|site|sensor|location|user|item|zone|device"
+    words = r"#|id|code|no|nr|station|site|sensor|location|user|item|zone|device"
     words += r"|subject|patient|participant|customer|plot|[ijk]|mode\d"
     return bool(re.search(rf"(?i)(^|[\W_])({words})$|(?-i:[a-z]I[dD]$)", name.strip()))
 

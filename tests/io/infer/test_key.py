@@ -154,3 +154,23 @@ def test_a_year_of_building_does_not_make_series_of_houses():
     houses = {"id": range(80), "year_built": rng.integers(1950, 2020, 80)}
     houses |= {"rooms": rng.integers(1, 6, 80), "rent": rng.normal(800, 90, 80)}
     assert modes(pd.DataFrame(houses)) == ["id", "variable"]
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_birthday_beside_the_visits_is_no_time(share):
+    whole = visits("id").assign(visit=np.tile(TIME[:5], 20), born=TIME[20:40].repeat(5))
+    blank = (whole.index % 5 > 0) & (np.random.default_rng(0).random(100) < share)
+    given = whole.assign(born=whole["born"].mask(blank))
+    assert modes(given) == ["id", "visit"]
+    assert filled(given)["born"].equals(whole["born"])
+
+
+@pytest.mark.parametrize("name", ["remark", "DSTFlag"])
+def test_a_remark_on_the_hour_that_the_clocks_repeat_is_no_label(name):
+    given = pd.concat([FRAME.assign(**{name: "N"}), (FRAME[50:51] + 1).assign(**{name: "Y"})])
+    assert len(filled(given.drop(TIME[9]))) == len(given)
+
+
+def test_a_first_column_may_be_called_by_a_number_sign(tmp_path):
+    text = gappy(FRAME).set_axis(pd.RangeIndex(1, 121, name="#")).to_csv()
+    assert len(filled(saved(tmp_path, text))) == 120

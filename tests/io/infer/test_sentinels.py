@@ -20,7 +20,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-@pytest.mark.parametrize("code", [-9999, -200, 99, 999.9, 6553.5, 1e20])
+@pytest.mark.parametrize("code", [-9999, -200, 99, 999.9, 6553.5, -999.25, 1e20])
 def test_a_sentinel_is_missing_and_reported(form, code):
     given = form(GAPPY.fillna(code))
     with pytest.warns(ft.ReadWarning, match=f"took {GAPPY.isna().sum().sum()} values of"):
@@ -55,10 +55,13 @@ def test_each_variable_has_its_own_codes():
         np.r_[RNG.uniform(2, 6, 100).round(1), np.full(300, 999)],
         np.r_[RNG.normal(0, 5, 300).round(1), np.full(12, -850)],
         np.r_[RNG.integers(0, 25, 300), -1, -1, -1, -2],
+        np.r_[RNG.uniform(0, 25, 300).round(1), -1.2, -1.2, -1.2, -1.4],
+        np.r_[RNG.uniform(0, 900, 300).round(1), np.full(200, -0.2)],
     ],
     ids=[
         *("storms", "shut down", "a ceiling", "saturated", "prices", "once", "on or off", "signs"),
         *("a heater", "eights", "the usual value", "the rent", "a light frost"),
+        *("a frost in tenths", "an offset at night"),
     ],
 )
 def test_real_values_are_kept(values):
@@ -118,7 +121,7 @@ def test_a_lone_or_usual_code_beside_other_codes_is_one_too(rows, code):
     np.testing.assert_array_equal(dense(ft.read(given)), frame.where(given == frame))
 
 
-@pytest.mark.parametrize("codes", [[-1], [-5], [-7, -8, -9]])
+@pytest.mark.parametrize("codes", [[-1], [-5], [-7, -8, -9], [-9.9], [-88.8]])
 def test_a_repeated_negative_number_among_values_that_are_never_negative(codes):
     assert len(ft.read(np.r_[RNG.uniform(0, 80, 300).round(1), np.repeat(codes, 5)])) == 300
 
