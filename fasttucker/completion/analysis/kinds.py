@@ -258,7 +258,8 @@ def _wraps(before: np.ndarray, after: np.ndarray) -> bool:
     # Held out, a value is as well predicted from across the seam as from its own side.
     errors = np.abs(after - before)
     own = errors[(errors > 0) & (errors <= 180)]
-    if len(landed) <= 2 + 0.75 * midway or not len(own):
+    # Values in no order land there half as often as midway; ask for three standard errors more.
+    if len(landed) <= 2 + midway / 2 + 3 * np.sqrt(0.75 * midway) or not len(own):
         return False
     return np.quantile(360 - errors[errors > 180], 0.25) <= 1.5 * np.quantile(own, 0.75)
 

@@ -93,9 +93,8 @@ class XarraySource(ArraySource):
             if not self._origin:
                 self._filled(fill).to_netcdf(draft, engine="netcdf4")
             elif clipped := write_netcdf(self._filled(fill), self._dataset, self._origin, draft):
-                self.data.notes.append(
-                    Assumption(f"clipped {clipped:,} fills to the range that the file holds")
-                )
+                note = f"clipped {clipped:,} fills to the range that the file holds"
+                self.data.notes.append(f"{note}; widen its packing or valid range to keep them")
 
     def _render(self, fill: Fill) -> Any:
         """A DataArray becomes a Dataset if it gains marks or an interval."""

@@ -151,3 +151,8 @@ def test_rain_fills_keep_their_total_though_dry_spells_get_zeros():
         assert np.mean(fills == 0) > 0.25
         totals += fills.sum(), rain.to_numpy()[gaps].sum()
     assert totals[0] == pytest.approx(totals[1], rel=0.07)
+
+
+def test_values_that_merely_lie_between_0_and_360_are_no_angles():
+    prices = pd.DataFrame(RNG(0).uniform(0, 360, (300, 30)), pd.date_range("2024", periods=300))
+    assert "angle" not in ft.Completer(**QUICK).fit(prices).report["kinds"]
