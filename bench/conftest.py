@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     for suite, description in SUITES.items():
         parser.addoption(f"--{suite}", action="store_true", help=f"run {description} instead")
     parser.addoption("--avx2", action="store_true", help="hold both sides to AVX2")
-    parser.addoption("--table", type=Path, help="also write the closing table to this file")
+    parser.addoption("--table", type=Path, help="write the closing table, without targets, here")
 
 
 def pytest_configure(config):
@@ -83,4 +83,6 @@ def pytest_terminal_summary(terminalreporter, config):
     for row in cells:
         terminalreporter.write_line("  ".join(map(str.ljust, row, widths)))
     if path := config.getoption("table"):
-        path.write_text("".join(f"| {' | '.join(row)} |\n" for row in cells))
+        at = header.index("Target")
+        rows = (row[:at] + row[at + 1 :] for row in cells)
+        path.write_text("".join(f"| {' | '.join(row)} |\n" for row in rows), encoding="utf-8")

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from fasttucker.checks import check_level, check_whole
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.memory import aligned_zeros
 from fasttucker.kernels.spec import Entries, Loss, StepSettings, Trainer
 from fasttucker.models import CP, TGL, CoSTCo, TensorModel
+from fasttucker.ops._checks import are_addressable
 from fasttucker.training import checks
 from fasttucker.training.checkpoint import Checkpoint
 from fasttucker.training.history import History
@@ -21,6 +23,8 @@ from fasttucker.training.objective import batch_losses
 from fasttucker.training.prediction import in_mode, predict, prepared_indices
 from fasttucker.training.progress import Report, reporter
 from fasttucker.training.trainers import trainer_for
+
+_LARGE_BYTES = 2**22
 
 
 class Diverged(ValueError):
@@ -122,7 +126,7 @@ class _Run:
     def train_model(self, model: nn.Module, store: Checkpoint | None) -> History:
         trainer = trainer_for(model, self.train, self.settings)
         live = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor)}
-        best = {name: torch.empty_like(tensor) for name, tensor in live.items()}
+        best = {name: _room_for(tensor) for name, tensor in live.items()}
         groups = {"model": live, "best": best, "optimizer": trainer.state()}
         history = (store and store.restore(groups)) or History()
         if not history.train_loss:
@@ -209,6 +213,13 @@ def _record(history: History, train_loss: float, valid_loss: float | None) -> bo
             return False
     history.best_epoch = len(history.train_loss) - 1
     return True
+
+
+def _room_for(tensor: Tensor) -> Tensor:
+    """Torch's small pages take longer to fault in than a large table takes to copy."""
+    if are_addressable(tensor) and tensor.is_cpu and tensor.nbytes > _LARGE_BYTES:
+        return aligned_zeros(tensor.shape, tensor.dtype)
+    return torch.empty_like(tensor)
 
 
 def _copy(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
