@@ -6,16 +6,25 @@ Its `Score` is core · (a ∘ b ∘ …) + bias, and shares the core and a bias 
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fasttucker.kernels.cpu.scores.layout import Layout, grouped_layout, table_layout, tucker_layout
+from fasttucker.kernels.cpu.scores.layout import (
+    Layout,
+    cp_layout,
+    grouped_layout,
+    table_layout,
+    tucker_layout,
+)
 from fasttucker.kernels.cpu.scores.passes import backward_pass, forward_pass
 from fasttucker.kernels.spec import Score
 
 # Cycles that Python's share of a call would hide. With them, a fit's small validation set is
 # seldom the only reason to compile the grouped score.
 _SLACK = 15_000
+_WIDEST_EXPANDED = 16  # Elements of a slice that take less time than an entry's sorting.
+_LEAST_EXPANDED = 2**16  # Entries, which repay NumPy's overhead.
 
 
 def _arrange(
@@ -37,6 +46,32 @@ def _bias_like(dtype: torch.dtype) -> Tensor:
     return torch.zeros(1, dtype=dtype, device="cpu")
 
 
+def _as_cp(
+    factors: Sequence[Tensor],
+    core: Tensor,
+    indices: Tensor,
+    bias: Tensor | None,
+    sliced: int,
+    sigmoid: bool,
+) -> Tensor:
+    """Score without sorting, as a CP with a component for each element of a slice of the core.
+
+    One mode's rows become their slices, and the others' columns are repeated to match.
+    """
+    slices = np.moveaxis(core.detach().numpy(), sliced, 0)
+    columns = list(np.indices(slices.shape[1:]).reshape(core.ndim - 1, -1))
+    tables = []
+    for mode, factor in enumerate(factors):
+        rows = factor.detach().numpy()
+        if mode == sliced:  # BLAS might round differently for each thread count.
+            tables.append(np.einsum("ip,ps->is", rows, slices.reshape(len(slices), -1), order="C"))
+        else:
+            tables.append(rows.take(columns.pop(0), axis=1))
+    layout = cp_layout(core.ndim, tables[0].shape[1], core.dtype)
+    biases = [] if bias is None else [bias.expand(len(factors[0])).contiguous()]
+    return forward_pass(layout, [*map(torch.from_numpy, tables), *biases], indices, sigmoid)
+
+
 def training_layouts(score: Score, batch_size: int) -> list[Layout]:
     shape, ranks = zip(*(factor.shape for factor in score.factors), strict=True)
     sizes = shape, ranks, batch_size, score.factors[0].dtype
@@ -52,6 +87,10 @@ def forward(
     kept: dict[str, object] | None = None,
 ) -> Tensor:
     layout, params = _arrange(factors, core, indices)
+    if layout.grouped and indices is not None and indices.shape[0] >= _LEAST_EXPANDED:
+        width = core.numel() // layout.ranks[0]
+        if width <= _WIDEST_EXPANDED and len(indices) > width * sum(map(len, factors)):
+            return _as_cp(factors, core, indices, bias, layout.modes[0], sigmoid)
     return forward_pass(layout, [*params, bias], indices, sigmoid)
 
 

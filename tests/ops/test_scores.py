@@ -1,9 +1,12 @@
 """The contract of `tucker_dot` and `cp_dot`, on every back end."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import fasttucker as ft
+from fasttucker.kernels.cpu import tucker
 from fasttucker.kernels.cpu.scores.layout import cp_layout, tucker_layout
 from tests.cases import SHAPE, assert_matches_reference, factors_for, normal, random_indices
 
@@ -241,3 +244,21 @@ def test_large_batches_give_the_same_bits_on_any_thread_count(threads, op, index
         results.append([scores, *torch.autograd.grad(scores, tensors, scores.detach())])
     torch.testing.assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
     check(op, tensors, indices, "cpu")
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "ranks"), [((900, 700, 800), (3, 3, 3)), ((900, 40, 800, 700), (2, 5, 3, 2))]
+)
+def test_small_slices_are_scored_as_a_cp(monkeypatch, shape, ranks, has_bias):
+    generator = torch.Generator().manual_seed(0)
+    factors = [torch.randn(size, generator=generator) for size in zip(shape, ranks, strict=True)]
+    core = torch.randn(ranks, generator=generator).requires_grad_()
+    bias = torch.ones(1) if has_bias else None
+    indices = random_indices(shape, 70_000)
+    expanded = mock.Mock(wraps=tucker._as_cp)
+    monkeypatch.setattr(tucker, "_as_cp", expanded)
+    found = ft.ops.tucker_dot(factors, core, indices, bias, sigmoid=True)
+    expected = ft.reference.tucker_dot([x.double() for x in factors], core.double(), indices)
+    torch.testing.assert_close(found, (expected + has_bias).sigmoid().float())
+    assert expanded.called

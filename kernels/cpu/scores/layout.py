@@ -26,7 +26,7 @@ REALS = {torch.float32: types.float32, torch.float64: types.float64}
 _WIDEST_ROW = 1024  # A longer one belongs to mode 0, whose rows meet the core only once.
 MOST_SHARDS = 16
 _SORT_COST = 20  # For each entry, with its copy and check.
-_LARGEST_TABLE = 2**18  # Elements, so that it stays near the L2 cache.
+_LARGEST_TABLE = 2**19  # Elements, so that it stays near the L2 cache.
 MOST_PRIVATE_SIZE = 2**23  # Elements over all shards' buffers, beyond which there are two shards.
 
 
