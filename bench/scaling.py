@@ -28,7 +28,6 @@ import fasttucker as ft
 from bench.graph_jobs import features
 from bench.test_bayes import LAGS, observed
 from bench.workloads import TAXI, generated, real_or_generated
-from fasttucker.completion.components import tuning
 from fasttucker.kernels.cpu import training
 from fasttucker.kernels.cpu.runtime import jobs, tasks, team
 from fasttucker.kernels.cpu.runtime.jit import helper, kernel
@@ -37,6 +36,7 @@ from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.scores import passes
 from fasttucker.kernels.cpu.train import shuffle
 from fasttucker.ops.knn import nearest_neighbors
+from fasttucker.training import ladder_search
 from fasttucker.training.gibbs import Sampler
 
 THREADS = (2, 4, 8, 16)
@@ -305,7 +305,7 @@ def traced(run, line, repeats, threads):
     ask = mock.Mock(return_value=threads)
     with (
         sampled_lock() if repeats == 1 else contextlib.nullcontext((0,)) as ticks,
-        mock.patch.object(tuning, "thread_count", ask),
+        mock.patch.object(ladder_search, "thread_count", ask),
         mock.patch.object(shuffle, "thread_count", ask),
     ):
         trace = Trace(line, ticks)

@@ -1,9 +1,4 @@
-"""Searching a paper's model's settings, on the held-out entries alone.
-
-Each setting has a ladder of values. From a start that suits most data, the search climbs one ladder
-at a time for as long as the held-out error falls, and goes round again until nothing helps. Spare
-threads run ahead on the trials that it may want next, which changes no result.
-"""
+"""Searching a paper's model's settings, on the held-out entries alone."""
 
 import contextlib
 import copy
@@ -19,10 +14,9 @@ from fasttucker.completion.components.network import TorchModel, for_training, p
 from fasttucker.completion.components.protocol import Search
 from fasttucker.completion.options import Options
 from fasttucker.data.observations import Observations
-from fasttucker.kernels.cpu.runtime.jobs import map_jobs
-from fasttucker.kernels.cpu.runtime.threads import thread_count
 from fasttucker.metrics import mae, rmse
 from fasttucker.training.history import History
+from fasttucker.training.ladder_search import MOST_TRIALS, LadderSearch, Setting
 from fasttucker.training.loop import Diverged
 from fasttucker.training.progress import reporter
 
@@ -40,15 +34,10 @@ _START_SMOOTHNESS = 30.0
 _LEAST_STEPS = 3000
 _LEAST_EPOCHS = 20  # Of a trial of length 1.
 _LARGEST_CORE = 32**3
-# A trial's stages: the share of its learning rate and of its epochs, and by how much its loss may
-# then exceed the best trial's at that stage.
-_STAGES = ((1.0, 0.25, 0.5), (1.0, 0.3, 0.25), (0.3, 0.3, 0.06), (0.1, 0.15, math.inf))
-_LEAST_GAIN = 0.002
-_NEAR_TIE = 0.02
-_MOST_TRIALS = 48
+# A trial's stages: the share of its learning rate and of its epochs.
+_STAGES = ((1.0, 0.25), (1.0, 0.3), (0.3, 0.3), (0.1, 0.15))
+_MARGINS = (0.5, 0.25, 0.06, math.inf)
 _MOST_HELD = 2**23  # Entries and factor elements, over the trials that run side by side.
-
-Setting = dict[Any, Any]  # By name, and a smoothness by its mode.
 
 
 @dataclass(frozen=True)
@@ -75,15 +64,18 @@ class Trial:
 
 
 def _in_stage(options: Options, stage: int) -> Options:
-    rate, share, _ = _STAGES[stage]
+    rate, share = _STAGES[stage]
     epochs = math.ceil(share * (options.epochs or 1))
     lr = rate * (options.lr or 0)
     seed = (options.seed + stage) % 2**63
     return replace(options, lr=lr, epochs=epochs, patience=options.patience or epochs, seed=seed)
 
 
-class Tuning:
-    """`run` gives the best trial, and leaves a row for each in `table`."""
+class Tuning(LadderSearch):
+    """`run` gives the best trial, and leaves a row for each in `table`.
+
+    A setting has its values by name, and a smoothness by its mode.
+    """
 
     def __init__(self, search: Search) -> None:
         self._search = search
@@ -91,16 +83,14 @@ class Tuning:
         known, self._valid = search.validation.folds[0][:2]
         self._train = known.data
         self._structure = search.validation.structure
-        self._ladders = self._open_ladders()
-        self._best_setting = {
-            name: x if (x := _START.get(name, _START_SMOOTHNESS)) in ladder else ladder[-1]
-            for name, ladder in self._ladders.items()
-        }
-        self._runs: dict[tuple[Any, ...], tuple[Iterator[Trial], list[Trial]]] = {}
-        self._best: Trial | None = None
-        self._loss = math.inf
-        self._tried: dict[tuple[Any, ...], float] = {}
         self.table: list[dict[str, Any]] = []
+        ladders = self._open_ladders()
+        start = {
+            name: x if (x := _START.get(name, _START_SMOOTHNESS)) in ladder else ladder[-1]
+            for name, ladder in ladders.items()
+        }
+        size = len(self._train) + sum(self._train.shape) * _LADDERS["rank"][-1]
+        super().__init__(ladders, start, _MARGINS, 1 + _MOST_HELD // size)
 
     def _open_ladders(self) -> dict[Any, Sequence[Any]]:
         """What the user has set is not searched."""
@@ -128,14 +118,9 @@ class Tuning:
         return [min(rank, rows) for rows in self._train.shape]
 
     def run(self) -> Trial:
-        with reporter(self._search.progress, _MOST_TRIALS) as self._report:
+        with reporter(self._search.progress, MOST_TRIALS) as self._report:
             try:
-                self._shortfall(self._best_setting, next(iter(self._ladders), "length"))
-                # Longer trials cost the most, so they wait until all else has settled.
-                while any([self._climb(name) for name in self._ladders if name != "length"]):
-                    pass
-                if "length" in self._ladders:
-                    self._climb("length")
+                self._climb_all()
             except KeyboardInterrupt:
                 if self._best is None:
                     raise
@@ -144,73 +129,10 @@ class Tuning:
             raise ValueError("every trial diverged or collapsed to one value; lower `lr` or `l2`")
         return self._best
 
-    def _climb(self, name: Any) -> bool:
-        """Goes on past a near tie, which may be a plateau or noise."""
-        ladder = self._ladders[name]
-        start = self._best_setting
-        place = ladder.index(start[name])
-        allowed = _MOST_TRIALS - len(_LADDERS["length"]) * (name != "length")
-        for values in (ladder[place + 1 :], ladder[:place][::-1]):
-            for value in values if self._best_setting is start else ():
-                if (
-                    len(self._tried) >= allowed
-                    or self._shortfall(start | {name: value}, name) > _NEAR_TIE
-                ):
-                    break
-        return self._best_setting is not start
-
-    def _shortfall(self, setting: Setting, name: Any) -> float:
-        """By how much this setting's loss exceeds the best, on the way along a ladder."""
-        key = tuple(setting.values())
-        if key not in self._tried:
-            likely = {tuple(x.values()): x for x in (setting, *self._likely_next(setting, name))}
-            self._runs = {
-                key: self._runs.get(key) or (self._stages(likely[key]), [])
-                for key in likely
-                if key not in self._tried
-            }
-            size = len(self._train) + sum(self._train.shape) * _LADDERS["rank"][-1]
-            width = min(thread_count(), 1 + _MOST_HELD // size)
-            while not (trial := self._outcome(self._runs[key][1])):
-                runs = [run for run in self._runs.values() if not self._outcome(run[1])]
-                map_jobs(lambda run: run[1].append(next(run[0])), runs[:width])
-            self._tried[key] = self._judged(setting, trial)
-        return self._tried[key] - self._loss if self._best else 0.0
-
-    def _likely_next(self, setting: Setting, name: Any) -> list[Setting]:
-        """A step or two from the best, sooner on this ladder and those that follow it."""
-        names = [x for x in self._ladders if (x == "length") == (name == "length")]
-        steps = [
-            (
-                (names.index(other) - names.index(name)) % len(names) + abs(place - here),
-                self._best_setting | {other: value},
-            )
-            for other in names
-            for here in [self._ladders[other].index(setting[other])]
-            for place, value in reversed(list(enumerate(self._ladders[other])))
-            if abs(place - here) <= 2
-        ]
-        return [step[1] for step in sorted(steps, key=lambda step: step[0])]
-
-    def _outcome(self, stages: list[Trial]) -> Trial | None:
-        """The trial where it ends or falls too far behind the best, if it has come that far."""
-        for stage, trial in enumerate(stages):
-            limit = self._best.losses[stage] + _STAGES[stage][2] if self._best else math.inf
-            if not trial.losses[-1] < limit or stage + 1 == len(_STAGES):
-                return trial
-        return None
-
-    def _judged(self, setting: Setting, trial: Trial) -> float:
+    def _record(self, setting: Setting, trial: Trial, is_whole: bool) -> None:
         options = trial.options
-        is_whole = len(trial.losses) == len(_STAGES) and trial.losses[-1] < math.inf
-        loss = min(trial.losses) if is_whole else math.inf
-        is_best = loss < self._loss - _LEAST_GAIN
-        if is_best:
-            self._best = trial
-            self._loss = loss
-            self._best_setting = setting
-            for row in self.table:
-                row["chosen"] = False
+        for row in self.table if trial is self._best else ():
+            row["chosen"] = False
         self.table.append(
             {
                 "rank": trial.network.arguments["rank"],
@@ -222,15 +144,15 @@ class Tuning:
                     (options.smoothness or {}).get(m, 0.0) for m in range(self._train.order)
                 ],
                 "epochs": len(trial.history.train_loss),
-                **dict(zip(("mae", "rmse"), trial.errors, strict=True)),
+                "mae": trial.errors[0],
+                "rmse": trial.errors[1],
                 "stopped": not is_whole,
-                "chosen": is_best,
+                "chosen": trial is self._best,
             }
         )
         if self._best:
             history = self._best.history
             self._report(len(self._tried), history.train_loss[history.best_epoch], None)
-        return loss
 
     def _untrained(self, setting: Setting) -> Trial:
         options = self._options
