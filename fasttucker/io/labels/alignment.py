@@ -114,16 +114,21 @@ def _by_label(axis: Axis, own: Axis, ordered: bool, valued: Any) -> tuple[Any, .
             _refuse_strays(axis, dates, axis.grid.length)
     if in_order:
         if axis.time and len(axis) == 1:  # One time does not show a step.
-            axis = replace(axis, grid=find_grid(axis.labels.union(new), axis.calendar))
+            axis = replace(axis, grid=find_grid(_merged(axis.labels, new), axis.calendar))
         new, even = _with_steps(axis, new.sort_values())
         axis = replace(axis, even=axis.even and even)
     if not in_order or new[0] > axis.labels[-1]:
         rows[rows < 0] = len(axis) + new.get_indexer(labels[rows < 0])
         return False, _appended(axis, new), rows, None
-    grown = replace(axis, labels=axis.labels.union(new))
+    grown = replace(axis, labels=_merged(axis.labels, new))
     moved = grown.rows_of(axis.labels)
     given = moved if axis.given is None else moved[axis.given]
     return False, grown.given_as(given), grown.rows_of(labels), moved
+
+
+def _merged(labels: pd.Index, new: pd.Index) -> Any:
+    # In pandas 2.2, `union` invents dates if its labels have a frequency and are in microseconds.
+    return labels.append(new).sort_values()
 
 
 def _appended(axis: Axis, new: pd.Index) -> Axis:
@@ -138,8 +143,8 @@ def _with_steps(axis: Axis, new: Any) -> tuple[pd.Index, bool]:
     fitted = axis.labels[axis.body]
     fitted = fitted[-RECENT:] if new[0] > fitted[-1] else fitted
     if not (grid := axis.grid):
-        return new, is_even(fitted.union(new))
-    both = fitted.union(new[without_strays(new)])
+        return new, is_even(_merged(fitted, new))
+    both = _merged(fitted, new[without_strays(new)])
     limit = max(MAX_NEW_STEPS, longest_gap(len(axis)))
     steps = abs(grid.ticks(both[[0, -1]]) - grid.ticks(fitted[[0, -1]])) / grid.length
     if steps.sum() > limit + 20 * len(new):
@@ -149,7 +154,7 @@ def _with_steps(axis: Axis, new: Any) -> tuple[pd.Index, bool]:
         )
     added = grid.absent(both, limit)
     added = added[((added < fitted[0]) | (added > fitted[-1])) & (axis.rows_of(added) < 0)]
-    return new.union(added), grid.holds(new)
+    return _merged(new, added), grid.holds(new)
 
 
 def _refuse_strays(axis: Axis, labels: Any, step: float) -> None:

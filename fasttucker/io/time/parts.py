@@ -177,10 +177,11 @@ def _roles(frame: Any) -> dict[str, str]:
     chain = tuple(time_columns(names))
     if list(time_columns(names).values()) != names:
         chain = _CHAINS[2 if matches(second, ".*:.*").any() else 3]
-        if matches(first, r".{4}(\.0)?").all():
+        if matches(first, r".{4}(\.0)?").any():
             chain = _CHAINS[4 * np.any(_cell_numbers(frame[names[1]], "") > 53)]
     # A time of day in digits, such as 930, is read as hours are.
-    if "time" in chain and not matches(second, r".*:.*|\d+\.\d\d(\.\d\d)?").all():
+    is_dotted = matches(second, r"\d+\.\d\d").all()
+    if "time" in chain and matches(second, r"\d+([.,]\d+)?").all() and not is_dotted:
         chain = ("date", "hour")
     if len(names) > len(chain):
         raise ValueError(f"cannot make one time of the columns {', '.join(names)}")
