@@ -84,10 +84,13 @@ def write_sheet(frame: pd.DataFrame, path: Path, origin: Sheet | None) -> None:
         book = openpyxl.load_workbook(origin.path, rich_text=True)
         sheet = book[origin.names[0]]
         numbers = np.r_[len(origin.titles) + 1, frame.index]
+        old = origin.cells
+        formulas = origin.formulas
     else:
         book = openpyxl.Workbook()
         sheet = book.active
         numbers = np.arange(len(frame) + 1) + 1
+        old = formulas = np.empty((1, 0))
     is_new = numbers < 0
     # A new row goes below the last old one before it, which is also where its style comes from.
     above = np.maximum.accumulate(numbers)
@@ -95,25 +98,31 @@ def write_sheet(frame: pd.DataFrame, path: Path, origin: Sheet | None) -> None:
     if is_new.any():
         _insert_rows(sheet, above[is_new], openpyxl)
     models = rows[~is_new][np.cumsum(~is_new).clip(2) - 1]
+    # In a column of formulas, a new row gets its neighbour's.
+    computed = np.flatnonzero(formulas.mean(0) > 0.5).tolist()
+    styles = {}
     lines = [frame.columns, *frame.to_numpy(object)]
     for row, number, model, line in zip(
         rows.tolist(), numbers, models.tolist(), lines, strict=True
     ):
         for place, value in enumerate(line):
             at = number - 1, place
+            if number < 0:
+                cell = sheet.cell(row, place + 1)
+                like = sheet.cell(model, place + 1)
+                if like.style_id not in styles:  # Copying is slow.
+                    styles[like.style_id] = {x: copy(getattr(like, x)) for x in _STYLES}
+                for name, style in styles[like.style_id].items() if like.has_style else ():
+                    setattr(cell, name, style)
+                if place in computed and like.data_type == "f" and isinstance(like.value, str):
+                    formula = openpyxl.formula.translate.Translator(like.value, like.coordinate)
+                    cell.value = formula.translate_formula(cell.coordinate)
+                    continue
             if pd.isna(value) is True or str(value) == "":
                 continue
-            cell = sheet.cell(row, place + 1)
-            if number < 0:
-                for style in _STYLES:
-                    setattr(cell, style, copy(getattr(sheet.cell(model, place + 1), style)))
-            elif (
-                origin
-                and place < origin.cells.shape[1]
-                and (origin.formulas[at] or origin.cells[at] == value)
-            ):
+            if number > 0 and place < old.shape[1] and (formulas[at] or old[at] == value):
                 continue
-            if not isinstance(cell, openpyxl.cell.MergedCell):
+            if not isinstance(cell := sheet.cell(row, place + 1), openpyxl.cell.MergedCell):
                 _set(cell, value)
     book.save(path)
 

@@ -152,3 +152,13 @@ def test_links_and_array_formulas_move_with_their_rows(tmp_path):
     book = filled_book(tmp_path, book)
     assert book["my data"]["A10"].hyperlink.target == "https://example.org"
     assert book["sums"]["A1"].value.text == "=SUM('my data'!B2:B31*2)"
+
+
+def test_a_new_row_gets_the_formula_of_a_computed_column(tmp_path):
+    book = workbook(absent=[4])
+    for row in range(1, 31):
+        book.active[f"D{row}"] = f"=B{row}+$C$2" if row > 1 else "sum"
+    book.active["C5"] = "=100+1"
+    sheet = filled_book(tmp_path, book, marks=False).active
+    assert [cell.value for cell in sheet["D"][1:]] == [f"=B{row}+$C$2" for row in range(2, 32)]
+    assert sheet["C6"].value == GUESS
