@@ -28,7 +28,7 @@ import fasttucker as ft
 from bench.graph_jobs import features
 from bench.test_bayes import LAGS, observed
 from bench.workloads import TAXI, generated, real_or_generated
-from fasttucker.kernels.cpu import training
+from fasttucker.kernels.cpu import knn, training
 from fasttucker.kernels.cpu.runtime import jobs, tasks, team
 from fasttucker.kernels.cpu.runtime.jit import helper, kernel
 from fasttucker.kernels.cpu.runtime.memory import CACHE_LINE, address, span
@@ -306,6 +306,7 @@ def traced(run, line, repeats, threads):
     with (
         sampled_lock() if repeats == 1 else contextlib.nullcontext((0,)) as ticks,
         mock.patch.object(ladder_search, "thread_count", ask),
+        mock.patch.object(knn, "thread_count", ask),
         mock.patch.object(shuffle, "thread_count", ask),
     ):
         trace = Trace(line, ticks)

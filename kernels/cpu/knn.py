@@ -24,29 +24,30 @@ from fasttucker.kernels.cpu.runtime.memory import (
     Address,
     Span,
     address,
-    aligned_zeros,
     carve,
     span,
 )
 from fasttucker.kernels.cpu.runtime.plan import Plan
 from fasttucker.kernels.cpu.runtime.tasks import FIRST, MOST_TASKS, Seat, next_task
 from fasttucker.kernels.cpu.runtime.team import run_team
+from fasttucker.kernels.cpu.runtime.threads import thread_count
 from fasttucker.kernels.cpu.scores.layout import REALS
 
 _HEIGHT = simd.REGISTERS // 4
 _PARTS = 3  # Registers of queries: with _HEIGHT rows, three quarters of all accumulate.
 _TASK_PRODUCTS = 2**23  # Some tenths of a millisecond.
 _CALL_PRODUCTS = 2**33  # Python sees Ctrl-C between the calls.
-_LEAST_PAIRED = 800  # Vector products for each place of a list. With fewer, the lists cost more.
+_LEAST_PAIRED = 1400  # Vector products for each place of a list. With fewer, the lists cost more.
 _EARLY = 12  # One in so many blocks comes so early that lists change often, and is best not paired.
+_TASK_BITS = MOST_TASKS.bit_length() - 1
 _BLOCKS = 192  # When paired: enough that most rounds have a task for every thread.
 
 
 class Search(NamedTuple):
     """`rows` are padded with NaN to whole blocks. `queries` has them transposed, in groups.
 
-    Place p of row r's list is at p × `stride` + r, in `best` and `owners`. A list has a place for
-    the row itself too. Candidates travel as the bits of floats, which `ids` has.
+    `best` and `owners` have the lists, with a place for the row itself too: for each block, place
+    after place. Candidates travel as the bits of floats, which `ids` has.
     """
 
     rows: Address
@@ -57,40 +58,44 @@ class Search(NamedTuple):
     out: Address
     columns: int
     k: int
-    stride: int
     block: int
     blocks: int
     is_paired: bool
-    tasks: int
+
+
+@helper
+def _list_of(job: Search, row: int) -> int:
+    """Where its list starts. The places are a block apart."""
+    return row + types.uint32(row) // types.uint32(job.block) * job.block * job.k
 
 
 @helper
 def _insert(plan: Plan, job: Search, first: int, similarity: Any, candidate: Any) -> None:
-    """Into the lists of one register of rows."""
+    """Into one register of lists, which starts at `first`."""
     best = span(job.best, plan.real)
     owners = span(job.owners, plan.real)
     carried = similarity
     owner = candidate
-    while first < best.size:
+    for _ in range(job.k + 1):
         held = simd.load(best, first, plan.lanes)
         holder = simd.load(owners, first, plan.lanes)
         simd.store(best, first, simd.if_less(held, similarity, carried, held))
         simd.store(owners, first, simd.if_less(held, similarity, owner, holder))
         carried = simd.if_less(held, similarity, held, similarity)
         owner = simd.if_less(held, similarity, holder, candidate)
-        first += job.stride
+        first += job.block
 
 
 @helper
-def _insert_one(plan: Plan, job: Search, row: int, similarity: float, candidate: int) -> None:
+def _insert_one(plan: Plan, job: Search, first: int, similarity: float, candidate: int) -> None:
     best = span(job.best, plan.real)
     owners = span(job.owners, plan.integer)
-    at = job.k * job.stride + row
+    at = first + job.k * job.block
     if best[at] < similarity:
-        while at > row and best[at - job.stride] < similarity:
-            best[at] = best[at - job.stride]
-            owners[at] = owners[at - job.stride]
-            at -= job.stride
+        while at > first and best[at - job.block] < similarity:
+            best[at] = best[at - job.block]
+            owners[at] = owners[at - job.block]
+            at -= job.block
         best[at] = similarity
         owners[at] = candidate
 
@@ -100,7 +105,8 @@ def _offer_candidates(
     plan: Plan, job: Search, tile: Span, first: int, top: int, hits: Span
 ) -> None:
     """To the queries from `first` on. `tile` has their similarities to the rows from `top` on."""
-    worst = span(job.best, plan.real)[job.k * job.stride + first :]
+    lists = _list_of(job, first)
+    worst = span(job.best, plan.real)[lists + job.k * job.block :]
     found = 0
     for register in range(_HEIGHT * _PARTS):
         limit = simd.load(worst, register % _PARTS * plan.lanes, plan.lanes)
@@ -110,13 +116,14 @@ def _offer_candidates(
         register = hits[hit]
         similarity = simd.load(tile, register * plan.lanes, plan.lanes)
         candidate = simd.fill(span(job.ids, plan.real)[top + register // _PARTS], 1, plan.lanes)
-        _insert(plan, job, first + register % _PARTS * plan.lanes, similarity, candidate)
+        _insert(plan, job, lists + register % _PARTS * plan.lanes, similarity, candidate)
 
 
 @subroutine
 def _offer_queries(plan: Plan, job: Search, tile: Span, first: int, top: int, hits: Span) -> None:
     """The other way round."""
-    worst = span(job.best, plan.real)[job.k * job.stride + top :]
+    lists = _list_of(job, top)
+    worst = span(job.best, plan.real)[lists + job.k * job.block :]
     found = 0
     for row in range(_HEIGHT):
         lanes = 0
@@ -130,7 +137,7 @@ def _offer_queries(plan: Plan, job: Search, tile: Span, first: int, top: int, hi
         lanes = hits[hit] & (1 << plan.width) - 1
         while lanes:
             lane = trailing_zeros(lanes)
-            _insert_one(plan, job, top + row, tile[row * plan.width + lane], first + lane)
+            _insert_one(plan, job, lists + row, tile[row * plan.width + lane], first + lane)
             lanes &= lanes - 1
 
 
@@ -141,7 +148,9 @@ def _compare(
     """A block of queries with the rows of the blocks from `begin` to `end`."""
     columns = job.columns
     rows = span(job.rows, plan.real)
-    worst = span(job.best, plan.real)[job.k * job.stride :]
+    # The lists' last places, by row.
+    worst = span(job.best, plan.real)[(block + 1) * job.block * job.k :]
+    others = span(job.best, plan.real)[(begin + 1) * job.block * job.k :]
     spilled, memory = carve(memory, _HEIGHT * plan.width, plan.real)
     hits, _ = carve(memory, _HEIGHT * _PARTS + 1, types.int64)
     for first in range(block * job.block, (block + 1) * job.block, plan.width):
@@ -154,7 +163,7 @@ def _compare(
             for_queries = simd.greater_lanes(tile, simd.load(worst, first, plan.width))
             for_rows = 0
             if serves_both:
-                for_rows = simd.greater_lanes(tile, simd.column(worst, top, 1, _HEIGHT))
+                for_rows = simd.greater_lanes(tile, simd.column(others, top, 1, _HEIGHT))
             if for_queries | for_rows:
                 simd.store_rows(spilled, 0, plan.width, tile)
                 if for_queries:
@@ -175,7 +184,7 @@ def _start(plan: Plan, job: Search, block: int) -> None:
                 column = next_rolled(column)
         for place in range(job.k + 1):
             empty = simd.fill(plan.real(-np.inf), 1, plan.width)
-            simd.store(span(job.best, plan.real), place * job.stride + first, empty)
+            simd.store(span(job.best, plan.real), _list_of(job, first) + place * job.block, empty)
 
 
 @helper
@@ -183,10 +192,11 @@ def _finish(plan: Plan, job: Search, block: int) -> None:
     owners = span(job.owners, plan.integer)
     out = span(job.out, types.int64)
     for row in range(block * job.block, min((block + 1) * job.block, out.size // job.k)):
+        own = owners[_list_of(job, row) :]
         passed_self = 0
         for place in range(job.k):
-            passed_self |= owners[place * job.stride + row] == row
-            out[row * job.k + place] = owners[(place + passed_self) * job.stride + row]
+            passed_self |= own[place * job.block] == row
+            out[row * job.k + place] = own[(place + passed_self) * job.block]
 
 
 @helper
@@ -195,14 +205,19 @@ def search_rounds(plan: Plan, call: tuple[Search, int, int], seat: Seat, memory:
     job, first_round, rounds = call
     ticket = FIRST
     while True:
-        ticket = next_task(seat, (job.tasks,), rounds, ticket)
+        ticket = next_task(seat, (MOST_TASKS,), rounds, ticket)
         if ticket[0] < 0:
             return
         number = first_round + ticket[0]
-        lowest = max(0, number - job.blocks + 1) if job.is_paired else number * job.tasks
-        highest = number // 2 if job.is_paired else min(job.blocks, lowest + job.tasks) - 1
-        # A block of queries stays with one task.
-        for block in range(lowest + (ticket[2] - lowest) % job.tasks, highest + 1, job.tasks):
+        lowest = max(0, number - job.blocks + 1) if job.is_paired else number * MOST_TASKS
+        highest = number // 2 if job.is_paired else min(job.blocks, lowest + MOST_TASKS) - 1
+        # With their bits reversed, a thread's tasks adjoin, so that few lists change cores.
+        part = 0
+        for bit in range(_TASK_BITS):
+            part = 2 * part + (ticket[2] >> bit & 1)
+        count = highest + 1 - lowest
+        first = lowest - (-part * count >> _TASK_BITS)
+        for block in range(first, lowest - (-(part + 1) * count >> _TASK_BITS)):
             other = number - block if job.is_paired else block
             if block == 0 or not job.is_paired:
                 _start(plan, job, other)
@@ -226,25 +241,24 @@ def _plan(real: Any) -> Plan:
 def nearest_neighbors(unit_rows: Tensor, k: int) -> Tensor:
     count, columns = unit_rows.shape
     plan = _plan(REALS[unit_rows.dtype])
-    is_paired = count * columns >= _LEAST_PAIRED * plan.lanes * k
+    # The result is the same either way, and many threads need longer rounds.
+    is_paired = count * columns >= _LEAST_PAIRED * plan.lanes * k * max(1, thread_count() // 4)
     unit = math.lcm(plan.width, _HEIGHT)
     wanted = count // _BLOCKS if is_paired else _TASK_PRODUCTS // (count * (columns + 16))
     block = unit * max(1, min(wanted, count) // unit)
     blocks = -(-count // block)
     size = blocks * block
-    stride = size + 15 & -16 | 16  # Or a list's places might all share a few of the cache's sets.
-    rows, queries = aligned_zeros((2, size, columns), plan.real.name)
+    rows, queries = torch.empty(2, size, columns, dtype=unit_rows.dtype, device="cpu").numpy()
     rows[:count] = unit_rows.numpy()
     rows[count:] = np.nan
     ids = np.arange(size, dtype=plan.integer.name)
-    best, owners = aligned_zeros((2, k + 1, stride), plan.real.name)
+    best, owners = torch.empty(2, k + 1, size, dtype=unit_rows.dtype, device="cpu").numpy()
     out = np.empty((count, k), np.int64)
-    tasks = min(MOST_TASKS, blocks)
     arrays = map(address, (rows, queries, ids, best, owners, out))
-    job = Search._make((*arrays, columns, k, stride, block, blocks, is_paired, tasks))
-    rounds = 2 * blocks - 1 if is_paired else -(-blocks // tasks)
+    job = Search._make((*arrays, columns, k, block, blocks, is_paired))
+    rounds = 2 * blocks - 1 if is_paired else -(-blocks // MOST_TASKS)
     step = max(1, _CALL_PRODUCTS * rounds // (size * size * (columns + 16)))
     scratch = _HEIGHT * _PARTS * (simd.VECTOR_BYTES + 8) + 4 * CACHE_LINE
     for first in range(0, rounds, step):
-        run_team(plan, (job, first, min(step, rounds - first)), tasks, scratch)
+        run_team(plan, (job, first, min(step, rounds - first)), blocks, scratch)
     return torch.from_numpy(out)
