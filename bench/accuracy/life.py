@@ -22,7 +22,9 @@ SETS = (
     "climate",
     "temperature",
 )
-FITTED, SCORED = 30, 20  # In days.
+FITTED = 30  # Days.
+SCORED = 20
+SEEDS = 3
 
 
 def _errors(result: pd.DataFrame, truth: pd.DataFrame, cells: np.ndarray) -> np.ndarray:
@@ -82,15 +84,23 @@ def live(table: np.ndarray, ages: tuple[int, ...], seed: int = 0) -> dict[str, l
 
 
 def life(folder: Path) -> None:
+    """Means over the seeds, and for the fills also the worst ratio and the range of coverage."""
     print_header(
-        "MAE", "Updates", "Fills, to refit", "To linear", "Covered",
-        "Forecasts, to refit", "To the last day", "Covered", "Mean update, CPU s",
+        "MAE", "Updates", "Fills, to refit", "To linear", "Covered", "Forecasts, to refit",
+        "To the last day", "Covered", "Mean update, CPU s", "Worst to refit", "Fills covered",
     )  # fmt: skip
     for name in SETS:
-        run = functools.partial(
-            live, masks.matrix(name, 24 * (FITTED + 300 + SCORED))[:, :12], (30, 100, 300)
-        )
-        for age, row in cases.remembered(folder, f"life-{name}", run).items():
-            print_row(
-                name, age, *(f"{x:.0%}" if at in (2, 5) else f"{x:.2f}" for at, x in enumerate(row))
+        table = masks.matrix(name, 24 * (FITTED + 300 + SCORED))[:, :12]
+        runs = [
+            cases.remembered(
+                folder, f"life-{name}-{seed}", functools.partial(live, table, (30, 100, 300), seed)
             )
+            for seed in range(SEEDS)
+        ]
+        for age in runs[0]:
+            rows = np.array([run[age] for run in runs])
+            means = (
+                f"{x:.0%}" if at in (2, 5) else f"{x:.2f}" for at, x in enumerate(rows.mean(axis=0))
+            )
+            covered = f"{rows[:, 2].min():.0%} to {rows[:, 2].max():.0%}"
+            print_row(name, age, *means, f"{rows[:, 0].max():.2f}", covered)
