@@ -36,7 +36,7 @@ _MAX_ENTRIES = 120_000
 MOST_COUNTED = 255
 
 
-def _size_feature(
+def size_feature(
     name: str, queries: Queries, predicted: np.ndarray, row_counts: tuple[np.ndarray, ...]
 ) -> np.ndarray:
     """One of the things that tell the size of an error."""
@@ -88,7 +88,7 @@ class Calibration:
         """How far from the predictions the (…, n) signed levels lie; see `Scores.at`."""
         rows = self.variables.of(queries.indices)
         columns = [
-            _bins(edges, rows, _size_feature(name, queries, predicted, self.row_counts))
+            _bins(edges, rows, size_feature(name, queries, predicted, self.row_counts))
             for name, edges in self.edges.items()
         ]
         logs = self.log_size.predict(np.column_stack([queries.indices, *columns]))
@@ -147,7 +147,7 @@ def calibrate(
     edges = {}
     every = truth.indices
     for name in names:
-        feature = np.concatenate([_size_feature(name, *fold, fewer) for fold in folds])
+        feature = np.concatenate([size_feature(name, *fold, fewer) for fold in folds])
         edges[name] = _edges(name, feature, rows, variables.count)
         every = np.column_stack([every, _bins(edges[name], rows, feature)])
     bands = _quantiles(predicted, rows, variables.count, (0.1, 0.3, 0.7, 0.9))

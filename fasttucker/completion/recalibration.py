@@ -8,6 +8,7 @@ from fasttucker.completion.analysis.gaps import KINDS, LONG, Queries
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.batch import Batch
 from fasttucker.completion.components.linear import Linear
+from fasttucker.completion.intervals import size_feature
 from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.reindex import around, reindex
 
@@ -36,11 +37,9 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
     queries = Queries(cells, trial.known, trial.gaps)
     answers = queries.answers
     blend, *others = predictor.blends
+    trial.blends[0].predict(queries)
     components = blend.components | {"fallback": Linear(batch.axis, flat_ends=True)}
-    replace(
-        trial.blends[0],
-        components=trial.blends[0].components | {"fallback": components["fallback"]},
-    ).predict(queries)
+    answers["fallback"] = components["fallback"].predict(queries)
     mixture = blend.mixture
     variables = mixture.variables
     rows = variables.of(cells)
@@ -53,22 +52,23 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
 
     # A constant run is filled whatever the weights, and would teach nothing that lasts.
     misses = np.abs(truth - mixture.answer(answers, "fallback"))
-    scales = 2 * (misses > 0) * (queries.neighbours(batch.axis).distance < batch.steps)
-    scales = scales / (unit + variables.means(cells, misses * scales / 2))[rows]
+    tells = misses + size_feature("roughness", queries, truth, ()) > 0
+    tells &= queries.neighbours(batch.axis).distance < batch.steps
+    scales = 2 * tells / (unit + variables.means(cells, misses * tells))[rows]
     weights = {"fallback": np.zeros((KINDS, variables.count))} | mixture.weights
     errors = {name: (truth - mixture.answer(answers, name)) * scales for name in weights}
     for groups in groupings if predictor.model is None else ():
         for name, own in errors.items():
             left = sum(weights[x][queries.kinds, rows] * errors[x] for x in weights)
             energy, pull = (sums(groups, (left - own) * x) for x in (left - own, left))
-            # Where lines gain, the series have drifted apart, so they gain in long gaps too.
-            bars = (
-                caution
-                if name == "fallback"
-                else np.where(np.arange(KINDS)[:, None] & LONG, 1e300, 3)
+            shares = (pull - (caution if name == "fallback" else 3) * np.sqrt(energy)) / (
+                energy + 1e-9
             )
-            # Overshooting lets a clear winner take all, as a remnant of a large error is large.
-            shares = (1.5 * (pull - bars * np.sqrt(energy)) / (energy + 1e-9)).clip(0, 1)
+            # Where lines gain, the series have drifted apart, so they gain in long gaps too. They
+            # take more than their share, as the remnant of a large error is large.
+            shares = np.clip(
+                shares * (1.5 if name == "fallback" else ~np.arange(KINDS)[:, None] & LONG), 0, 1
+            )
             weights = {x: share + shares * ((x == name) - share) for x, share in weights.items()}
     if not weights["fallback"].any():
         del weights["fallback"], components["fallback"], answers["fallback"]
@@ -76,9 +76,9 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
 
     fills = mixture.combine(cells, queries.kinds, answers)
     reach = trial.calibration.offsets(queries, fills, np.copysign(0.9, truth - fills))
-    ratios = np.abs((truth - fills) / (reach + 1e-300)).clip(max=10) * (misses > 0) / _MEAN_ERROR
+    ratios = np.abs((truth - fills) / (reach + 1e-300)).clip(max=10) * tells / _MEAN_ERROR
     for groups in groupings:
-        total, count = (sums(groups, x) + caution**4 for x in (ratios, misses > 0))
+        total, count = (sums(groups, x) + caution**4 for x in (ratios, tells))
         ratios /= (total / count)[rows]
         unit = unit * total / count
     blends = replace(blend, components=components, mixture=mixture), *others

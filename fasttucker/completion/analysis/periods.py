@@ -1,5 +1,7 @@
 """Finding the cycles of an axis, such as a day and a week, from the spectrum of its series."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import scipy
@@ -39,19 +41,28 @@ def periods_in(table: np.ndarray) -> tuple[int, ...]:
     # The strongest line places the period most exactly.
     near = np.abs(periods / periods[scores.argmax()] - 1) < 0.1
     best = int(periods[(np.exp(lines).sum(axis=0) * near).argmax()])
+    explained = functools.cache(functools.partial(_explained, series))
+
+    def longer(period: int, multiples: tuple[int, ...], least: float) -> int:
+        """The multiple that explains most of the rest, if that is enough for so few cycles."""
+        gains = {period: least} | {
+            x: (explained(x) - explained(period)) / (1.02 - explained(period)) - 0.4 * x / steps
+            for x in (period * k for k in multiples)
+            if 2 * x <= steps
+        }
+        return max(gains, key=gains.__getitem__)
+
     # That may be the week, or only the rhythm of the gaps, and a part of it may explain as much.
-    parts = [x for x in range(2, best) if best % x == 0]
-    shares = {x: _explained(series, x) / max(_explained(series, best), 1e-9) for x in parts}
-    strong = [x for x in parts if shares[x] > 0.4 and 4 * x <= best]
-    if whole := [x for x in parts if shares[x] > 0.97]:
+    shares = {x: explained(x) / max(explained(best), 1e-9) for x in range(2, best) if best % x == 0}
+    strong = [x for x in shares if shares[x] > 0.4 and 4 * x <= best]
+    if whole := [x for x in shares if shares[x] > 0.97]:
         best = whole[0]
     elif strong:
         return next(x for x in strong if shares[x] > 0.9 * shares[strong[-1]]), best
     if best > 100 and scores[periods == 7] > scores.max() / 4:  # Weeks within a year.
         return 7, round(best / 7) * 7
-    if (longer := _repeats_after(series, best)) <= 3 * best:  # What was found is a harmonic.
-        best = longer
-    return tuple(sorted({best, _repeats_after(series, best)}))
+    best = longer(best, (2, 3), 0.04)  # What was found may be a harmonic.
+    return tuple(sorted({best, longer(best, (5, 7), 0.02)}))
 
 
 def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
@@ -81,37 +92,12 @@ def _power(table: np.ndarray, padding: int) -> np.ndarray:
     return (np.abs(scipy.fft.rfft(table, padding * table.shape[1])) ** 2).sum(axis=0, dtype=float)
 
 
-def _by_cycle(series: np.ndarray, period: int) -> np.ndarray:
-    """(2, series, cycles, period), of the whole cycles."""
-    return series[..., : series.shape[2] // period * period].reshape(*series.shape[:2], -1, period)
-
-
 def _explained(series: np.ndarray, period: int) -> float:
     """The share of the variance that a profile of this period explains, beyond chance."""
-    sums, counts = _by_cycle(series, period).sum(axis=2)
+    whole = series[..., : series.shape[2] // period * period]
+    sums, counts = whole.reshape(*series.shape[:2], -1, period).sum(axis=2)
     used = np.count_nonzero(counts)
     return ((sums**2 / counts.clip(1)).sum() - used) / max(counts.sum() - used, 0.1 * counts.sum())
-
-
-def _repeats_after(series: np.ndarray, period: int) -> int:
-    """The multiple of the period after which values are more alike than a cycle sooner or later."""
-    values, seen = _by_cycle(series, period)
-    cycles = values.shape[1]
-    apart = np.arange(1, min(14, int(cycles / 2.1)) + 2)
-    # For each number of cycles apart, how much each cycle differs from the later one.
-    spreads = np.empty((len(apart), cycles))
-    for own, shift in zip(spreads, apart, strict=True):
-        both = seen * np.roll(seen, -shift, axis=1)
-        squares = (values - np.roll(values, -shift, axis=1)) ** 2 * both
-        own[:] = squares.sum(axis=(0, 2)) * cycles / (both.sum() + 1e-9)
-    means = spreads.mean(axis=1)
-    gains = np.diff(spreads, 2, axis=0)
-    # Weeks are so common that less evidence will do.
-    noise = np.where(apart[1:-1] == 7, 1.5, 4) * gains.std(axis=1) / np.sqrt(cycles)
-    is_dip = (gains.mean(axis=1) > noise) & (means[1:-1] < np.minimum(means[:-2], means[2:]))
-    # No dip counts as a shallow one at the first cycle. Every multiple of the true one dips too.
-    depths = np.append(0.03, is_dip * gains.mean(axis=1) / (means[1:-1] + 1e-3))
-    return period * (1 + int(np.argmax(depths > depths.max() / 2)))
 
 
 def _prominence(table: np.ndarray) -> np.ndarray:

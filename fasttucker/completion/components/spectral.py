@@ -21,11 +21,11 @@ _MAX_SERIES = 400
 
 @dataclass(frozen=True)
 class Kriged:
-    """`table` has every cell. New rows are kriged around `profile`, each series' mean cycle."""
+    """`table` has every cell. `period` is the longest cycle, whose lines the spectrum holds."""
 
     table: np.ndarray
     axis: Axis
-    profile: np.ndarray
+    period: int
     spectrum: Spectrum
 
     @classmethod
@@ -36,18 +36,16 @@ class Kriged:
         table = np.full(data.shape, np.nan, np.float32)
         table[*data.indices.T] = transform.forward(data).values
         series = _by_series(table, axis)
-        counts = np.isfinite(series).sum(axis=1)
-        means = (np.nansum(series, axis=1) / counts.clip(1))[:, None]
+        is_empty = np.isnan(series).all(axis=1)
+        means = _means(series)
         rest = series - means
         # A series with no entry gets noise, which tells the others nothing, and has no answer.
-        rest[counts == 0] = np.random.default_rng(seed).standard_normal(rest[counts == 0].shape)
+        rest[is_empty] = np.random.default_rng(seed).standard_normal(rest[is_empty].shape)
         padded = PaddedTable(rest, periods)
         spectrum = SpectrumEstimator(padded, periods[0], seed).advance(draws, draws * 2 // 3)
         found = spectrum.fill(padded) + means
-        cycles = found[:, : padded.steps - padded.steps % periods[-1]]
-        profile = cycles.reshape(len(found), -1, periods[-1]).mean(axis=1)
-        found[counts == 0] = means.mean()
-        return cls(_as_tensor(found, data.shape, axis), axis, profile, spectrum)
+        found[is_empty] = means.mean()
+        return cls(_as_tensor(found, data.shape, axis), axis, periods[-1], spectrum)
 
     def predict(self, indices: np.ndarray) -> np.ndarray:
         return self.table[*indices.T].astype(np.float64)
@@ -58,7 +56,6 @@ class Kriged:
         others = other_modes(working.order, axis)
         eyes = (new.take(m, np.eye(self.table.shape[m], dtype=np.float32)) for m in others)
         shares = reduce(np.kron, eyes)
-        profile = shares @ np.roll(self.profile, -new.origin, axis=1)
         table = self.table
         for mode in (*axis, *others):
             table = new.take(mode, table, mode, new=np.nan)
@@ -67,12 +64,17 @@ class Kriged:
         series = _by_series(table, axis)
         spectrum = self.spectrum.mixed(shares)
         if len(steps := np.flatnonzero(np.isnan(series).any(axis=0))):
-            reach = profile.shape[1] + 48
-            steps = np.arange(max(steps[0] - reach, 0), min(steps[-1] + reach, series.shape[1]))
-            usual = profile[:, steps % profile.shape[1]]
-            padded = PaddedTable(series[:, steps] - usual, (1,))
-            series[:, steps] = spectrum.resampled(padded).fill(padded) + usual
-        return Kriged(_as_tensor(series, table.shape, axis), axis, profile, spectrum)
+            reach = 2 * self.period + 48
+            window = series[:, max(steps[0] - reach, 0) : steps[-1] + reach]
+            # The window's own means follow the series wherever they have drifted.
+            means = _means(window)
+            padded = PaddedTable(window - means, (self.period,))
+            window[:] = spectrum.resampled(padded).fill(padded) + means
+        return Kriged(_as_tensor(series, table.shape, axis), axis, self.period, spectrum)
+
+
+def _means(series: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(series).mean(axis=1, keepdims=True).filled(0).astype(np.float32)
 
 
 def _by_series(table: np.ndarray, axis: Axis) -> np.ndarray:
