@@ -39,7 +39,9 @@ Decimal = Annotated[Text, option("The decimal mark, if it is unclear.", metavar=
 DayFirst = Annotated[bool | None, option("How to read 01/02/2024.", "--day-first/--month-first")]
 CaseSensitive = Annotated[bool, option("Never take Co and CO for one label.", "--case-sensitive")]
 Encoding = Annotated[str, option("Of a text file; utf-8 by default.", metavar="NAME")]
-Sheet = Annotated[Text, option("Of a workbook; the largest by default.", metavar="NAME")]
+Sheet = Annotated[
+    Text, option("Of a workbook, or a netCDF group; the largest by default.", metavar="NAME")
+]
 
 AddRows = Annotated[
     str,

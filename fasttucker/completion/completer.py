@@ -271,7 +271,7 @@ class Completer:
     def _located(self, coordinates: Any, unknown: str) -> tuple[np.ndarray, bool]:
         """Positions, and whether they may lie ahead, as only those that came as labels may."""
         check_choice("`unknown`", unknown, ("error", "average"))
-        indices = queries.resolve(self.axes, coordinates, ahead=True, unknown=unknown == "average")
+        indices = queries.resolve(self.axes, coordinates, unknown=unknown == "average")
         return indices, queries.are_labels(coordinates)
 
     def _gaps(self, source: Source, extent: Extent) -> np.ndarray:

@@ -47,7 +47,7 @@ class RowMap:
         mode = fitted.variables.mode
         rows = [0] if mode is None else self.rows[mode].tolist()
         alike = len(set(fitted.kinds)) == 1 and not fitted.categories
-        fills = {
+        fills: dict[str, Any] = {
             "low": fitted.low.min(),
             "high": fitted.high.max(),
             "learnt": fitted.learnt.any(axis=1),

@@ -43,10 +43,10 @@ def periods_in(table: np.ndarray) -> tuple[int, ...]:
     best = int(periods[(np.exp(lines).sum(axis=0) * near).argmax()])
     explained = functools.cache(functools.partial(_explained, series))
 
-    def longer(period: int, multiples: tuple[int, ...], least: float) -> int:
+    def longer(period: int, multiples: tuple[int, ...], doubt: float) -> int:
         """The multiple that explains most of the rest, if that is enough for so few cycles."""
-        gains = {period: least} | {
-            x: (explained(x) - explained(period)) / (1.02 - explained(period)) - 0.4 * x / steps
+        gains = {period: 0.025} | {
+            x: (explained(x) - explained(period)) / (1.02 - explained(period)) - doubt * x / steps
             for x in (period * k for k in multiples)
             if 2 * x <= steps
         }
@@ -61,8 +61,8 @@ def periods_in(table: np.ndarray) -> tuple[int, ...]:
         return next(x for x in strong if shares[x] > 0.9 * shares[strong[-1]]), best
     if best > 100 and scores[periods == 7] > scores.max() / 4:  # Weeks within a year.
         return 7, round(best / 7) * 7
-    best = longer(best, (2, 3), 0.04)  # What was found may be a harmonic.
-    return tuple(sorted({best, longer(best, (5, 7), 0.02)}))
+    best = longer(best, (2, 3), 1)  # What was found may be a harmonic.
+    return tuple(sorted({best, longer(best, (5, 7), 0.4)}))
 
 
 def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:

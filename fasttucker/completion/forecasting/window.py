@@ -107,23 +107,20 @@ def periods_of(values: np.ndarray) -> tuple[int, ...]:
 
 def _standardised(table: np.ndarray, settled: int) -> tuple[np.ndarray, ...]:
     """Only a steady trend is taken out, as it would drown the cycles. It is steady if it stands out
-    in the rises over a short or a long lag."""
+    in the rises over a long lag or, in a series too young for that, a short one."""
     slope = np.zeros(table.shape[1])
     for lag in (1 + settled // 64, 1 + settled // 8):
-        mean, spread = _mean_and_spread(table[lag:settled] - table[: settled - lag])
-        slope = np.where(np.abs(mean) > 2 * spread, mean / lag, slope)
+        mean, spread, counts = _moments(table[lag:settled] - table[: settled - lag])
+        slope = np.where(counts > 5, mean / lag * (np.abs(mean) > 2 * spread), slope)
     table = table - slope * np.arange(len(table))[:, None]
-    centre, scale = _mean_and_spread(table[:settled])
+    centre, scale, _ = _moments(table[:settled])
     scale = 1.25 * scale + 1e-12 * (np.abs(centre) + np.abs(slope) * settled) + 1e-200
     with np.errstate(over="ignore"):
         return ((table - centre) / scale).astype(np.float32), centre, slope, scale
 
 
-def _mean_and_spread(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each column. The mean absolute deviation cannot overflow, and a few values leave it in
-    doubt."""
-    counts = np.isfinite(table).sum(axis=0)
-    mean = np.nansum(table, axis=0) / counts.clip(1)
-    return mean, (np.nansum(np.abs(table - mean), axis=0) + np.abs(mean) * (counts < 4)) / (
-        counts - 3
-    ).clip(1)
+def _moments(table: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each column's mean, its mean absolute deviation, which cannot overflow, and its count."""
+    counts = np.isfinite(table).sum(axis=0).clip(1)
+    mean = np.nansum(table, axis=0) / counts
+    return mean, np.nansum(np.abs(table - mean), axis=0) / counts, counts
