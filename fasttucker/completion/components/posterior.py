@@ -99,7 +99,7 @@ class Posterior:
         # Rows that depend on each other take a Gauss-Seidel pass for each new one, as more rows may
         # hold longer gaps.
         linked = len(masks) > 1 or (is_free.sum() > 1 and masks.keys() & set(new.ordered))
-        passes = np.clip((rows < 0).sum(), 24, 120) // (1 + 2 * new.is_trial) if linked else 1
+        passes = np.clip((rows < 0).sum() // 2, 18, 120) // (1 + 2 * new.is_trial) if linked else 1
         weights = np.where(rows < 0, 1, old.weights[every])
         samples = settle(samples, working, old.priors, old.precision, weights, masks, passes)
         samples[:, : len(own[0])] /= count
