@@ -20,7 +20,7 @@ REGISTRY = {
 } | dict.fromkeys(NETWORKS, "paper.PaperModel")
 # The components of a model. Those of one stage are fitted side by side, and see the earlier ones.
 STAGES = {
-    "auto": ("local spectral means levels linear similar", "bayes seasonal", "learned"),
+    "auto": ("local means spectral levels linear similar", "bayes seasonal", "learned"),
     "interpolate": ("local means linear", "seasonal"),
 }
 

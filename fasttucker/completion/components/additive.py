@@ -29,6 +29,7 @@ from fasttucker.completion.components.correction import Direction, directions_of
 from fasttucker.completion.components.protocol import Candidate, Search
 from fasttucker.completion.new_data import NewData
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 
 
 @dataclass(frozen=True)
@@ -72,26 +73,19 @@ class Means(Corrected):
 class Local(Means):
     @classmethod
     def fit(cls, search: Search) -> Candidate | None:
-        validation = search.validation
         structure = search.validation.structure
         if not search.options.corrects:
             return None
         smoothest = (*structure.axes, ())[0]
-        directions = directions_of(structure)
 
         def loss(transform: Transform) -> float:
-            trial = cls.of_effects(
-                search,
-                transform,
-                smoothest,
-                [Direction(smoothest, rough=True)] if smoothest else [],
+            rough = [Direction(axis, rough=True) for axis in structure.axes[:1]]
+            return search.validation.loss(
+                cls.of_effects(search, transform, smoothest, rough).predicted
             )
-            return validation.loss(trial.predicted)
 
-        transform = (
-            min(search.transforms, key=loss) if search.transforms[1:] else search.transforms[0]
-        )
-        return replace(cls.of_effects(search, transform, smoothest, directions), stands_in=True)
+        transform = search.transforms[np.argmin(map_jobs(loss, search.transforms))]
+        return cls.of_effects(search, transform, smoothest, directions_of(structure))
 
 
 @dataclass(frozen=True)
@@ -157,5 +151,5 @@ class Seasonal(Corrected):
             return Profiles.fit(transform.forward(data), axis, periods)
 
         # The same hour of the days around comes first, since nothing else reaches across an outage.
-        directions = [Direction(axis, periods[0], leads=True), *directions_of(structure)]
+        directions = [Direction(axis, periods[0]), *directions_of(structure)]
         return cls.tuned(validation, transform, fit, directions)

@@ -6,6 +6,7 @@ full grid with a separable covariance, that sequence is exact kriging.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from fasttucker.completion.components.smoothers import (
     Smoothed,
     fit_along_series,
 )
-from fasttucker.completion.validation.folds import Validation
+from fasttucker.completion.validation.folds import Fold, Validation
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 
 _MIN_GAIN = 0.002
 # A fibre's covariance costs its length squared for each entry.
@@ -27,12 +29,10 @@ _MAX_ACROSS_ENTRIES = 64
 
 
 class Direction(NamedTuple):
-    """An axis, or with a `period` its steps of one phase. One that `leads` is tried first,
-    and a `rough` one only serves a comparison."""
+    """An axis, or with a `period` its steps of one phase. A `rough` fit serves a comparison."""
 
     axis: Axis
     period: int = 1
-    leads: bool = False
     rough: bool = False
 
 
@@ -41,8 +41,8 @@ def directions_of(structure: Structure) -> list[Direction]:
     ends = {axis[-1] for axis in structure.axes}
     plain = [(mode,) for mode in range(len(structure.shape)) if mode not in ends]
     if len(plain) == 2 and not ends:  # A matrix's row effects already share a level down a column.
-        plain = [min(plain, key=lambda axis: (structure.shape[axis[0]], -axis[0]))]
-    return [Direction(axis) for axis in (*structure.axes, *plain)]
+        plain = [min(plain[::-1], key=lambda axis: structure.shape[axis[0]])]
+    return list(map(Direction, (*structure.axes, *plain)))
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,6 @@ class Stage:
     def passed_on(self, residuals: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """What the next stage smooths, given this one's leave-one-out errors."""
         return residuals + min(self.gains[0], 1) * (errors - residuals)
-
-
-class _Attempt(NamedTuple):
-    """The share of the squared error that a stage removes, and what it leaves."""
-
-    gain: float
-    stage: Stage
-    residuals: list[np.ndarray]
-    errors: np.ndarray
 
 
 def condition_stages(
@@ -85,64 +76,56 @@ def fit_correction(
 ) -> tuple[tuple[Stage, ...], np.ndarray]:
     """The stages that lower a model's held-out errors, and the errors that remain. `residuals`
     are those of each fold's known entries."""
+    structure = validation.structure
     first = validation.folds[0].known
-    directions = [x for x in directions if len(first.along(*x[:2]).heads) < 0.95 * len(first.data)]
-    stages: list[Stage] = []
-    for leads in (True, False):
-        alone = [
-            (_attempt(validation, residuals, errors, x), x) for x in directions if x.leads == leads
+    long = validation.long
+    stages = []
+    for axis, period, rough in directions:
+        lengths = first.along(axis, period).lengths
+        if lengths.mean() < 1.05:
+            continue
+        ordered = axis in structure.axes
+        is_short = (
+            structure.shape[axis[0]] <= MAX_ACROSS_ROWS and lengths.mean() <= _MAX_ACROSS_ENTRIES
+        )
+        smoother: AlongSeries | AcrossFibres = AcrossFibres(axis[0])
+        if ordered or not is_short:
+            rough |= not validation.options.budget.searches
+            smoother = fit_along_series(
+                first, residuals[0], axis, structure.variables, ordered, period, rough
+            )
+        outputs, left = zip(
+            *map_jobs(partial(_smooth, smoother), zip(validation.folds, residuals, strict=True)),
+            strict=True,
+        )
+        output = np.concatenate(outputs)
+        scales = validation.scales(errors - output)
+        gains = [
+            _gain(scales * output * (long == x), scales * errors, validation.runs) for x in (0, 1)
         ]
-        before = len(stages)
-        for attempt, direction in sorted(alone, key=lambda pair: -pair[0].gain):
-            if len(stages) > before:
-                attempt = _attempt(validation, residuals, errors, direction)
-            if attempt.gain > _MIN_GAIN:
-                stages.append(attempt.stage)
-                residuals = attempt.residuals
-                errors = attempt.errors
+        stage = Stage(smoother, np.array(gains))
+        remaining = errors - stage.gains[long] * output
+        before, after = np.square(validation.scales(errors) * [errors, remaining]).sum(axis=1)
+        # Any stage removes about one entry's worth of error by chance.
+        if after < before * (1 - _MIN_GAIN - 2 / len(errors)):
+            stages.append(stage)
+            residuals = list(map(stage.passed_on, residuals, left))
+            errors = remaining
     return tuple(stages), errors
 
 
-def _attempt(
-    validation: Validation, residuals: list[np.ndarray], errors: np.ndarray, direction: Direction
-) -> _Attempt:
-    structure = validation.structure
-    first = validation.folds[0].known
-    axis, period, _, rough = direction
-    ordered = axis in structure.axes
-    short = structure.shape[axis[0]] <= MAX_ACROSS_ROWS
-    rough |= not validation.options.budget.searches
-    smoother: AlongSeries | AcrossFibres
-    if not ordered and short and first.along(axis).lengths.mean() <= _MAX_ACROSS_ENTRIES:
-        smoother = AcrossFibres(axis[0])
-    else:
-        smoother = fit_along_series(
-            first, residuals[0], axis, structure.variables, ordered, period, rough
-        )
-    outputs = []
-    left = []
-    for fold, own in zip(validation.folds, residuals, strict=True):
-        smoothed, passed = smoother.condition(fold.known, own)
-        outputs.append(smoothed(fold.queries))
-        left.append(passed)
-    long = validation.long
-    output = np.concatenate(outputs)
-    weights = validation.balanced(errors)
-    after = validation.balanced(errors - output)
-    gains = [_gain(output * (long == x), errors, after, validation.runs) for x in (0, 1)]
-    stage = Stage(smoother, np.array(gains))
-    remaining = errors - stage.gains[long] * output
-    share = (weights * remaining**2).sum() / ((weights * errors**2).sum() + 1e-200)
-    # Any stage removes about one entry's worth of error by chance.
-    passed_on = [stage.passed_on(*pair) for pair in zip(residuals, left, strict=True)]
-    return _Attempt(1 - share - 2 / len(errors), stage, passed_on, remaining)
+def _smooth(
+    smoother: AlongSeries | AcrossFibres, job: tuple[Fold, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    fold, residuals = job
+    smoothed, left = smoother.condition(fold.known, residuals)
+    return smoothed(fold.queries), left
 
 
-def _gain(output: np.ndarray, errors: np.ndarray, weights: np.ndarray, runs: np.ndarray) -> float:
+def _gain(output: np.ndarray, errors: np.ndarray, runs: np.ndarray) -> float:
     """The least-squares factor, drawn towards the likelihood's own factor of 1."""
-    energy = (weights * output**2).sum()
-    if not energy:
+    if not (energy := output @ output):
         return 1.0
-    slope = (weights * output * errors).sum() / energy
-    variance = (np.bincount(runs, weights * output * (errors - slope * output) / energy) ** 2).sum()
-    return float(np.clip(1 + (slope - 1) * 0.25 / (0.25 + variance), 0, 3))
+    slope = output @ errors / energy
+    variance = (np.bincount(runs, output * (errors - slope * output) / energy) ** 2).sum()
+    return float(np.clip(1 + (slope - 1) / (1 + 4 * variance), 0, 3))

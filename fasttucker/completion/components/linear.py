@@ -23,7 +23,7 @@ class Linear:
             return None
         lines = cls(axes[0])
         predicted = np.concatenate([lines.predict(x.queries) for x in search.validation.folds])
-        return Candidate(predicted, lambda *_: lines, lambda _: lines, incumbent=True)
+        return Candidate(predicted, lambda *_: lines, lambda _: lines)
 
     def predict(self, queries: Queries) -> np.ndarray:
         around = queries.neighbours(self.axis)

@@ -21,6 +21,8 @@ from fasttucker.training.history import History
 from fasttucker.training.progress import Report
 
 _MIN_SHARE = 0.012
+# It gives up weight only on clear evidence.
+_INCUMBENT = "linear"
 
 
 class Component(Protocol):
@@ -54,8 +56,6 @@ class Candidate:
         transform: The scale that it works on, if any.
         choices: What it chose, for the report.
         needs: The components whose answers it reads.
-        stands_in: Whether it answers where another component cannot.
-        incumbent: Whether it gives up weight only on clear evidence.
     """
 
     predicted: np.ndarray
@@ -64,8 +64,6 @@ class Candidate:
     transform: Transform | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()
-    stands_in: bool = False
-    incumbent: bool = False
 
 
 @dataclass
@@ -88,7 +86,8 @@ class Search:
 
     @property
     def stand_in(self) -> str:
-        return max(self.candidates, key=lambda name: self.candidates[name].stands_in)
+        """The first candidate answers where another cannot."""
+        return next(iter(self.candidates))
 
     @property
     def answers(self) -> dict[str, np.ndarray]:
@@ -111,7 +110,7 @@ class Search:
         self.candidates = {
             name: x
             for name, x in self.candidates.items()
-            if shares.get(name, 0) > _MIN_SHARE or x.incumbent or name == self.stand_in
+            if shares.get(name, 0) > _MIN_SHARE or name in (_INCUMBENT, self.stand_in)
         }
         self.validation = self.validation.with_folds(folds)
 
@@ -131,9 +130,7 @@ class Search:
         weights = np.ones((KINDS, variables.count, 1))
         if len(names) > 1:
             columns = np.column_stack([mixture.answer(self.answers, name) for name in names])
-            incumbent = next(
-                (at for at, n in enumerate(names) if self.candidates[n].incumbent), None
-            )
+            incumbent = names.index(_INCUMBENT) if _INCUMBENT in names else None
             weights = fit_weights(self.validation, columns, incumbent)
             # Nothing can be held out between samples, so nothing there can beat the incumbent.
             if self.validation.structure.is_sampled and incumbent is not None:

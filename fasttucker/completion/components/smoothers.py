@@ -137,11 +137,8 @@ def row_covariance(
     def pair_sums(entries: np.ndarray) -> np.ndarray:
         matrix = scipy.sparse.csr_array((entries, rows, starts), (len(starts) - 1, size))
         # Evenly spaced fibres estimate a small matrix well enough.
-        matrix = matrix[:: 1 + len(rows) // 200_000]
-        if matrix.nnz > 0.02 * matrix.shape[0] * size:
-            dense = matrix.toarray()
-            return dense.T @ dense * (1 - np.eye(size))
-        return (matrix.T @ matrix).toarray() * (1 - np.eye(size))
+        dense = matrix[:: 1 + matrix.shape[0] * size // (1 << 22)].toarray()
+        return dense.T @ dense * (1 - np.eye(size))
 
     squares = np.bincount(rows, values**2, size) + 10 * np.mean(values**2) + 1e-200
     deviations = np.sqrt(squares / (np.bincount(rows, minlength=size) + 10))
@@ -156,7 +153,7 @@ def row_covariance(
     np.fill_diagonal(correlation, 1)
     spectrum, basis = np.linalg.eigh(correlation)
     spectrum = np.maximum(spectrum, max(0.02, -spectrum[0]))
-    return np.einsum("ik,k,jk->ij", basis, spectrum, basis) * np.outer(deviations, deviations)
+    return (basis * spectrum @ basis.T) * np.outer(deviations, deviations)
 
 
 def fit_along_series(

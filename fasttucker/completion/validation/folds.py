@@ -14,6 +14,7 @@ from fasttucker.completion.analysis.transforms import extremes
 from fasttucker.completion.options import Options
 from fasttucker.completion.validation.holdout import Holdouts
 from fasttucker.data.observations import Observations
+from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 
 _SHARE = 0.1
 _LATER_SHARE = 0.14
@@ -63,12 +64,8 @@ class Validation:
     @property
     def folds_wanted(self) -> int:
         """How many folds would give enough entries, and enough runs of each kind that matters."""
-        if len(self.holdouts.known.data) < 5:
-            return 1
-        real = self.relevance / len(self.truth)
-        runs = self.runs
         # A few long runs carry the information of only a few entries.
-        independent = 1 / (np.bincount(runs, real) ** 2).sum()
+        independent = len(self.truth) ** 2 / (np.bincount(self.runs, self.relevance) ** 2).sum()
         wanted = max(_WANTED_ENTRIES / len(self.truth), _WANTED_RUNS / independent)
         return math.ceil(wanted * len(self.folds))
 
@@ -79,12 +76,9 @@ class Validation:
         return max(2, most * _FULL_SIZE // len(self.holdouts.known.data))
 
     def with_folds(self, count: int) -> "Validation":
-        more = [self._fold(turn) for turn in range(len(self.folds), count)]
-        if not more:
-            return self
+        more = map_jobs(self._fold, range(len(self.folds), count))
         wider = replace(self, folds=self.folds + more)
-        if self.folds:
-            wider._real = self._real
+        wider._real = self._real
         return wider
 
     def with_values(self, values: np.ndarray) -> "Validation":
@@ -94,13 +88,8 @@ class Validation:
             kept = values if len(fold.known.data) == len(values) else np.delete(values, fold.hidden)
             known = fold.known.with_values(kept)
             valid = fold.valid.with_values(values[fold.hidden])
-            folds.append(
-                fold._replace(
-                    known=known,
-                    valid=valid,
-                    queries=replace(fold.queries, known=fold.queries.known and known),
-                )
-            )
+            queries = replace(fold.queries, known=fold.queries.known and known)
+            folds.append(Fold(known, valid, queries, fold.hidden, fold.runs))
         holdouts = replace(self.holdouts, known=self.holdouts.known.with_values(values))
         return replace(self, holdouts=holdouts, folds=folds)
 
@@ -150,28 +139,16 @@ class Validation:
         """The weights for choices, which give the other kinds of gap some say too."""
         return 0.85 * self.relevance + 0.15
 
-    def balanced(self, errors: np.ndarray) -> np.ndarray:
-        """Weights for squared errors like these. Each variable counts alike, and a kind of gap
-        that the data lacks keeps its small say however large its errors are."""
+    def scales(self, errors: np.ndarray) -> np.ndarray:
+        """Factors on errors like these, for least squares. Each variable counts alike, and a kind
+        of gap that the data lacks keeps its small say however large its errors are."""
         variables = self.structure.variables
         indices = self.truth.indices
-        largest = np.zeros(variables.count)
-        np.maximum.at(largest, variables.of(indices), np.abs(errors))
-        unit = variables.spread(np.where(largest > 1e-140, largest, 1), indices)
-        squares = (errors / unit) ** 2
-        real, shares = (
-            variables.means(indices, x) for x in (self.relevance * squares, self.relevance)
-        )
-        typical = variables.spread(real / (shares + 1e-300) + 1e-20, indices)
-        worse = np.bincount(self._strata, squares / typical) / np.bincount(self._strata).clip(1)
-        weights = (0.85 * self.relevance + 0.15 / np.maximum(worse, 1)[self._strata]) / typical
-        return weights / unit**2
-
-    @cached_property
-    def _varies(self) -> np.ndarray:
-        """Errors say nothing of a model in a variable whose held-out values are all the same."""
-        least, greatest = extremes(self.folds[0].valid, self.structure.variables)
-        return (greatest > least) + 1e-9
+        sizes = np.abs(errors)
+        real, shares = (variables.means(indices, self.relevance * x) for x in (sizes, 1))
+        typical = variables.spread(np.where(real > 1e-140, real / (shares + 1e-300), 1), indices)
+        worse = np.bincount(self._strata, sizes / typical) / np.bincount(self._strata).clip(1)
+        return np.sqrt(0.85 * self.relevance + 0.15 / worse.clip(1)[self._strata] ** 2) / typical
 
     @cached_property
     def _strata(self) -> np.ndarray:
@@ -193,20 +170,21 @@ class Validation:
         No change of units reorders it, and the MAE steadies it against a few large errors.
         """
         part = slice(len(predicted))
-        groups = 2 * self.structure.variables.of(self.truth.indices[part]).astype(np.intp)
-        groups += self.long[part]
+        variables = self.structure.variables
+        groups = 2 * variables.of(self.truth.indices[part]).astype(np.intp) + self.long[part]
         # The entries of one run tell less than as many single ones.
         weights = self.importance[part] / np.bincount(self.runs)[self.runs[part]] ** 0.25
-        weights *= self._varies[groups // 2]
         counts = np.bincount(groups, weights)
         errors = np.abs(predicted - self.truth.values[part])
-        real = weights * (self.relevance[part] / self.importance[part] + 1e-9)
         absolute, squared = (
-            np.bincount(groups, real * x) / (np.bincount(groups, real) + 1e-300)
-            for x in (errors, errors**2)
+            np.bincount(groups, weights * errors**x) / (counts + 1e-300) for x in (1, 2)
         )
         second = absolute if self.options.metric == "mae" else np.sqrt(squared)
-        return float(np.average(np.log(absolute * second + 1e-300), weights=counts))
+        # Errors say nothing of a model in a variable whose held-out values are all the same.
+        varies = np.less(*extremes(self.folds[0].valid, variables)).repeat(2)[: len(counts)]
+        return float(
+            np.average(np.log(absolute * second + 1e-300), weights=counts * (varies + 1e-9))
+        )
 
     @cached_property
     def _real(self) -> tuple[np.ndarray, np.ndarray] | None:
