@@ -45,7 +45,9 @@ def drop_sentinels(data: Labelled, mode: int | None, layout: ReadOptions) -> np.
         values = np.where(huge, data.values, values)
     rows = np.zeros(len(data), np.int8) if mode is None else data.indices[:, mode]
     # Most data has none, which a sample and the extremes show without sorting it all.
-    sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, [values.argmin(), values.argmax()] * 3]
+    extremes = np.array([values.argmin(), values.argmax()])
+    extremes = extremes[_is_conventional(values[extremes]) | (values[extremes] % 1 == 0)]
+    sample = np.r_[: len(data) : len(data) // _SAMPLE + 1, extremes.repeat(3)]
     own = rows[sample]
     ends = np.zeros((2, rows.max() + 1), values.dtype)
     np.minimum.at(ends[0], own, values[sample])

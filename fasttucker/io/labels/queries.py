@@ -13,9 +13,7 @@ from fasttucker.io.labels.labelled import Labelled, matching_modes, time_modes
 from fasttucker.io.text import find_column, index_as_columns, require_column, with_text_names
 
 
-def resolve(
-    axes: Sequence[Axis], coordinates: Any, unknown: bool = False, ahead: bool = True
-) -> np.ndarray:
+def resolve(axes: Sequence[Axis], coordinates: Any, unknown: bool = False) -> np.ndarray:
     """Zero-based coordinates, from positions or labels. Positions are not yet checked for range.
 
     Later steps of the time axis get the rows after its last.

@@ -218,8 +218,8 @@ def _readings(parts: Any, formats: list[str]) -> list[tuple[str, Any]]:
     return sorted(found, key=lambda pair: pair[1].isna().sum())
 
 
-def _amounts(parts: pd.DataFrame, *names: str) -> np.ndarray:
-    return ("0" + parts[list(names)]).to_numpy(float).T
+def _amounts(parts: pd.DataFrame, *names: str) -> list[np.ndarray]:
+    return [as_text("0" + parts[name]).cast("float64").to_numpy() for name in names]
 
 
 def _clock(parts: Any) -> np.ndarray:
