@@ -139,7 +139,7 @@ def _best_structure(data: Observations, options: Options) -> Structure:
         assert judged is not None
         errors.append(np.abs(judged.predicted - shared.truth.values))
     # Each entry's errors are compared with each other, since units are what is in doubt.
-    gains = (errors[0] - errors[1]) / (errors[0] + errors[1] + 1e-300)
+    gains = shared.relevance * (errors[0] - errors[1]) / (errors[0] + errors[1] + 1e-300)
     return structures[int(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))]
 
 

@@ -241,11 +241,11 @@ def _train(
             weights=np.tile(weights[rest] + 1e-9, 2),
             hidden=budget.hidden,
             loss="huber",
-            loss_scale=0.3 if options.metric == "mae" else 2.0,
+            loss_scale=0.2 if options.metric == "mae" else 1.0,
             epochs=epochs,
-            batch_size=128,
-            lr=0.003,
-            weight_decay=0.1,
+            batch_size=256,
+            lr=0.006,
+            weight_decay=0.3,
             seed=options.seed + part,
         )
         network = Perceptron((*network.tables[:-2], *(x * spread for x in network.tables[-2:])))
