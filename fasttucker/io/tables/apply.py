@@ -121,8 +121,8 @@ def observations(
         raise ValueError(f"with the value columns as one, there are over {MAX_MODES} modes")
     else:
         axis, column_rows = column_axis(schema.values, axes, layout)
-        places = np.broadcast_to(column_rows, known.shape)[known]
-        indices = np.column_stack([codes.repeat(known.sum(1), 0), places])
+        lines, places = known.nonzero()
+        indices = np.column_stack([codes[lines], column_rows[places]])
         variables = None if axis.time else len(axes)
         few = schema.categories or len(axis) <= _FEW_VARIABLES
         mode = variables if few and len(axis) > 1 else None
