@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fasttucker.completion.analysis.gaps import KINDS, LONG, Queries
+from fasttucker.completion.analysis.interventions import DAY
 from fasttucker.completion.analysis.series import SeriesIndex
 from fasttucker.completion.batch import Batch
 from fasttucker.completion.components.linear import Linear
@@ -13,7 +14,8 @@ from fasttucker.completion.predictor import Predictor
 from fasttucker.completion.reindex import around, reindex
 
 # The mean error over the reach of its 90% interval, between Laplace's and the normal one.
-_MEAN_ERROR = 0.44
+_MEAN_ERROR = 0.45
+_IS_SHORT = np.arange(KINDS)[:, None] & LONG == 0
 
 
 def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int = 0) -> Predictor:
@@ -56,19 +58,22 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
     tells &= queries.neighbours(batch.axis).distance < batch.steps
     scales = 2 * tells / (unit + variables.means(cells, misses * tells))[rows]
     weights = {"fallback": np.zeros((KINDS, variables.count))} | mixture.weights
+    # Given a day to show it, lines earn their weight anew, or one bad spell would count for good.
+    weights["fallback"] = weights["fallback"] * (batch.steps < DAY)
+    weights = {name: x / sum(weights.values()) for name, x in weights.items()}
     errors = {name: (truth - mixture.answer(answers, name)) * scales for name in weights}
     for groups in groupings if predictor.model is None else ():
         for name, own in errors.items():
             left = sum(weights[x][queries.kinds, rows] * errors[x] for x in weights)
-            energy, pull = (sums(groups, (left - own) * x) for x in (left - own, left))
-            shares = (pull - (caution if name == "fallback" else 3) * np.sqrt(energy)) / (
-                energy + 1e-9
+            change = left - own
+            energy, pull, noise = (
+                sums(groups, change * x) for x in (change, left, change * (1 + own**2) / 2)
             )
             # Where lines gain, the series have drifted apart, so they gain in long gaps too. They
             # take more than their share, as the remnant of a large error is large.
-            shares = np.clip(
-                shares * (1.5 if name == "fallback" else ~np.arange(KINDS)[:, None] & LONG), 0, 1
-            )
+            bar, boost = (caution, 1.5) if name == "fallback" else (3, _IS_SHORT)
+            shares = boost * (pull - bar * np.sqrt(noise)) / (energy + 1e-9)
+            shares = shares.clip(0, 1 - 1e-9)  # The others keep their proportions.
             weights = {x: share + shares * ((x == name) - share) for x, share in weights.items()}
     if not weights["fallback"].any():
         del weights["fallback"], components["fallback"], answers["fallback"]

@@ -84,10 +84,21 @@ def test_weights_and_intervals_follow_the_arriving_errors():
     cells = np.argwhere(given.isna())
     cells = cells[cells[:, 0] >= 840]
     actual, (low, high) = truth.to_numpy()[*cells.T], completer.interval(cells)
-    assert 0.8 < np.mean((low <= actual) & (actual <= high)) < 0.97
+    # A hundred cells are a rough check, so their noise is drawn many times.
+    again = drifting(1).to_numpy()[*cells.T] + np.random.default_rng(1).normal(size=(50, len(low)))
+    assert 0.85 < np.mean((low <= again) & (again <= high)) < 0.96
     assert rms(completer.predict(cells) - actual) < rms(
         (given.interpolate() - truth).to_numpy()[*cells.T]
     )
+
+
+def test_lines_give_their_weight_back_after_a_bad_spell():
+    truth = TRUTH.copy()
+    truth[720:864] += np.random.default_rng(0).normal(0, 0.7, (144, 4)).cumsum(axis=0)
+    completer = update_daily(fitted(), truth[720:864], refit=False)
+    assert completer.predictor.blends[0].mixture.weights["fallback"][0].mean() > 0.5
+    update_daily(completer, truth[864:1056], refit=False)
+    assert "fallback" not in completer.predictor.blends[0].components
 
 
 def test_it_fits_again_each_time_the_record_has_grown_by_a_quarter():
