@@ -47,11 +47,14 @@ class RowMap:
         mode = fitted.variables.mode
         rows = [0] if mode is None else self.rows[mode].tolist()
         alike = len(set(fitted.kinds)) == 1 and not fitted.categories
-        fills: dict[str, Any] = {
+        fills = {
             "low": fitted.low.min(),
             "high": fitted.high.max(),
             "learnt": fitted.learnt.any(axis=1),
             "dry": 0,
+        }
+        tables: dict[str, Any] = {
+            name: self.take(mode, getattr(fitted, name), -1, x) for name, x in fills.items()
         }
         return replace(
             fitted,
@@ -60,7 +63,7 @@ class RowMap:
             categories={
                 at: fitted.categories[x] for at, x in enumerate(rows) if x in fitted.categories
             },
-            **{name: self.take(mode, getattr(fitted, name), -1, x) for name, x in fills.items()},
+            **tables,
         )
 
 
