@@ -35,7 +35,7 @@ def copy(plan: Any, target: Any, source: Any, count: int) -> None:
 def _both_rows(plan: Any, job: Any, entry: int, at: int) -> Any:
     (table, _, places), (factor, _, picks), width, _ = job
     firsts = simd.row_starts(places, entry, 1, 1, _TALL)
-    lasts = simd.row_starts(picks, entry, 1, 1, _TALL)
+    lasts = simd.row_starts(picks, entry, 1, width, _TALL)
     first = simd.gather_rows(table, firsts, at, width - at, plan.lanes)
     return first, simd.gather_rows(factor, lasts, at, width - at, plan.lanes)
 
@@ -68,7 +68,7 @@ def _differentiate_entries(plan: Any, job: Any, count: int) -> None:
             firsts = simd.row_starts(places, entry, 1, 1, _TALL)
             simd.scatter_add(table_grad, firsts, at, width - at, last * slope)
             if grad.size:
-                lasts = simd.row_starts(picks, entry, 1, 1, _TALL)
+                lasts = simd.row_starts(picks, entry, 1, width, _TALL)
                 simd.scatter_add(grad, lasts, at, width - at, first * slope)
             at += plan.lanes
             if plan.is_narrow or at >= width:
@@ -85,13 +85,12 @@ def run_entries(
     records, count, per_entry, first_row = batch
     last = plan.order - 1
     places, memory = carve(memory, RUN, types.int32)
-    picks, memory = carve(memory, RUN, types.int64)
+    picks, memory = carve(memory, RUN, types.int32)
     scores, memory = carve(memory, RUN, plan.real)
     slopes = carve(memory, RUN, plan.real)[0]
     loss = 0.0
     sides = (table, table_grad, places), (params[last], grads[last], picks)
     fields = sizes[plan.order :]
-    width = sizes[last]
     skipped = first_row * fields[INNER if last > 1 else STRIDE]
     for first in range(0, count, RUN):
         size = min(RUN, count - first)
@@ -102,7 +101,7 @@ def run_entries(
             for mode in range(last - 1):
                 place += own[entry * plan.order + mode] * fields[mode * FIELDS + INNER]
             places[entry] = place - skipped
-            picks[entry] = own[entry * plan.order + last] * width
+            picks[entry] = own[entry * plan.order + last]
         prefetch_following(plan, own, given, size if task == TRAIN else 0)
         entry = size
         while entry % _TALL:

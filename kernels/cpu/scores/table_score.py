@@ -66,7 +66,7 @@ def table_setup(
     """The plan, the sizes and the bytes of scratch memory."""
     lanes = row_lanes(ranks[-1], real)
     sizes = list(ranks)
-    reals = 5 * RUN
+    reals = 4 * RUN
     for mode, size in enumerate(stage_sizes(shape, ranks)):
         stride = slice_stride(size, real)
         sizes += size, stride, math.prod(shape[:mode]) * ranks[-1], shape[mode]
