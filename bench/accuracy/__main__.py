@@ -11,6 +11,7 @@ from bench.accuracy.life import life
 from bench.accuracy.new_data import forecasts, new_data, plain_tables
 from bench.accuracy.paper import paper, ranks
 from bench.accuracy.published import published
+from bench.accuracy.seeds import seeds
 from bench.accuracy.tables import tables
 
 REPORTS = {
@@ -18,6 +19,7 @@ REPORTS = {
     for report in (
         published,
         gaps,
+        seeds,
         effort,
         new_data,
         life,

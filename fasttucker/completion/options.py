@@ -57,7 +57,7 @@ class Budget(NamedTuple):
 EFFORTS = {
     "fast": Budget(1, 2, 20, 0, 32, 1, 32, 4, False, 0, (), 0),
     "normal": Budget(3, 8, 32, 6, 140, 3, 64, 5, True, 100_000, (64, 64), 4),
-    "best": Budget(5, 40, 64, 10, 400, 5, 64, 12, True, 800_000, (128, 128), 4),
+    "best": Budget(5, 24, 64, 10, 400, 5, 64, 12, True, 320_000, (128, 128), 4),
 }
 
 
