@@ -53,5 +53,5 @@ def seeds(folder: Path) -> None:
                 for x in range(5)
             ]
         )
-        listed = ", ".join(f"{x:#.3g}".rstrip(".") for x in errors)
+        listed = ", ".join(f"{x:.4g}" for x in errors)
         print_row(name, listed, f"{errors.max() / errors.min():.2f}", f"{coverage.mean():.0%}")

@@ -211,20 +211,26 @@ class SpectrumEstimator:
         harmonic, offset = np.divmod(frequencies + self._cycles // 2, self._cycles)
         self._keys = np.frexp(harmonic)[1] * self._cycles + abs(offset - self._cycles // 2)
         self._power = self._products = np.zeros((), np.float32)
-        self.spectrum = self._estimate(1, np.zeros(1, np.float32))
+        self.spectrum = self._estimate(1, self._draw, np.zeros(1, np.float32))
 
     def advance(self, draws: int, averaged: int) -> Spectrum:
         """The spectrum after more draws, from the last few of them together."""
         for left in range(draws, 0, -1):
             self._draw = self.spectrum.draw(self._table, self._draw, self._rng)
             unexplained = 1 / np.einsum("bii->bi", self.spectrum._inverses[0])[:, None]
-            self.spectrum = self._estimate(1 / max(averaged - left + 1, 1), unexplained)
+            gains = np.exp(self.spectrum.logs)
+            own = self.spectrum._filter(1 / gains, self.spectrum._whitening, gains)(self._draw)
+            self.spectrum = self._estimate(1 / max(averaged - left + 1, 1), own, unexplained)
         return self.spectrum
 
-    def _estimate(self, rate: float, unexplained: np.ndarray) -> Spectrum:
-        """The latest draw has this `rate` in the running means."""
+    def _estimate(self, rate: float, own: np.ndarray, unexplained: np.ndarray) -> Spectrum:
+        """The latest draw has this `rate` in the running means.
+
+        The series' spectra come from their `own` parts, which are the draw with the series
+        decorrelated. What they all share would otherwise pass for each one's noise too.
+        """
         waves = scipy.fft.rfft(self._draw, norm="ortho")
-        power = waves.real**2 + waves.imag**2
+        power = np.abs(scipy.fft.rfft(own, norm="ortho")) ** 2
         power += 1e-9 * power.mean(axis=1, keepdims=True) + 1e-14
         power = self._power = rate * power + (1 - rate) * self._power
         comb = self._comb((power * np.exp(-self._smooth(power))).mean(axis=0))

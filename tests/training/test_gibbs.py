@@ -194,3 +194,21 @@ def test_sum_of_products():
     rows = rng.integers(20, size=(5000, 4), dtype=np.int32)
     expected = table[rows].astype(float).prod(axis=1).sum(axis=1)
     np.testing.assert_allclose(kernels.sum_of_products(table, rows), expected, atol=1e-4)
+
+
+def test_tempering_keeps_errors_that_run_through_fibres_out_of_the_missing_ones():
+    rng = np.random.default_rng(0)
+    signal = np.einsum("ir,jr,kr->ijk", *(rng.normal(size=(n, 2)) for n in (20, 25, 16)))
+    values = signal / signal.std() + 0.1 * rng.normal(size=signal.shape).cumsum(axis=2)
+    seen = np.broadcast_to(rng.random((20, 25, 1)) < 0.5, signal.shape)
+    data = Observations(np.argwhere(seen), values[seen], signal.shape)
+
+    def error(share, seed):
+        sampler = Sampler(data, 16, seed, tempering={0: share, 1: share})
+        fills = []
+        for _ in range(60):
+            sampler.sweep()
+            fills.append(np.einsum("ir,jr,kr->ijk", *map(sampler.rows, range(3))))
+        return np.std((np.mean(fills[30:], axis=0) - values)[~seen])
+
+    assert max(error(0.1, seed) for seed in range(3)) < 0.9 * min(error(1, x) for x in range(3))

@@ -213,9 +213,16 @@ def _repeated_profile(
     if not (blocks and blocks.whole and (fast := (blocks.mode,)) in axes):
         return ()
     modes = (slow_modes & {*options.time} or slow_modes) - {blocks.mode}
-    if blocks.mode not in slow_modes - {*options.time} or not modes or find_periods(known, fast):
+    # Many weeks or years make it a calendar of its own. Two rush hours or a timetable do not.
+    is_calendar = any(7 <= x <= blocks.length / 6 for x in find_periods(known, fast))
+    if blocks.mode not in slow_modes - {*options.time} or not modes or is_calendar:
         return ()
-    return min(modes, key=lambda x: _roughness(known.along((x,)), known.data.values)), blocks.mode
+    values = known.data.values
+    step, slow = min((_roughness(known.along((mode,)), values), mode) for mode in modes)
+    # Products differ from each other by far more than each one's sales vary, unlike days.
+    fibres = known.along(fast).find(known.data.indices)
+    swings = values - (np.bincount(fibres, values) / np.bincount(fibres))[fibres]
+    return (slow, blocks.mode) if step < 1.5 * np.abs(swings).mean() else ()
 
 
 def _roughness(series: Series, values: np.ndarray) -> float:

@@ -15,7 +15,7 @@ from fasttucker.data.observations import Observations
 from fasttucker.kernels.cpu.runtime.jobs import map_jobs
 from fasttucker.training.spectrum import PaddedTable, Spectrum, SpectrumEstimator
 
-# Each step costs the square of their number.
+# Each step costs the square of their number, and each band of frequencies the cube.
 _MAX_SERIES = 400
 
 
@@ -97,7 +97,9 @@ class Spectral(Corrected):
         cells = math.prod(structure.shape)
         steps = axis_length(structure.shape, structure.axis)
         is_regular = steps >= 100 and not (structure.positions or structure.has_unseen_steps)
-        if not is_regular or cells > min(12 * len(search.data), steps * min(_MAX_SERIES, steps)):
+        if not is_regular or cells > min(
+            12 * len(search.data), steps * min(_MAX_SERIES, 4 * steps**0.5)
+        ):
             return None
         periods = structure.periods or (1,)
         # A week is hard to tell from noise, and costs next to nothing where there is none.

@@ -131,3 +131,15 @@ def test_series_of_unlike_sizes_do_not_run_on_into_each_other(seed):
     assert all(
         0 not in axis for axis in surveyed(entries(days * rng.lognormal(0, 1, (30, 1, 1)))).axes
     )
+
+
+def test_missing_days_join_days_and_opening_hours_but_missing_products_join_nothing():
+    rng = np.random.default_rng(0)
+    hidden = rng.random((12, 20, 1)) < 0.3
+    sizes = rng.uniform(1, 3, (12, 1, 1))
+    opening = np.sin(np.linspace(0.2, 2.5, 30))
+    by_day = sizes * opening * rng.lognormal(0, 0.05, (12, 20, 1))
+    weeks = np.exp(0.03 * rng.normal(size=(12, 20, 30)).cumsum(axis=2))
+    by_product = sizes * weeks * rng.lognormal(0, 0.5, (20, 1))
+    for array, axis in ((by_day, (1, 2)), (by_product, (2,))):
+        assert surveyed(ft.read(np.where(hidden, np.nan, array))).axis == axis

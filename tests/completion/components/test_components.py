@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from fasttucker.completion import components
 from fasttucker.completion.components.protocol import Candidate
 from fasttucker.kernels.cpu.bayes import surroundings as kernels
 from tests.completion.model_files.make import FOLDER
-from tests.completion.planted import holed, rms, walks, weather
+from tests.completion.planted import entries, fitted, hide, holed, low_rank, rms, walks, weather
 
 
 @dataclass
@@ -97,3 +97,14 @@ def test_the_features_are_the_gaussian_conditional_means():
         assert out[0, 4 + kind] == pytest.approx(expected, abs=1e-4)
     assert out[0, kernels.TELLING + 14] == pytest.approx(filled[12, 12] - 0.5)
     assert out[0, kernels.DIFFERENCES + kernels.COVARIANCES :][:6].tolist() == [1, 1, 0, 0, 0, 0]
+
+
+def test_one_chain_that_goes_astray_does_not_move_the_fills():
+    truth = low_rank((12, 14, 10), 2, noise=0.05)
+    model = fitted(hide(entries(truth), 0.7)[0], "bayes", rank=4, correction=False)
+    posterior = model.predictor.blends[0].components["bayes"].base
+    cells = entries(truth).indices
+    table = posterior.table.copy()
+    table[:, :4] *= 3
+    moved = replace(posterior, table=table).predict(cells) - posterior.predict(cells)
+    assert rms(moved) < 0.02
