@@ -26,7 +26,7 @@ def speed_ups() -> dict[str, float]:
         cells = re.split(r"\s*\|\s*", line)[1:-1]
         if cells[:1] == ["Case"]:
             header = cells
-        elif cells and cells[0] in CASES and "To best" in header:
+        elif cells and cells[0] in CASES.keys() - found and "To best" in header:
             found[cells[0]] = float(cells[header.index("To best")].removesuffix("x"))
     return {label: found[case] for case, label in CASES.items()}
 
