@@ -28,7 +28,7 @@ def append(batch: Batch, options: Options) -> Predictor:
 
     # Once a day, the records before the new ones are estimated again. Left as they were, a gap that
     # crosses an update would be filled from one side, and errors would build on errors.
-    reach = due(DAY) and batch.records_in(min(batch.fitted.metadata.reach, WEEK))
+    reach = due(DAY) and batch.records_in(min(batch.fitted.metadata.reach, WEEK) + DAY)
     updated = reindex(batch, batch.all_rows, batch.all_rows[: rows.start][-reach:][:reach])
     if not (count := due(4 * DAY)):
         return updated
