@@ -68,7 +68,8 @@ class Spectrum:
         """Of other series, each with these shares of the present ones and a part of its own."""
         if np.array_equal(shares, np.eye(len(self.logs))):
             return self
-        own = np.diag(1 - (shares**2).sum(axis=1))
+        variances = np.einsum("bii->b", self.coherence)[:, None, None] / len(self.logs)
+        own = variances * np.diag(1 - (shares**2).sum(axis=1))
         return Spectrum(shares @ self.logs, self.bands, shares @ self.coherence @ shares.T + own)
 
     def resampled(self, table: PaddedTable) -> "Spectrum":

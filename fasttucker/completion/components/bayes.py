@@ -218,7 +218,10 @@ class _Chains:
         for rank in ranks[2:]:
             larger = self._advance(best.sampler.grown(rank), best.settings._replace(rank=rank))
             gain = best.loss - larger.loss
-            if gain < _MIN_GAIN and self._options.rank is None:
+            # A few held-out fibres tell ranks apart badly, and a tempered chain does not overfit.
+            tempered = 4 * _MIN_GAIN if rank > ranks[2] else -np.inf
+            needed = tempered if best.settings.tempering < 0.5 else _MIN_GAIN
+            if gain < needed and self._options.rank is None:
                 break
             best = larger
             if best.loss - 2 * gain > rival and self._fibre_mode is None:
