@@ -28,8 +28,10 @@ def test_a_saved_model_kriges_later_rows_beside_a_new_series_and_without_a_lost_
     truth, given = crossed()
     ft.Completer(effort="fast").fit(given.iloc[:1200, :8]).save(tmp_path / "model")
     later = given.iloc[1200:, 1:]
-    errors = (ft.Completer.load(tmp_path / "model").complete(later) - truth)[later.isna()]
-    assert rms(errors[list("bcdefgh")]) < 0.6
+    fills = ft.Completer.load(tmp_path / "model").complete(later)
+    refit = ft.complete(given.iloc[:, 1:], effort="fast").iloc[1200:]
+    errors = [rms((x - truth)[later.isna()][list("bcdefgh")]) for x in (fills, refit)]
+    assert errors[0] < 1.3 * errors[1]
 
 
 def test_an_empty_and_a_constant_series_leave_the_others_alone():
