@@ -46,7 +46,7 @@ class Completer:
         transform: "auto", "none", "sqrt", "log" or "log1p".
         device: Where the papers' models train and predict.
         progress: A bool, or a function of (epoch, train loss, validation loss). None shows a bar
-            on a terminal.
+            on a terminal. Gibbs sweeps may call it from other threads, one at a time.
         **options: The other fields of `Options`, such as `metric`, `bounds` and `epochs`.
     """
 

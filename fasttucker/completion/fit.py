@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from operator import call
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -96,8 +96,8 @@ def _fit(
     blends = []
     for channel, (search, mixture, names) in enumerate(channels):
         own = types.channel(known, channel)
-        finals = (partial(search.candidates[name].final, own) for name in names)
-        components = dict(zip(names, map_jobs(call, finals), strict=True))
+        finals = _run([partial(search.candidates[name].final, own) for name in names])
+        components = dict(zip(names, finals, strict=True))
         blends.append(Blend(components, mixture, own if keeps else None))
 
     truth = validation.truth
@@ -172,7 +172,7 @@ def _search(
         data, validation, replace(options, effort="fast") if channel else options, progress
     )
     for names in map(str.split, STAGES.get(options.model, [options.model])):
-        found = map_jobs(lambda x: x.fit(search), list(map(component_class, names)))
+        found = _run([partial(component_class(name).fit, search) for name in names])
         search.candidates |= {name: x for name, x in zip(names, found, strict=True) if x}
     if not channel and options.model not in NETWORKS and len(search.validation.folds) == wanted:
         search.widen(min(validation.folds_wanted, options.budget.most_folds))
@@ -184,6 +184,11 @@ def _search(
         mixture,
         [name for name, x in search.candidates.items() if name in needed],
     )
+
+
+def _run(jobs: list[Any]) -> list[Any]:
+    """Side by side. A lone job, such as a paper's model, keeps torch's threads."""
+    return map_jobs(call, jobs) if len(jobs) > 1 else [jobs[0]()]
 
 
 def _trial(channel: _Channel, indices: np.ndarray) -> np.ndarray:

@@ -1,11 +1,11 @@
-"""`bayes`: Gibbs-sampled CP, and the search for its transform, noise, lags and rank."""
+"""`bayes`: Gibbs-sampled CP, and the search for its transform, noise, tempering and rank."""
 
 import itertools
 import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class Bayes(Corrected):
 class _Settings(NamedTuple):
     """`tempering` applies to every mode but that of the missing fibres; see `Sampler`."""
 
-    transform: Any
+    transform: Transform
     rank: int
     noise_modes: Sequence[int]
     tempering: float
@@ -110,7 +110,7 @@ class _Chains:
         self._train = search.validation.folds[0].known.data
         self._sweeps = itertools.count()
         self._fibre_mode = search.validation.holdouts.pattern[1] if search.data.order > 2 else None
-        self._thread = threading.get_ident()
+        self._reporting = threading.Lock()
         pilot = thinned(self._train, _PILOT_ENTRIES, self._options.seed)
         self._lags = self._choose_lags(pilot)
         self.best = self._choose(pilot)
@@ -197,7 +197,7 @@ class _Chains:
             return min((*others, *chains), key=lambda x: x.loss + x.settings.margin)
 
         first = _Settings(
-            rivals[0].transform if rivals else search.transforms[0],
+            (rivals and rivals[0].transform) or search.transforms[0],
             ranks[:2][-1],
             () if variable_mode is None else (variable_mode,),
             1 if self._fibre_mode is None else 0.15,
@@ -320,7 +320,7 @@ class _Chains:
 
     def _sweep(self, sampler: Sampler) -> np.ndarray:
         sampler.sweep()
-        step = next(self._sweeps)
-        if callable(self._search.progress) and threading.get_ident() == self._thread:
-            self._search.progress(step, sampler.losses[-1], None)
+        if callable(self._search.progress):
+            with self._reporting:  # Chains run side by side.
+                self._search.progress(next(self._sweeps), sampler.losses[-1], None)
         return sampler.table

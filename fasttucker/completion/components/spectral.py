@@ -39,7 +39,7 @@ class Kriged:
         is_empty = np.isnan(series).all(axis=1)
         means = _means(series)
         rest = series - means
-        # A series with no entry gets noise, which tells the others nothing, and has no answer.
+        # A series with no entry gets noise, which tells the others nothing.
         rest[is_empty] = np.random.default_rng(seed).standard_normal(rest[is_empty].shape)
         padded = PaddedTable(rest, periods)
         spectrum = SpectrumEstimator(padded, periods[0], seed).advance(draws, draws * 2 // 3)
