@@ -164,7 +164,6 @@ def _search(
     options: Options, progress: bool | Report | None,
 ) -> _Channel:  # fmt: skip
     """Tune and weigh the model's components on one channel. Later ones get the least effort."""
-    wanted = len(validation.folds)
     if types.is_coded:
         data = data.with_values(types.encode(data, channel))
         validation = validation.with_values(types.encode(validation.holdouts.known.data, channel))
@@ -174,7 +173,8 @@ def _search(
     for names in map(str.split, STAGES.get(options.model, [options.model])):
         found = _run([partial(component_class(name).fit, search) for name in names])
         search.candidates |= {name: x for name, x in zip(names, found, strict=True) if x}
-    if not channel and options.model not in NETWORKS and len(search.validation.folds) == wanted:
+    # The learned predictor has chosen its folds, and cannot answer in others without its inputs.
+    if not (channel or options.model in NETWORKS or "learned" in search.candidates):
         search.widen(min(validation.folds_wanted, options.budget.most_folds))
     mixture = search.mixture()
     needed = {mixture.stand_in, *mixture.weights}

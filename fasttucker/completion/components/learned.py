@@ -65,7 +65,8 @@ class Learned:
         if search.validation.structure.has_unseen_steps:
             return None
         each = len(search.validation.truth) / len(search.validation.folds)
-        search.widen(min(round(budget.learned_rows / each), budget.most_folds))
+        wanted = max(round(budget.learned_rows / each), min(search.validation.folds_wanted, 2))
+        search.widen(min(wanted, budget.most_folds))
         validation = search.validation
         mixture = search.mixture()
         answers = search.answers
