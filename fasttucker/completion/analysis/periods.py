@@ -83,7 +83,7 @@ def _longest_series(known: SeriesIndex, axis: Axis) -> np.ndarray:
     size = min(steps.max() + 1, _MAX_CELLS)
     rows = np.argsort(np.argsort(-series.lengths, kind="stable"))[series.numbers]
     at = (rows < _MAX_CELLS // size) & (steps < size)
-    table = np.full((rows[at].max() + 1, size), np.nan)
+    table = np.full((rows[at].max(initial=0) + 1, size), np.nan)
     table[rows[at], steps[at]] = known.data.values[series.order[at]]
     return table.T
 

@@ -143,3 +143,12 @@ def test_missing_days_join_days_and_opening_hours_but_missing_products_join_noth
     by_product = sizes * weeks * rng.lognormal(0, 0.5, (20, 1))
     for array, axis in ((by_day, (1, 2)), (by_product, (2,))):
         assert surveyed(ft.read(np.where(hidden, np.nan, array))).axis == axis
+
+
+def test_ratings_given_in_a_few_sittings_join_no_months_to_films():
+    rng = np.random.default_rng(0)
+    sittings = rng.integers((300, 200), size=(600, 2)).repeat(30, axis=0)
+    films = rng.integers(5000, size=len(sittings))
+    ratings = np.rint(3 + np.sin(films / 300) + rng.normal(0, 0.7, len(films)))
+    data = ft.Observations(np.column_stack([sittings, films]), ratings)
+    assert surveyed(data).axes == ((2,),)

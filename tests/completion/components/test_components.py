@@ -11,9 +11,21 @@ import pytest
 import fasttucker as ft
 from fasttucker.completion import components
 from fasttucker.completion.components.protocol import Candidate
+from fasttucker.completion.options import EFFORTS
 from fasttucker.kernels.cpu.bayes import surroundings as kernels
 from tests.completion.model_files.make import FOLDER
-from tests.completion.planted import entries, fitted, hide, holed, low_rank, rms, walks, weather
+from tests.completion.planted import (
+    entries,
+    fitted,
+    hide,
+    holed,
+    low_rank,
+    rms,
+    rmse,
+    seasonal,
+    walks,
+    weather,
+)
 
 
 @dataclass
@@ -108,3 +120,9 @@ def test_one_chain_that_goes_astray_does_not_move_the_fills():
     table[:, :4] *= 3
     moved = replace(posterior, table=table).predict(cells) - posterior.predict(cells)
     assert rms(moved) < 0.02
+
+
+def test_large_data_with_few_long_gaps_is_learned_on_the_folds_that_it_has(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "normal", EFFORTS["normal"]._replace(learned_rows=100))
+    train, test = hide(entries(seasonal((8, 8, 120))), 0.8, "fibres", mode=2)
+    assert rmse(fitted(train), test) < 0.5 * test.values.std()
