@@ -1,6 +1,7 @@
 """Finding the cycles of an axis, such as a day and a week, from the spectrum of its series."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,7 @@ def periods_in(table: np.ndarray) -> tuple[int, ...]:
     best = int(periods[(np.exp(lines).sum(axis=0) * near).argmax()])
     explained = functools.cache(functools.partial(_explained, series))
 
-    def longer(period: int, multiples: tuple[int, ...], doubt: float) -> int:
+    def longer(period: int, multiples: Sequence[int], doubt: float) -> int:
         """The multiple that explains most of the rest, if that is enough for so few cycles."""
         gains = {period: 0.025} | {
             x: (explained(x) - explained(period)) / (1.02 - explained(period)) - doubt * x / steps
@@ -62,7 +63,9 @@ def periods_in(table: np.ndarray) -> tuple[int, ...]:
     if best > 100 and scores[periods == 7] > scores.max() / 4:  # Weeks within a year.
         return 7, round(best / 7) * 7
     best = longer(best, (2, 3), 1)  # What was found may be a harmonic.
-    return tuple(sorted({best, longer(best, (5, 7), 0.4)}))
+    # Weeks are so common that less evidence will do.
+    other = longer(best, range(4, 15), 2)
+    return tuple(sorted({best, other if other > best else longer(best, (5, 7), 0.4)}))
 
 
 def find_rhythm(known: SeriesIndex, axis: Axis) -> int | None:
