@@ -243,6 +243,8 @@ class SpectrumEstimator:
         coherence = np.tensordot(self._pooling, self._products, 1) / evidence
         # Few frequencies make the series seem to explain each other too well.
         ridge = 0.7 * np.minimum(len(waves) / evidence, 1) * unexplained + 1e-4
+        # Series that copy each other must stay apart within float32's precision.
+        ridge = ridge + 1e-6 * np.einsum("bii->b", coherence)[:, None, None]
         return Spectrum(logs, self._bands, coherence + ridge * np.eye(len(waves), dtype="f"))
 
     def _smooth(self, power: np.ndarray) -> np.ndarray:

@@ -58,3 +58,14 @@ def test_a_spike_in_one_series_spreads_less_than_a_gaussian_model_would_have_it(
     fills = spectrum.fill(padded), spectrum._solved(padded, padded.start, 1e-6)
     robust, gaussian = (np.mean(x[0, at] - swings[at]) for x in fills)
     assert 0 < robust < 0.7 * gaussian
+
+
+def test_smooth_series_that_copy_each_other_stay_within_float32():
+    rng = np.random.default_rng(0)
+    waves = np.sin(np.outer([0.05, 0.11], np.arange(1000)))
+    truth = rng.normal(size=(40, 2)) @ waves
+    table = truth.copy()
+    table[:10, -80:] = np.nan
+    spectrum, padded = estimated(table)
+    assert np.linalg.cond(spectrum.coherence.astype(np.float64)).max() < 2e6
+    assert np.std((spectrum.fill(padded) - truth)[:10, -80:]) < 0.5 * truth.std()

@@ -97,9 +97,9 @@ class Spectral(Corrected):
         cells = math.prod(structure.shape)
         steps = axis_length(structure.shape, structure.axis)
         is_regular = steps >= 100 and not (structure.positions or structure.has_unseen_steps)
-        if not is_regular or cells > min(
-            12 * len(search.data), steps * min(_MAX_SERIES, 4 * steps**0.5)
-        ):
+        # Its time follows the cells, and that of the others the entries.
+        is_affordable = cells <= min(12 * len(search.data), 3 * len(search.data) + 400_000)
+        if not (is_regular and is_affordable and cells / steps <= min(_MAX_SERIES, 4 * steps**0.5)):
             return None
         periods = structure.periods or (1,)
         # A week is hard to tell from noise, and costs next to nothing where there is none.
