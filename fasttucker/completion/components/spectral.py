@@ -101,6 +101,10 @@ class Spectral(Corrected):
         is_affordable = cells <= min(12 * len(search.data), 3 * len(search.data) + 400_000)
         if not (is_regular and is_affordable and cells / steps <= min(_MAX_SERIES, 4 * steps**0.5)):
             return None
+        # A series with a few entries has no spectrum, and here no donors stand in for the blend.
+        holdouts = validation.holdouts
+        if holdouts.whole_series and holdouts.record and not holdouts.record.usual.all():
+            return None
         periods = structure.periods or (1,)
         # A week is hard to tell from noise, and costs next to nothing where there is none.
         if len(periods) == 1 and 1 < periods[0] < steps / 21:
