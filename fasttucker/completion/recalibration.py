@@ -21,8 +21,8 @@ _IS_SHORT = np.arange(KINDS)[:, None] & LONG == 0
 def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int = 0) -> Predictor:
     """Take in the batch that gave this predictor without some entries, and learn from the errors.
 
-    Weight moves to straight lines as far as they gain by more than `caution` standard errors, and
-    to other components by more than three. The intervals' inertia grows with it too.
+    Weight moves to straight lines as far as they gain by more than 1.5 standard errors, and to
+    other components by more than three. The intervals' inertia grows with `caution`.
     """
     data = batch.data
     # No two are neighbours, and a small batch gives up a larger share.
@@ -71,7 +71,7 @@ def recalibrated(predictor: Predictor, batch: Batch, caution: float, phase: int 
             )
             # Where lines gain, the series have drifted apart, so they gain in long gaps too. They
             # take more than their share, as the remnant of a large error is large.
-            bar, boost = (caution, 1.5) if name == "fallback" else (3, _IS_SHORT)
+            bar, boost = (1.5, 1.5) if name == "fallback" else (3, _IS_SHORT)
             shares = boost * (pull - bar * np.sqrt(noise)) / (energy + 1e-9)
             shares = shares.clip(0, 1 - 1e-9)  # The others keep their proportions.
             weights = {x: share + shares * ((x == name) - share) for x, share in weights.items()}
