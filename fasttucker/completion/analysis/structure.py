@@ -213,12 +213,13 @@ def _repeated_profile(
     if not (blocks and blocks.whole and (fast := (blocks.mode,)) in axes):
         return ()
     modes = (slow_modes & {*options.time} or slow_modes) - {blocks.mode}
-    if len(data) < len(SeriesIndex(data, {}).along(fast).heads) * blocks.length / 4:
-        return ()  # A user's few ratings are no profile.
-    # Many weeks or years make it a calendar of its own. Two rush hours or a timetable do not.
-    is_calendar = any(7 <= x <= blocks.length / 6 for x in find_periods(known, fast))
-    if blocks.mode not in slow_modes - {*options.time} or not modes or is_calendar:
+    if blocks.mode not in slow_modes - {*options.time} or not modes:
         return ()
+    # Many weeks or years make it a calendar of its own. Two rush hours or a timetable do not.
+    if any(7 <= x <= blocks.length / 6 for x in find_periods(known, fast)):
+        return ()
+    if len(data) < len(Series(data, fast, {}).heads) * blocks.length / 4:
+        return ()  # A user's few ratings are no profile.
     values = known.data.values
     step, slow = min((_roughness(known.along((mode,)), values), mode) for mode in modes)
     # Products differ from each other by far more than each one's sales vary, unlike days.

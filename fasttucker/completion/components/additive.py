@@ -84,7 +84,8 @@ class Local(Means):
                 cls.of_effects(search, transform, smoothest, rough).predicted
             )
 
-        transform = search.transforms[np.argmin(map_jobs(loss, search.transforms))]
+        losses = map_jobs(loss, search.transforms) if len(search.transforms) > 1 else [0.0]
+        transform = search.transforms[np.argmin(losses)]
         return cls.of_effects(search, transform, smoothest, directions_of(structure))
 
 
